@@ -1,0 +1,140 @@
+"""Turn INPUT (a file, a folder or a glob) into a sorted list of data files."""
+
+import fnmatch
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from riffle.errors import DataError, RefusedError
+
+_DATA_NAME = re.compile(r"\.(parquet|(jsonl|ndjson|json)(\.(gz|gzip|zst|zstd|bz2|xz))?)$", re.IGNORECASE)
+_SET_ASIDE = {"_rejected", "_dropped", "_holdout", "_piles", "document_counts.json"}
+_NEVER_DATA = re.compile(r"_SUCCESS|README(\..*)?", re.IGNORECASE)
+_WILDCARD = re.compile(r"[*?[]")
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str
+    """The path below the input's root, with forward slashes. Plans know a file by this name."""
+    path: Path
+    size: int
+    mtime_ns: int
+
+
+@dataclass(frozen=True)
+class Input:
+    root: Path
+    pattern: tuple[str, ...]
+    """The parts of the glob that select files below `root`; empty for a single file."""
+    files: list[InputFile]
+    ignored: list[str]
+    """Names of files of a type that riffle does not read."""
+
+    def would_search(self, folder: Path) -> bool:
+        """Whether files written to `folder` would be in this input's tree."""
+        folder, root = folder.resolve(), self.root.resolve()
+        # A link can lead the search into a folder outside the root.
+        parents = {file.path.parent for file in self.files}
+        if any(parent.resolve().is_relative_to(folder) for parent in parents) and not root.is_relative_to(folder):
+            return True
+        if not self.pattern or not folder.is_relative_to(root):
+            return False
+        parts = folder.relative_to(root).parts
+        for part, wanted in zip(parts, self.pattern, strict=False):
+            if wanted == "**":
+                return True
+            if not fnmatch.fnmatchcase(part, wanted):
+                return False
+        return len(parts) < len(self.pattern) or not _DATA_NAME.search(self.pattern[-1])
+
+    def would_read(self, file: Path) -> bool:
+        """Whether a file written under this name would be taken for data."""
+        if any(file.name == own.path.name and file.resolve() == own.path.resolve() for own in self.files):
+            return True
+        named = self.pattern and fnmatch.fnmatchcase(file.name, self.pattern[-1]) and _DATA_NAME.search(file.name)
+        return bool(named) and not is_passed_over(file.name) and self.would_search(file.parent)
+
+
+def is_passed_over(name: str) -> bool:
+    """Whether a search skips a file or folder of this name."""
+    return name.startswith(".") or name in _SET_ASIDE
+
+
+def find_input(source: str | os.PathLike[str], *, allow_empty: bool = False) -> Input:
+    path = Path(source)
+    if not os.fspath(source):
+        raise RefusedError("The input is an empty name. Give a file, a folder or a quoted glob.")
+    if path.is_dir():
+        root, pattern, candidates = path, ("**",), list(_walk(path, set()))
+    elif path.exists():
+        return Input(path.parent, (), [_describe(path.name, path)], [])
+    elif _WILDCARD.search(str(path)):
+        fixed = next(i for i, part in enumerate(path.parts) if _WILDCARD.search(part))
+        return _select(path, Path(*path.parts[:fixed]), path.parts[fixed:], allow_empty)
+    else:
+        raise RefusedError(f"The input {path} does not exist. Give a file, a folder or a quoted glob.")
+    return _sort_out(path, root, pattern, candidates, allow_empty)
+
+
+def _select(source: Path, root: Path, pattern: tuple[str, ...], allow_empty: bool) -> Input:
+    candidates: list[Path] = []
+    visited: set[str] = set()
+    for name in sorted(set(glob.glob(os.path.join(*pattern), root_dir=root, recursive=True))):
+        if any(part in _SET_ASIDE and part not in pattern for part in Path(name).parts):
+            continue
+        candidates += _walk(root / name, visited) if (root / name).is_dir() else [root / name]
+    # `**` follows links, so it can reach one folder by several paths.
+    distinct: dict[tuple[str, str], Path] = {}
+    for path in sorted(candidates, key=lambda path: (len(path.parts), path)):
+        distinct.setdefault((os.path.realpath(path.parent), path.name), path)
+    return _sort_out(source, root, pattern, list(distinct.values()), allow_empty)
+
+
+def _walk(folder: Path, visited: set[str]) -> Iterator[Path]:
+    """Files below `folder`. Links are followed, and each real folder is read once."""
+    real = os.path.realpath(folder)
+    if real in visited:
+        return
+    visited.add(real)
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name))
+    except OSError as error:
+        raise DataError(f"{folder}: cannot list this folder ({error.strerror}). Check its permissions.") from error
+    for entry in entries:
+        if is_passed_over(entry.name):
+            continue
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            yield from _walk(folder / entry.name, visited)
+        else:
+            yield folder / entry.name
+
+
+def _sort_out(source: Path, root: Path, pattern: tuple[str, ...], paths: list[Path], allow_empty: bool) -> Input:
+    files, ignored = [], []
+    for name, path in sorted((path.relative_to(root).as_posix(), path) for path in paths):
+        if _DATA_NAME.search(name):
+            files.append(_describe(name, path))
+        elif not _NEVER_DATA.fullmatch(path.name):
+            ignored.append(name)
+    if not files and not allow_empty:
+        others = f" It has {len(ignored):,} of other types, such as {ignored[0]}." if ignored else ""
+        raise RefusedError(
+            f"Found no data files in {source}.{others} riffle reads .parquet, and .jsonl, .ndjson or .json "
+            "with one object a line, plain or compressed (.gz, .zst, .bz2, .xz)."
+        )
+    return Input(root, pattern, files, ignored)
+
+
+def _describe(name: str, path: Path) -> InputFile:
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise DataError(f"{path}: cannot be read ({error.strerror}). Restore or remove it.", str(path)) from error
+    if not stat.S_ISREG(status.st_mode):
+        raise RefusedError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+    return InputFile(name, path, status.st_size, status.st_mtime_ns)

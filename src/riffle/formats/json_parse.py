@@ -1,0 +1,138 @@
+"""Parse lines of JSON into Arrow batches that hold each value exactly."""
+
+import json
+import math
+import re
+from collections import Counter
+from itertools import chain, islice
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.json
+
+from riffle.formats.lines import Lines
+from riffle.formats.schema import MAX_KEYS, column_from_values, contains_json, has_exact_floats, unify
+
+MAX_DEPTH = 200
+
+_SAMPLE_ROWS = 32
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_JSON_NAMES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+_REMEDY = "Fix or remove that line"
+
+
+class _AnyObject(msgspec.Struct, gc=False):
+    """Decoding into this checks an object's syntax and keeps nothing."""
+
+
+_decode = msgspec.json.Decoder(dict).decode
+_check_objects = msgspec.json.Decoder(_AnyObject).decode_lines
+
+
+def check_lines(lines: Lines) -> None:
+    """Raise unless each line is one JSON object."""
+    try:
+        if lines.are_braced() and lines.are_utf8() and len(_check_objects(lines.data)) == len(lines):
+            return
+    except (msgspec.DecodeError, RecursionError):
+        pass
+    _decode_rows(lines, Counter())
+
+
+class JsonParser:
+    """Parses the batches of one piece, in order.
+
+    Arrow's reader is fast, but when it infers types it turns dates into timestamps and large integers
+    into floats. So types are inferred here, and Arrow gets them as a schema that it must meet. A batch
+    that does not meet it is parsed row by row, which widens the schema for the next.
+    """
+
+    def __init__(self, repairs: Counter[str]) -> None:
+        self._repairs = repairs
+        self._schema: pa.Schema | None = None
+
+    def parse(self, lines: Lines) -> pa.RecordBatch:
+        if self._schema is None:
+            self._schema = _to_batch(_decode_rows(lines, Counter(), _SAMPLE_ROWS), lines).schema
+        batch = _parse_with_arrow(lines, self._schema)
+        if batch is None:
+            batch = _to_batch(_decode_rows(lines, self._repairs), lines)
+            self._schema = unify(self._schema, batch.schema)
+            if len(self._schema) > MAX_KEYS:
+                raise lines.error(len(lines) - 1, _TOO_MANY_KEYS)
+        return batch
+
+
+_TOO_MANY_KEYS = f"the rows up to here have over {MAX_KEYS:,} distinct keys. Move keys that vary into an object"
+
+
+def _parse_with_arrow(lines: Lines, schema: pa.Schema) -> pa.RecordBatch | None:
+    if not len(schema) or any(map(contains_json, schema)) or not lines.are_braced():
+        return None
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(pa.py_buffer(lines.data)),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines.data) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)
+    except pa.ArrowException:
+        return None
+    if table.num_rows != len(lines):
+        return None
+    (batch,) = table.combine_chunks().to_batches()
+    return batch if all(map(has_exact_floats, batch.columns)) else None
+
+
+def _to_batch(rows: list[dict[str, Any]], lines: Lines) -> pa.RecordBatch:
+    keys = dict.fromkeys(chain.from_iterable(rows))
+    if len(keys) > MAX_KEYS:
+        raise lines.error(len(rows) - 1, _TOO_MANY_KEYS)
+    if not keys:
+        return pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct([])))
+    fields, arrays = zip(*(column_from_values(key, [row.get(key) for row in rows]) for key in keys), strict=True)
+    return pa.RecordBatch.from_arrays(list(arrays), schema=pa.schema(fields))
+
+
+def _decode_rows(lines: Lines, repairs: Counter[str], limit: int | None = None) -> list[dict[str, Any]]:
+    rows = []
+    for index, line in enumerate(islice(lines, limit)):
+        try:
+            rows.append(_decode(line))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            try:
+                rows.append(_decode_leniently(bytes(line), repairs))
+            except ValueError as problem:
+                raise lines.error(index, f"{problem}. {_REMEDY}") from None
+    return rows
+
+
+def _decode_leniently(line: bytes, repairs: Counter[str]) -> dict[str, Any]:
+    """Take what Python's `json.dumps` writes though JSON forbids it, or say what is wrong."""
+    try:
+        row = json.loads(line.decode().rstrip("\n"))
+        if isinstance(row, dict):
+            return _repair(row, repairs)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"not valid UTF-8 (byte {error.start + 1} is 0x{line[error.start]:02x})") from None
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at")
+        raise ValueError(f"not valid JSON ({cause} at column {error.colno}); JSONL has one object a line") from None
+    except RecursionError:
+        raise ValueError(f"nested more than {MAX_DEPTH} levels deep") from None
+    raise ValueError(f"expected a JSON object, found {_JSON_NAMES.get(type(row), 'a number')}")
+
+
+def _repair(value: Any, repairs: Counter[str]) -> Any:
+    if isinstance(value, dict):
+        return {_repair(key, repairs): _repair(item, repairs) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_repair(item, repairs) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        repairs["non_finite_numbers"] += 1
+        return None
+    if isinstance(value, str) and _SURROGATE.search(value):
+        value, replaced = _SURROGATE.subn("\ufffd", value)
+        repairs["lone_surrogates"] += replaced
+    return value

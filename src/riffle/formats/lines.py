@@ -1,0 +1,136 @@
+"""Read the lines of a JSONL piece in batches, without parsing them."""
+
+import codecs
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from riffle.errors import DataError
+
+BATCH_BYTES = 4 << 20
+MAX_RECORD_BYTES = 256 << 20
+
+_NEWLINE = ord("\n")
+_SCAN_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Lines that are not blank, each trimmed and ended by one line feed."""
+
+    data: bytes | memoryview
+    offsets: NDArray[np.int64]
+    """Line `i` is `data[offsets[i]:offsets[i + 1]]`."""
+    error: Callable[[int, str], DataError]
+    """Builds the error for a line of this batch, with its place in the file."""
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[memoryview]:
+        view, offsets = memoryview(self.data), self.offsets.tolist()
+        return (view[offsets[i] : offsets[i + 1]] for i in range(len(self)))
+
+    def are_braced(self) -> bool:
+        """Whether each line opens with `{` and closes with `}`.
+
+        If so, no JSON value can span two lines, since `}` is followed by `{` only at the top level. So
+        if the batch parses to as many values as it has lines, each line is one object.
+        """
+        data = np.frombuffer(self.data, np.uint8)
+        return bool((data[self.offsets[:-1]] == ord("{")).all() and (data[self.offsets[1:] - 2] == ord("}")).all())
+
+    def are_utf8(self) -> bool:
+        bounds = pa.py_buffer(np.array([0, len(self.data)], np.int64))
+        try:
+            pa.Array.from_buffers(pa.large_string(), 1, [None, bounds, pa.py_buffer(self.data)]).validate(full=True)
+        except pa.ArrowInvalid:
+            return False
+        return True
+
+
+class LineReader:
+    """Yields the lines that begin in `[start, end)` of a stream; with no `end`, up to its last."""
+
+    def __init__(self, stream: IO[bytes], path: Path, start: int = 0, end: int | None = None) -> None:
+        self._stream, self._path, self._start, self._end = stream, path, start, end
+        self._first_offset = start
+        self._lines_read = 0
+
+    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+        if self._start:
+            self._first_offset = self._skip_to_line()
+        offset = self._first_offset
+        while self._end is None or offset < self._end:
+            block = self._read_block(batch_bytes if self._end is None else min(batch_bytes, self._end - offset))
+            if not block:
+                return
+            has_mark = offset == 0 and bytes(block[:3]) == codecs.BOM_UTF8
+            offset += len(block)
+            if block[-1] != _NEWLINE:
+                block = memoryview(bytes(block) + b"\n")
+            lines = self._split(block[3:] if has_mark else block)
+            if len(lines):
+                yield lines
+
+    def next_line_number(self) -> int:
+        return self._line_number(self._lines_read)
+
+    def _skip_to_line(self) -> int:
+        """Pass the line that began in the piece before, and return where the next one begins."""
+        assert self._end is not None
+        offset = self._stream.seek(self._start - 1)
+        while offset < self._end and (passed := self._stream.readline(_SCAN_BYTES)):
+            offset += len(passed)
+            if passed.endswith(b"\n"):
+                break
+        return offset
+
+    def _read_block(self, size: int) -> memoryview:
+        """`size` bytes and the rest of their last line."""
+        # Arrow's pool reuses its pages, where a new `bytes` of this size would fault them in again.
+        block = memoryview(pa.allocate_buffer(size + _SCAN_BYTES)).cast("B")
+        size = self._stream.readinto(block[:size])  # type: ignore[attr-defined]
+        if size == 0 or block[size - 1] == _NEWLINE:
+            return block[:size]
+        rest = self._stream.readline(MAX_RECORD_BYTES)
+        if len(rest) == MAX_RECORD_BYTES:
+            line = self._lines_read + bytes(block[:size]).count(b"\n")
+            limit = MAX_RECORD_BYTES >> 20
+            raise self._error(line, f"the line is longer than {limit} MB. JSONL has one object a line; split it")
+        if len(rest) > _SCAN_BYTES:
+            return memoryview(b"".join((block[:size], rest)))
+        block[size : size + len(rest)] = rest
+        return block[: size + len(rest)]
+
+    def _split(self, block: memoryview) -> Lines:
+        first = self._lines_read
+        offsets = np.concatenate(([0], np.flatnonzero(np.frombuffer(block, np.uint8) == _NEWLINE) + 1))
+        self._lines_read += len(offsets) - 1
+        lines = Lines(block, offsets, lambda row, problem: self._error(first + row, problem))
+        if lines.are_braced():
+            return lines
+        trimmed = [line.strip(b" \t\r") for line in bytes(block).split(b"\n")]
+        numbers = [number for number, line in enumerate(trimmed) if line]
+        kept = [trimmed[number] for number in numbers]
+        offsets = np.cumsum([0, *(len(line) + 1 for line in kept)], dtype=np.int64)
+        data = b"\n".join([*kept, b""])
+        return Lines(data, offsets, lambda row, problem: self._error(first + numbers[row], problem))
+
+    def _error(self, line_in_piece: int, problem: str) -> DataError:
+        message = f"{self._path}, line {self._line_number(line_in_piece)}: {problem}."
+        return DataError(message, str(self._path))
+
+    def _line_number(self, line_in_piece: int) -> int:
+        # The lines of earlier pieces are counted only when an error needs them.
+        before, left = 0, self._first_offset
+        with open(self._path, "rb") as file:
+            while left and (chunk := file.read(min(left, BATCH_BYTES))):
+                before += chunk.count(b"\n")
+                left -= len(chunk)
+        return before + line_in_piece + 1

@@ -1,0 +1,63 @@
+"""Cut input files into pieces that workers read independently."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from riffle.formats.compression import container_of
+from riffle.formats.discovery import InputFile
+
+PIECE_BYTES = 32 << 20
+
+# Pieces of a large file grow, so that a large corpus does not turn into many small parts.
+_PIECES_BEFORE_GROWING = 16
+_MOST_GROWTH = 8
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The lines or row groups of a file that begin within a range of its bytes."""
+
+    file: InputFile
+    index: int
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def label(self) -> str:
+        whole = self.size == self.file.size
+        return str(self.file.path) + ("" if whole else f" (bytes {self.start:,} to {self.end:,})")
+
+    @property
+    def identity(self) -> tuple[str, int, int, int]:
+        return self.file.name, self.index, self.start, self.end
+
+
+def largest_piece(piece_bytes: int = PIECE_BYTES) -> int:
+    return piece_bytes * _MOST_GROWTH
+
+
+def split(files: Iterable[InputFile], piece_bytes: int = PIECE_BYTES) -> list[Piece]:
+    """Each file's pieces depend on that file alone. A compressed file is one piece."""
+    return [piece for file in files for piece in _split_file(file, piece_bytes)]
+
+
+def _split_file(file: InputFile, piece_bytes: int) -> list[Piece]:
+    if file.size <= piece_bytes or not _can_seek(file):
+        return [Piece(file, 0, 0, file.size)]
+    step = piece_bytes
+    while step < largest_piece(piece_bytes) and file.size > step * _PIECES_BEFORE_GROWING:
+        step *= 2
+    starts = range(0, file.size, step)
+    return [Piece(file, index, start, min(start + step, file.size)) for index, start in enumerate(starts)]
+
+
+def _can_seek(file: InputFile) -> bool:
+    try:
+        with open(file.path, "rb") as stream:
+            return container_of(stream.read(8)) in ("plain", "parquet")
+    except OSError:
+        return False  # The unit that reads the file reports this, after the files before it are done.

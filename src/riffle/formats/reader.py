@@ -1,0 +1,166 @@
+"""Read a piece of any format: as Arrow batches, as JSON lines, or only to count it."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from riffle.errors import DataError
+from riffle.formats.compression import DECOMPRESSION_ERRORS, container_of, decompress
+from riffle.formats.discovery import InputFile
+from riffle.formats.json_parse import JsonParser, check_lines
+from riffle.formats.lines import BATCH_BYTES, LineReader, Lines
+from riffle.formats.parquet_read import ParquetPiece
+from riffle.formats.parquet_write import read_notes
+from riffle.formats.pieces import Piece
+from riffle.storage.identity import Span
+
+_PEEK_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: pa.RecordBatch
+    error: Callable[[int, str], DataError]
+    """Builds the error for one of the rows, with its place in the file."""
+
+
+@dataclass(frozen=True)
+class Peek:
+    """What the start of a file shows. Later lines of JSONL may bring more fields."""
+
+    schema: pa.Schema
+    is_complete: bool
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+class PieceReader:
+    """Reads one piece once. `advance` is told of progress, in bytes of the piece."""
+
+    def __init__(self, piece: Piece, advance: Callable[[int], None] = lambda size: None) -> None:
+        self.piece = piece
+        self.repairs: Counter[str] = Counter()
+        self.spans: list[Span] = [(0, piece.file.size)]
+        """Once the piece is read: the bytes of the file that decided its rows."""
+        self._advance = advance
+        self._reported = 0
+        self._path = piece.file.path
+        with self._naming_the_file(), open(self._path, "rb") as file:
+            head = file.read(8)
+        self._container = container_of(head)
+        if self._container == "plain" and head.startswith((b"\xff\xfe", b"\xfe\xff")):
+            raise DataError(f"{self._path}: is UTF-16. Save it as UTF-8.", str(self._path))
+        self.is_compressed = self._container not in ("plain", "parquet")
+        self.is_parquet = self._container == "parquet" or (
+            # Without this, a Parquet file that is empty or zeroed would pass for JSONL with no rows.
+            self._container == "plain" and self._path.suffix.lower() == ".parquet" and not head.startswith(b"{")
+        )
+
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[Batch]:
+        """`columns` is a hint: others may be read too, and those that the file lacks are absent."""
+        if not self.is_parquet:
+            parser = JsonParser(self.repairs)
+            for lines in self._lines():
+                yield Batch(parser.parse(lines), lines.error)
+            return
+        with self._parquet() as source:
+            done = 0
+            present = None if columns is None else [name for name in source.schema.names if name in columns]
+            for rows in source.batches(present or None):
+                yield Batch(rows, lambda row, problem, first=done: source.error(first + row, problem))  # type: ignore[misc]
+                done += rows.num_rows
+                self._report(self.piece.size * done // source.rows)
+
+    def json_lines(self) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]:
+        """Each row as one line: the bytes and the offsets. JSONL is passed on unparsed and unchecked."""
+        if not self.is_parquet:
+            yield from ((np.frombuffer(lines.data, np.uint8), lines.offsets) for lines in self._lines())
+            return
+        from riffle.formats.json_encode import encode_rows  # Loads numba, which other callers do not need.
+
+        for batch in self.batches():
+            _, offsets, data = encode_rows(batch.rows).buffers()
+            yield np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64)
+
+    def count(self) -> tuple[int, int]:
+        """The number of rows, and about how many bytes they make. Each line of JSONL is checked."""
+        if self.is_parquet:
+            with self._parquet() as source:
+                return source.rows, source.decoded_bytes
+        rows = size = 0
+        for lines in self._lines():
+            check_lines(lines)
+            rows, size = rows + len(lines), size + len(lines.data)
+        return rows, size
+
+    def peek(self) -> Peek:
+        if self.is_parquet:
+            with self._parquet() as source:
+                return Peek(source.schema, True, read_notes(source.metadata))
+        with contextlib.closing(self._lines(_PEEK_BYTES)) as batches:  # type: ignore[type-var]
+            lines = next(batches, None)
+        return Peek(JsonParser(Counter()).parse(lines).schema if lines else pa.schema([]), False)
+
+    @contextlib.contextmanager
+    def _parquet(self) -> Iterator[ParquetPiece]:
+        with self._naming_the_file(), contextlib.closing(ParquetPiece(self.piece)) as source:
+            self.spans = source.spans()
+            yield source
+        self._report(self.piece.size)
+
+    def _lines(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+        piece = self.piece
+        with self._naming_the_file(), open(self._path, "rb") as file:
+            if self.is_compressed:
+                reader = LineReader(decompress(file, self._container), self._path)
+            else:
+                reader = LineReader(file, self._path, piece.start, piece.end)
+            try:
+                for lines in reader.batches(batch_bytes):
+                    yield lines
+                    self._report(min(file.tell(), piece.end) - piece.start)
+            except DECOMPRESSION_ERRORS as error:
+                if not self.is_compressed or getattr(error, "errno", None):
+                    raise
+                raise DataError(
+                    f"{self._path}, line {reader.next_line_number()} or later: the {self._container} data is cut "
+                    f"short or damaged ({error}). Copy or download the file again, or remove it.",
+                    str(self._path),
+                ) from error
+            if not self.is_compressed:
+                # One byte more on each side: they show where the first line begins and the file ends.
+                self.spans = [(max(piece.start - 1, 0), max(file.tell(), piece.end) + 1)]
+        self._report(piece.size)
+
+    def _report(self, done: int) -> None:
+        self._advance(done - self._reported)
+        self._reported = done
+
+    @contextlib.contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise
+        except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
+            if isinstance(error, OSError) and error.errno:
+                problem = f"cannot be read ({error.strerror}). Check the file and its permissions."
+            else:
+                cause = str(error).strip().splitlines()[0].rstrip(".")
+                problem = f"is not a whole, valid Parquet file ({cause}). Copy or download it again, or remove it."
+            raise DataError(f"{self._path}: {problem}", str(self._path)) from error
+
+
+def peek_all(files: Iterable[InputFile], *, skip_unreadable: bool = False) -> Iterator[tuple[InputFile, Peek]]:
+    """Skipping leaves a bad file to the unit that reads it, so that the files before it get done."""
+    for file in files:
+        try:
+            yield file, PieceReader(Piece(file, 0, 0, file.size)).peek()
+        except DataError:
+            if not skip_unreadable:
+                raise

@@ -1,0 +1,127 @@
+"""The `@kernel` decorator, and the machine operations on bytes that numba does not expose.
+
+No operation here checks bounds. A kernel that reads ahead says how much slack its buffers need.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from riffle.storage.cache_folder import cache_folder
+
+LANES = 32
+"""How many bytes the vector operations handle at once. LLVM splits them on narrower machines."""
+
+as_int = cast(Callable[[Any], int], np.int64)
+"""In a kernel, `int` is a signed 64-bit integer. Mixing one with an unsigned one would give a float."""
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_VECTOR = ir.VectorType(_I8, LANES)
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile a function on its first call, and keep the machine code in riffle's cache folder."""
+    # numba would cache beside the source, which may be read-only. It reads this setting right here.
+    usual_folder = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = usual_folder or str(cache_folder("kernels"))
+    try:
+        return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    finally:
+        numba.config.CACHE_DIR = usual_folder
+
+
+def inline(function: _Function) -> _Function:
+    """A helper for kernels, compiled into each of its callers."""
+    return cast(_Function, numba.njit(inline="always", error_model="numpy")(function))
+
+
+def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Declare a machine operation from a function that emits its LLVM instructions."""
+
+    def declare(emit: Callable[..., Any]) -> Any:
+        typed = (result(*arguments), lambda context, builder, signature, values: emit(builder, *values))
+        # numba takes the number of arguments from the signature of the typing function.
+        by_arity = [lambda context, a: typed, lambda context, a, b: typed, lambda context, a, b, c: typed]
+        return intrinsic(by_arity[len(arguments) - 1])
+
+    return declare
+
+
+def _load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def _compare_lanes(builder: Any, operator: str, address: Any, byte: Any) -> Any:
+    first = builder.insert_element(ir.Constant(_VECTOR, None), builder.trunc(byte, _I8), _I32(0))
+    repeated = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_I32, LANES), None))
+    matches = builder.icmp_unsigned(operator, _load(builder, address, _VECTOR), repeated)
+    return builder.zext(builder.bitcast(matches, ir.IntType(LANES)), _I64)
+
+
+@_operation(types.int64, types.int64)
+def load_byte(builder: Any, address: Any) -> Any:
+    return builder.zext(_load(builder, address, _I8), _I64)
+
+
+@_operation(types.uint64, types.int64)
+def load_word(builder: Any, address: Any) -> Any:
+    """Eight bytes, the first in the lowest bits."""
+    return _load(builder, address, _I64)
+
+
+@_operation(types.void, types.int64, types.int64)
+def store_byte(builder: Any, address: Any, value: Any) -> None:
+    builder.store(builder.trunc(value, _I8), builder.inttoptr(address, _I8.as_pointer()))
+
+
+@_operation(types.void, types.int64, types.uint64)
+def store_word(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, _I64.as_pointer()), align=1)
+
+
+@_operation(types.void, types.int64, types.int64, types.int64)
+def copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
+    target, source = (builder.inttoptr(address, _I8.as_pointer()) for address in (target, source))
+    cgutils.raw_memcpy(builder, target, source, size, 1)
+
+
+@_operation(types.void, types.int64, types.int64)
+def copy_lanes(builder: Any, target: Any, source: Any) -> None:
+    builder.store(_load(builder, source, _VECTOR), builder.inttoptr(target, _VECTOR.as_pointer()), align=1)
+
+
+@_operation(types.int64, types.int64, types.int64)
+def lanes_equal(builder: Any, address: Any, byte: Any) -> Any:
+    """One bit for each of the LANES bytes at `address` that equals `byte`."""
+    return _compare_lanes(builder, "==", address, byte)
+
+
+@_operation(types.int64, types.int64, types.int64)
+def lanes_below(builder: Any, address: Any, byte: Any) -> Any:
+    """One bit for each of the LANES bytes at `address` that is less than `byte`."""
+    return _compare_lanes(builder, "<", address, byte)
+
+
+@_operation(types.int64, types.int64)
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    """The index of the lowest bit that is set."""
+    return builder.cttz(bits, ir.IntType(1)(0))
+
+
+@_operation(types.int64, types.int64)
+def count_bits(builder: Any, bits: Any) -> Any:
+    return builder.ctpop(bits)
+
+
+@_operation(types.void, types.int64)
+def prefetch(builder: Any, address: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, _I8.as_pointer()), _I32(0), _I32(3), _I32(1)])

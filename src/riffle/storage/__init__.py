@@ -1,0 +1,1 @@
+"""Atomic publishing, checksums and the cache folder. Nothing here takes a file lock."""

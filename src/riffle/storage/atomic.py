@@ -1,0 +1,134 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import errno
+import os
+import re
+import secrets
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+_HOST = xxhash.xxh32_hexdigest(socket.gethostname().encode())
+_TEMPORARY_NAME = re.compile(r"\.riffle-(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{12}\.tmp")
+_NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK}
+_WRITEBACK_BYTES = 8 << 20
+
+Bytes = bytes | bytearray | memoryview
+
+
+def temporary_path(folder: Path) -> Path:
+    return folder / f".riffle-{_HOST}-{os.getpid()}-{secrets.token_hex(6)}.tmp"
+
+
+class PendingFile:
+    """A file being written under a private name beside its target.
+
+    A `durable` file reaches the disk before it is published. Others are for data that is checked on
+    reading and can be made again.
+    """
+
+    def __init__(self, target: Path, *, durable: bool = True) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        self.target = target
+        self.path = temporary_path(target.parent)
+        self.size = 0
+        self._durable = durable
+        self._written_back = 0
+        self._hash = xxhash.xxh3_128()
+        self._file = open(self.path, "xb")  # noqa: SIM115 - closed by seal() or discard()
+
+    def __enter__(self) -> "PendingFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
+
+    @property
+    def closed(self) -> bool:
+        return self._file.closed
+
+    @property
+    def checksum(self) -> str:
+        return self._hash.hexdigest()
+
+    def write(self, data: Bytes) -> int:
+        written = self._file.write(data)
+        self._hash.update(data)
+        self.size += written
+        if self._durable and self.size - self._written_back >= _WRITEBACK_BYTES:
+            self._start_writeback()
+        return written
+
+    def _start_writeback(self) -> None:
+        # On Linux this hint starts the disk on dirty pages and keeps them cached, so the final
+        # sync has little left to wait for.
+        if hasattr(os, "posix_fadvise"):
+            with contextlib.suppress(OSError):
+                length = self.size - self._written_back
+                os.posix_fadvise(self._file.fileno(), self._written_back, length, os.POSIX_FADV_DONTNEED)
+        self._written_back = self.size
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def seal(self) -> None:
+        """Finish writing. A full disk may show only now."""
+        if not self._file.closed:
+            self._file.flush()
+            if self._durable:
+                os.fsync(self._file.fileno())
+            self._file.close()
+
+    def publish(self) -> bool:
+        """Give the file its name, unless it is taken. Either way, `discard` must follow."""
+        self.seal()
+        try:
+            os.link(self.path, self.target)
+            won = True
+        except OSError as error:
+            if os.path.lexists(self.target):
+                # NFS can report a failure after linking.
+                won = self.target.exists() and self.path.exists() and self.path.samefile(self.target)
+            elif error.errno in _NO_HARD_LINKS:
+                os.rename(self.path, self.target)
+                won = True
+            else:
+                raise
+        return won
+
+    def replace(self) -> None:
+        """Give the file its name, in place of any file that has it."""
+        self.seal()
+        os.replace(self.path, self.target)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+        self.path.unlink(missing_ok=True)
+
+
+def replace_file(target: Path, data: bytes, *, durable: bool = True) -> None:
+    with PendingFile(target, durable=durable) as file:
+        file.write(data)
+        file.replace()
+
+
+def remove_temporaries(paths: Iterable[Path], *, even_if_live: bool = False) -> None:
+    """Among `paths`, delete the temporary files of writers that have died on this host."""
+    for path in paths:
+        name = _TEMPORARY_NAME.fullmatch(path.name)
+        if name and (even_if_live or (name["host"] == _HOST and not _is_alive(int(name["pid"])))):
+            path.unlink(missing_ok=True)
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True

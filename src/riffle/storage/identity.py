@@ -1,0 +1,35 @@
+"""Checksums of files and of settings."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import xxhash
+
+Span = tuple[int, int]
+"""The bytes of a file from a start up to an end."""
+
+_CHUNK_BYTES = 1 << 20
+
+
+def hash_spans(path: Path, spans: Iterable[Span]) -> str:
+    """The checksum of those bytes, joined. A span that passes the end of the file is cut there."""
+    digest = xxhash.xxh3_128()
+    chunk = memoryview(bytearray(_CHUNK_BYTES))
+    with open(path, "rb", buffering=0) as file:
+        for start, end in spans:
+            file.seek(start)
+            while start < end and (size := file.readinto(chunk[: end - start])):
+                digest.update(chunk[:size])
+                start += size
+    return digest.hexdigest()
+
+
+def hash_file(path: Path) -> str:
+    return hash_spans(path, [(0, os.path.getsize(path))])
+
+
+def hash_value(value: object) -> str:
+    """The checksum of anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
