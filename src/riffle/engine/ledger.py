@@ -1,0 +1,143 @@
+"""Which of an output's units are done, and the removal of what is outdated."""
+
+import contextlib
+import dataclasses
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from riffle.engine.output import mark_unfinished, sweep_temporaries
+from riffle.engine.plan import BOOKKEEPING
+from riffle.engine.records import FORMAT, Read, Record, Written, load_record
+from riffle.formats.discovery import InputFile
+from riffle.storage.atomic import replace_file
+from riffle.storage.identity import hash_file
+
+SPILLS = f"{BOOKKEEPING}/spills"
+
+
+def records_folder(output: Path, phase: str) -> Path:
+    """Holds `KEY.json` for each finished unit, and `KEY.WRITER.intent` for each that is being published."""
+    return output / BOOKKEEPING / "records" / phase
+
+
+class Ledger:
+    def __init__(self, output: Path, inputs: Iterable[InputFile]) -> None:
+        self._output = output
+        self._inputs = {file.name: file for file in inputs}
+        self._failure = output / BOOKKEEPING / "failure.json"
+        self._compared: dict[tuple[str, str], bool] = {}
+
+    def find(self, phase: str, keys: list[str]) -> list[Record | None]:
+        """For each unit, its record, if what it read is unchanged and what it wrote is still there."""
+        folder = records_folder(self._output, phase)
+        records = (load_record(folder / f"{key}.json") for key in keys)
+        return [record if record and self._is_valid(record) else None for record in records]
+
+    def remove_outdated(self, phase: str, valid: dict[str, Record | None]) -> None:
+        """Delete the phase's records and files, but for those of `valid`, which `find` gave by key."""
+        for path in self._paths(phase):
+            key = path.name.partition(".")[0]
+            record = valid.get(key) if path.suffix == ".json" else None
+            if record:
+                self._note_new_times(path, record)
+                continue
+            # Read again: a twin of this job may have published it since.
+            record = load_record(path)
+            still_wanted = record and key in valid and all(map(self._is_unchanged, record.read))
+            if record and still_wanted and (path.suffix == ".intent" or all(map(self._is_there, record.written))):
+                continue
+            self._remove(path, record)
+
+    def changed_files(self, names: set[str]) -> set[str]:
+        """Those of the named inputs whose bytes differ from what finished units read."""
+        records = filter(None, map(load_record, self._paths("*"))) if names else ()
+        reads = (read for record in records for read in record.read if read.name in names)
+        return {read.name for read in reads if not self._is_unchanged(read)}
+
+    def is_blank(self) -> bool:
+        """Whether the last run failed before it wrote anything."""
+        records = filter(None, map(load_record, self._paths("*")))
+        return self._failure.exists() and not any(record.written or record.read for record in records)
+
+    def note_failure(self, blamed: set[str]) -> None:
+        failure = {"format": FORMAT, "inputs": sorted(blamed | self.blamed_inputs())}
+        with contextlib.suppress(OSError):  # The failure may be a full disk.
+            replace_file(self._failure, json.dumps(failure).encode())
+
+    def blamed_inputs(self) -> set[str]:
+        """Files that failed runs told the user to mend."""
+        try:
+            return set(json.loads(self._failure.read_bytes())["inputs"])
+        except (FileNotFoundError, ValueError, KeyError):
+            return set()
+
+    def remove_spills(self, phases: Iterable[str], only: str | None = None) -> None:
+        if only:
+            Path(only).unlink(missing_ok=True)
+            return
+        for folder in (*(records_folder(self._output, phase) for phase in phases), self._output / SPILLS):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def tidy(self) -> None:
+        """Remove what a finished output has no use for."""
+        if self._failure.exists():  # A finished output may be read-only.
+            self._failure.unlink(missing_ok=True)
+        for path in self._paths("*"):
+            if path.suffix == ".intent":
+                path.unlink(missing_ok=True)
+        sweep_temporaries(self._output, even_if_live=True)
+
+    def remove_output(self) -> None:
+        """Delete all that riffle made here, and the folder too if nothing else is in it."""
+        mark_unfinished(self._output)
+        for path in self._paths("*"):
+            self._remove(path, load_record(path))
+        sweep_temporaries(self._output, even_if_live=True)
+        shutil.rmtree(self._output / BOOKKEEPING)
+        with contextlib.suppress(OSError):
+            self._output.rmdir()
+
+    def _paths(self, phase: str) -> Iterator[Path]:
+        paths = records_folder(self._output, "").glob(f"{phase}/*")
+        return (path for path in sorted(paths) if path.suffix in (".json", ".intent"))
+
+    def _is_valid(self, record: Record) -> bool:
+        return all(map(self._is_there, record.written)) and all(map(self._is_unchanged, record.read))
+
+    def _is_there(self, file: Written) -> bool:
+        try:
+            return (self._output / file.name).stat().st_size == file.size
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _is_unchanged(self, read: Read) -> bool:
+        file = self._inputs.get(read.name)
+        if file is None or read.is_untouched(file):
+            return file is not None
+        question = read.name, f"{read.spans} {read.checksum}"
+        if question not in self._compared:
+            self._compared[question] = read.has_same_bytes(file)
+        return self._compared[question]
+
+    def _note_new_times(self, path: Path, record: Record) -> None:
+        """Spare the next run from hashing an input that was only touched or copied."""
+        files = [self._inputs[read.name] for read in record.read]
+        reads = [
+            dataclasses.replace(read, size=file.size, mtime_ns=file.mtime_ns)
+            for read, file in zip(record.read, files, strict=True)
+        ]
+        if reads != record.read:
+            replace_file(path, dataclasses.replace(record, read=reads).encode())
+
+    def _remove(self, path: Path, record: Record | None) -> None:
+        for file in record.written if record else ():
+            target = self._output / file.name
+            # An intent does not prove that its writer got the name.
+            if path.suffix == ".json" or (self._is_there(file) and hash_file(target) == file.checksum):
+                target.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                for folder in Path(file.name).parents[:-1]:
+                    (self._output / folder).rmdir()
+        path.unlink(missing_ok=True)

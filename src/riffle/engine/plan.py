@@ -1,0 +1,93 @@
+"""The plan of an output: the settings that affect its results, and the identity of each input."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from riffle.engine.records import FORMAT
+from riffle.errors import RefusedError
+from riffle.formats.discovery import InputFile
+from riffle.storage.atomic import replace_file
+from riffle.storage.identity import hash_value
+
+BOOKKEEPING = ".riffle"
+
+_MOST_CHANGES_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    stage: str
+    settings: dict[str, Any]
+    inputs: dict[str, list[int]]
+    """By name, each file's size and modification time."""
+
+    @classmethod
+    def of(cls, stage: str, settings: dict[str, Any], files: Iterable[InputFile] = ()) -> "Plan":
+        # Through JSON, so that a new plan compares equal to the same plan read from disk.
+        return cls(stage, json.loads(json.dumps(settings)), {f.name: [f.size, f.mtime_ns] for f in files})
+
+    @cached_property
+    def id(self) -> str:
+        return hash_value([self.stage, self.settings, self.inputs])
+
+    def save(self, output: Path) -> None:
+        # The id comes first, so that `plan_stands` need not read a long list of inputs.
+        stored = {"format": FORMAT, "id": self.id, "stage": self.stage, "settings": self.settings}
+        replace_file(_plan_path(output), json.dumps({**stored, "inputs": self.inputs}).encode())
+
+
+def _plan_path(output: Path) -> Path:
+    return output / BOOKKEEPING / "plan.json"
+
+
+def has_plan(output: Path) -> bool:
+    return _plan_path(output).exists()
+
+
+def load_plan(output: Path) -> Plan | None:
+    path = _plan_path(output)
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format"] > FORMAT:
+            raise RefusedError(f"{output} was written by a newer riffle. Upgrade riffle to use it.")
+        return Plan(stored["stage"], stored["settings"], stored["inputs"])
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError) as error:
+        raise RefusedError(f"{path} is damaged. Restore it, or use a new output folder.") from error
+
+
+def plan_stands(output: Path, plan_id: str) -> bool:
+    try:
+        with open(_plan_path(output), "rb") as file:
+            return plan_id.encode() in file.read(128)
+    except FileNotFoundError:
+        return False
+
+
+def setting_changes(old: dict[str, Any], new: dict[str, Any], within: str = "") -> Iterator[str]:
+    for key in {**old, **new}:
+        name, was, now = f"{within}{key}", old.get(key), new.get(key)
+        if isinstance(was, dict) and isinstance(now, dict):
+            yield from setting_changes(was, now, f"{name}: ")
+        elif key not in old or key not in new:
+            yield f"{name} {'is new' if key in new else 'is gone'}"
+        elif was != now and max(len(str(was)), len(str(now))) > 120:
+            yield f"{name} changed"
+        elif was != now:
+            yield f"{name} was {json.dumps(was, ensure_ascii=False)}, now {json.dumps(now, ensure_ascii=False)}"
+
+
+def refusal(output: Path, changes: list[str]) -> RefusedError:
+    listed = changes[:_MOST_CHANGES_LISTED]
+    if len(changes) > len(listed):
+        listed.append(f"and {len(changes) - len(listed):,} more")
+    return RefusedError(
+        f"{output} was made with other settings or inputs:\n"
+        + "".join(f"  - {change}\n" for change in listed)
+        + "Pass --update to redo what that affects, or use a new output folder."
+    )

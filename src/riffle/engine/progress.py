@@ -1,0 +1,61 @@
+"""Progress on stderr: a bar on a terminal, a line now and then in a log."""
+
+import os
+import sys
+import time
+
+_BAR_SECONDS = 0.1
+_LOG_SECONDS = 30.0
+_CLEAR_LINE = "\r\x1b[K"
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}B/{total_fmt}B, {rate_fmt}, {remaining} left"
+_LOG = "{desc} {percentage:.0f}% of {total_fmt}B, {rate_fmt}, {remaining} left"
+
+
+class Progress:
+    """Follows a list of tasks, each with a size in bytes."""
+
+    def __init__(self, title: str, sizes: list[int], *, shown: bool) -> None:
+        self._title, self._shown = title, shown
+        self._left = list(sizes)
+        self._total, self._done = sum(sizes), 0
+        self._on_terminal = shown and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+        self._started = self._drawn = time.monotonic()
+
+    def __enter__(self) -> "Progress":
+        if self._on_terminal:
+            self._draw()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._on_terminal:
+            print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+    def advance(self, task: int, size: int) -> None:
+        size = min(size, self._left[task])
+        self._left[task] -= size
+        self._done += size
+
+    def finish(self, task: int) -> None:
+        self.advance(task, self._left[task])
+
+    def refresh(self) -> None:
+        if self._shown and time.monotonic() - self._drawn >= (_BAR_SECONDS if self._on_terminal else _LOG_SECONDS):
+            self._draw()
+
+    def _draw(self) -> None:
+        # Only its formatting: a live tqdm bar starts a thread, which makes forking unsafe.
+        from tqdm import tqdm
+
+        self._drawn = time.monotonic()
+        line = tqdm.format_meter(
+            self._done,
+            max(self._total, 1),
+            self._drawn - self._started,
+            ncols=min(os.get_terminal_size(sys.stderr.fileno()).columns or 80, 110) - 1 if self._on_terminal else None,
+            prefix=self._title,
+            ascii="utf" not in (sys.stderr.encoding or "").lower(),
+            unit="B",
+            unit_scale=True,
+            bar_format=_BAR if self._on_terminal else _LOG,
+        )
+        print(_CLEAR_LINE + line if self._on_terminal else line + "\n", end="", file=sys.stderr, flush=True)

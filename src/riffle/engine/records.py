@@ -1,0 +1,65 @@
+"""The record of a finished unit. The record, not the file, means done."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from riffle.formats.discovery import InputFile
+from riffle.storage.identity import Span, hash_spans
+
+FORMAT = 1
+"""The version of everything under `.riffle/`."""
+
+
+@dataclass(frozen=True)
+class Written:
+    name: str
+    """Relative to the output folder."""
+    rows: int
+    size: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Read:
+    """The bytes of an input file that a unit's result came from."""
+
+    name: str
+    size: int
+    mtime_ns: int
+    spans: list[Span]
+    checksum: str
+
+    def is_untouched(self, file: InputFile) -> bool:
+        return (self.size, self.mtime_ns) == (file.size, file.mtime_ns)
+
+    def has_same_bytes(self, file: InputFile) -> bool:
+        try:
+            return hash_spans(file.path, self.spans) == self.checksum
+        except OSError:
+            return False
+
+
+@dataclass(frozen=True)
+class Record:
+    written: list[Written]
+    read: list[Read]
+    result: dict[str, Any]
+
+    def encode(self) -> bytes:
+        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}).encode()
+
+
+def load_record(path: Path) -> Record | None:
+    """None if there is no such record, or a power cut left it incomplete."""
+    try:
+        stored = json.loads(path.read_bytes())
+        written = [Written(**file) for file in stored["written"]]
+        record = Record(written, [Read(**read) for read in stored["read"]], stored["result"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    # Files are deleted by these names, so none may lead out of the output.
+    names = [PurePosixPath(file.name) for file in written]
+    return None if any(name.is_absolute() or ".." in name.parts for name in names) else record

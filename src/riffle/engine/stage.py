@@ -1,0 +1,62 @@
+"""What a stage tells the engine: phases of units, each a pure function from input to files."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from riffle.engine.records import Record
+from riffle.engine.workspace import Workspace
+from riffle.formats.discovery import Input, InputFile
+from riffle.formats.pieces import Piece
+from riffle.storage.identity import hash_value
+
+Records = Mapping[str, list[Record]]
+"""By phase, the record of each unit, in the order of the units."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unit:
+    label: str
+    """Names the unit in an error."""
+    identity: Any
+    """All that decides the unit's files, as JSON, but for the input bytes that it notes as read."""
+    work: Callable[[Workspace], dict[str, Any]]
+    """Writes the files and returns counts for the record. It is pickled to reach a worker."""
+    size: int
+    """Its share of the progress bar, in bytes."""
+    inputs: tuple[InputFile, ...] = ()
+
+    @cached_property
+    def key(self) -> str:
+        return hash_value(self.identity)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase:
+    name: str
+    units: Callable[[Records], list[Unit]]
+    """Lists the units, from the records of earlier phases other than those that spill."""
+    spills: bool = False
+    """Its files serve only the next phase. It runs if that has work left, and they go at the end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    name: str
+    input: Input
+    settings: dict[str, Any]
+    """What affects the results, under names that a user will recognize in a refusal."""
+    phases: list[Phase]
+    summarize: Callable[[Records], dict[str, Any]]
+    warm_up: Callable[[], object] = lambda: None
+    """Loads code and models before workers are forked, so that they share one copy."""
+    runs_user_code: bool = False
+    """If so, workers are new interpreters: a user's libraries may not survive a fork."""
+
+
+def piece_unit(piece: Piece, settings: Any, work: Callable[[Workspace], dict[str, Any]]) -> Unit:
+    """A unit that depends on one piece of the input and on those settings."""
+    return Unit(
+        label=piece.label, identity=[settings, piece.identity], work=work, size=piece.size, inputs=(piece.file,)
+    )
