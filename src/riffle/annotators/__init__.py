@@ -1,0 +1,1 @@
+"""Turn a batch of texts into columns. A profile lists the annotators to run."""

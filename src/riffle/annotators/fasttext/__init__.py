@@ -1,0 +1,1 @@
+"""The `fasttext` kind: the probability of one label, as the fastText library reports it."""

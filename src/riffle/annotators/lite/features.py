@@ -1,0 +1,113 @@
+"""The features of `lite-v1`, for training and for scoring. Changing them makes another model."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from riffle.annotators.lite.model import LiteModel
+from riffle.kernels import as_int, inline, kernel
+
+WORD_BUCKETS = 1 << 17
+PAIR_BUCKETS = 1 << 18
+STATISTICS = 10
+# The classifier that this one imitates reads only the start of a page too.
+MOST_TOKENS = 1024
+_MOST_BYTES = 1 << 14
+
+_SPACE, _MARK, _LETTER = range(3)
+_CLASSES = np.array(
+    [_SPACE if b <= 32 else _LETTER if b > 127 or chr(b).isalnum() else _MARK for b in range(256)], np.uint8
+)
+_LOWER = np.frombuffer(bytes(range(256)).lower(), np.uint8).astype(np.uint64)
+# Curly quotes, dashes and bullets are three bytes that begin with this one.
+_WIDE_MARK = 0xE2
+_CLASSES[_WIDE_MARK] = _MARK
+_TERM_FREQUENCY = np.concatenate(([0.0], 1 + np.log(np.arange(1, MOST_TOKENS + 1))))
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+@inline
+def _bucket(token: np.uint64, buckets: int) -> int:
+    return as_int(((token ^ token >> np.uint64(32)) * _ODD) >> np.uint64(40)) & (buckets - 1)
+
+
+@kernel
+def extract(text: NDArray[np.uint8], terms: NDArray[np.int64], statistics: NDArray[np.float64]) -> int:
+    """Fill in the buckets of words (`terms[0]`) and of pairs (`terms[1]`), and return how many of each.
+
+    A word is a run of letters and digits, in lower case, or one punctuation mark.
+    """
+    end = min(len(text), _MOST_BYTES)
+    at = tokens = words = letters = long_words = 0
+    previous = np.uint64(0)
+    while at < end and tokens < MOST_TOKENS:
+        kind, start = _CLASSES[text[at]], at
+        if kind == _SPACE:
+            at += 1
+            continue
+        token = np.uint64(1)
+        if kind == _LETTER:
+            while at < end and _CLASSES[text[at]] == _LETTER:
+                token = (token + _LOWER[text[at]]) * _ODD
+                at += 1
+            words += 1
+            letters += at - start
+            long_words += at - start >= 8
+        else:
+            at = min(at + (3 if text[at] == _WIDE_MARK else 1), end)
+            for byte in text[start:at]:
+                token = (token + np.uint64(byte)) * _ODD
+        terms[0, tokens] = _bucket(token, WORD_BUCKETS)
+        terms[1, tokens] = WORD_BUCKETS + _bucket((previous >> np.uint64(7)) * _ODD + token, PAIR_BUCKETS)
+        previous = token
+        tokens += 1
+
+    capitals = digits = lines = stops = 0
+    for byte in text[:at]:
+        capitals += (byte >= 65) & (byte <= 90)
+        digits += (byte >= 48) & (byte <= 57)
+        lines += byte == 10
+        stops += byte == 46
+    length, per_word, per_byte = np.log1p(len(text)), 1 / max(words, 1), 1 / max(at, 1)
+    statistics[0], statistics[1], statistics[2] = length, min(length, 6.8), min(length, 7.8)
+    statistics[3], statistics[4] = letters * per_word, long_words * per_word
+    statistics[5], statistics[6] = capitals * per_byte, digits * per_byte
+    statistics[7], statistics[8], statistics[9] = lines * per_word, stops * per_word, words / max(tokens, 1)
+    return tokens
+
+
+def score(model: LiteModel, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> NDArray[np.float32]:
+    return _score(data, offsets, model.terms, model.statistics, float(model.bias))
+
+
+@kernel
+def _score(
+    data: NDArray[np.uint8],
+    offsets: NDArray[np.int64],
+    term_weights: NDArray[np.float32],
+    statistic_weights: NDArray[np.float64],
+    bias: float,
+) -> NDArray[np.float32]:
+    scores = np.zeros(len(offsets) - 1, np.float32)
+    terms, statistics = np.zeros((2, MOST_TOKENS), np.int64), np.zeros(STATISTICS)
+    counts = np.zeros(WORD_BUCKETS + PAIR_BUCKETS, np.uint16)
+    for row in range(len(scores)):
+        tokens = extract(data[offsets[row] : offsets[row + 1]], terms, statistics)
+        if tokens == 0:
+            continue  # A blank page teaches nothing, and the training data has none to say so.
+        total = bias
+        for kind in range(2):
+            for index in range(tokens):
+                counts[terms[kind, index]] += 1
+            product = squares = 0.0
+            for index in range(tokens):
+                term = terms[kind, index]
+                value = _TERM_FREQUENCY[counts[term]] * term_weights[term, 1]
+                counts[term] = 0  # Its later occurrences add nothing.
+                product += value * term_weights[term, 0]
+                squares += value * value
+            total += product / np.sqrt(squares) if squares else 0.0
+        for index in range(STATISTICS):
+            lowest, highest = statistic_weights[index, 1], statistic_weights[index, 2]
+            total += statistic_weights[index, 0] * min(max(statistics[index], lowest), highest)
+        scores[row] = total
+    return scores

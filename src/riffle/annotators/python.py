@@ -1,0 +1,94 @@
+"""The `python` kind: a user's function from a list of texts to a list of values."""
+
+import contextlib
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from riffle.annotators.base import Annotator, Column, Scorer
+from riffle.errors import RefusedError, RiffleError
+from riffle.formats.schema import column_from_values
+from riffle.storage.identity import hash_file, hash_value
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonAnnotator(Annotator):
+    runs_user_code = True
+    is_slow = True
+
+    function: str
+    folders: tuple[str, ...]
+    """Searched for the module, after the usual places."""
+    source: str
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "python", "function": self.function, "source of its module": self.source}
+
+    @classmethod
+    def load(cls, annotators: Sequence["PythonAnnotator"]) -> Scorer:
+        functions = [(annotator, _import(annotator.function, annotator.folders)[1]) for annotator in annotators]
+        return lambda texts: [annotator._call(function, texts) for annotator, function in functions]
+
+    def _call(self, function: Callable[..., Any], texts: pa.Array) -> Column:
+        try:
+            returned = function(texts.to_pylist())
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise RiffleError(
+                f"{self.function} raised {type(error).__name__}: {error}. Pass --debug for the traceback."
+            ) from error
+        try:
+            # Through JSON, as the shards will hold them: tuples become lists, and NaN becomes null.
+            values = msgspec.json.decode(msgspec.json.encode(returned, enc_hook=_plain))
+        except (TypeError, ValueError) as error:
+            raise RiffleError(f"{self.function} returned a value that JSON cannot hold: {error}.") from error
+        if not isinstance(values, list) or len(values) != len(texts):
+            got = f"{len(values):,} values" if isinstance(values, list) else f"a {type(returned).__name__}"
+            raise RiffleError(f"{self.function} returned {got} for {len(texts):,} texts. Return a list with one each.")
+        return column_from_values(self.column, values)
+
+
+def describe_function(function: str, folders: tuple[str, ...]) -> str:
+    """Check that the function can be imported, and give a checksum of its module's source."""
+    module, target = _import(function, folders)
+    files = {getattr(found, "__file__", None) for found in (module, inspect.getmodule(target))}
+    return f"checksum {hash_value(sorted(hash_file(Path(file)) for file in files if file))[:16]}"
+
+
+def _import(function: str, folders: tuple[str, ...]) -> tuple[object, Callable[..., Any]]:
+    module_name, _, name = function.partition(":")
+    if not module_name or not name or module_name == "__main__":
+        raise RefusedError(
+            f'The function {function!r} must be given as "module:name", in a module that can be imported.'
+        )
+    sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)
+    importlib.invalidate_caches()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            target = module = importlib.import_module(module_name)
+        for attribute in name.split("."):
+            target = getattr(target, attribute)
+    except Exception as error:
+        raise RefusedError(
+            f"Cannot import the function {function!r} ({type(error).__name__}: {error}). Its module must be "
+            "installed, beside the profile or in the current folder."
+        ) from error
+    if not callable(target):
+        raise RefusedError(f"{function!r} is not a function. Name one that takes a list of texts.")
+    return module, target
+
+
+def _plain(value: Any) -> Any:
+    """Arrays, tensors and their scalars."""
+    for method in ("tolist", "to_pylist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"it is a {type(value).__name__}")
