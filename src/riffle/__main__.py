@@ -1,0 +1,3 @@
+from riffle.cli.main import main
+
+raise SystemExit(main())

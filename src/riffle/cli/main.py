@@ -1,0 +1,69 @@
+"""The `riffle` command."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import riffle
+from riffle.cli.parser import build_parser
+from riffle.cli.render import printable, render
+from riffle.errors import RefusedError, RiffleError
+
+_FAILED, _REFUSED = 1, 2
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which stops a run as Ctrl-C does."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    signal.signal(signal.SIGTERM, _terminate)
+    try:
+        return _run(words)
+    except BrokenPipeError:  # As in `riffle count . | head -1`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt as stop:
+        status = 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
+        return _fail(words, "Stopped. Finished work is kept; run the same command to resume.", status)
+    except (RiffleError, OSError) as error:
+        return _fail(words, str(error), _REFUSED if isinstance(error, RefusedError) else _FAILED)
+    except Exception as error:
+        return _fail(words, f"Unexpected {type(error).__name__}: {error}. Pass --debug for the traceback.", _FAILED)
+
+
+def _run(words: list[str]) -> int:
+    parser = build_parser()
+    options = vars(parser.parse_args(words))
+    command, as_json = options.pop("command"), options.pop("json", False)
+    options.pop("debug", None)
+    if command is None:
+        parser.print_help(sys.stderr)
+        return _REFUSED
+    summary = getattr(riffle, command)(**options, progress=True)
+    if as_json:
+        print(json.dumps(summary))
+    else:
+        lines, notes = render(summary)
+        print(*(f"Note: {note}" for note in notes), sep="\n", end="\n" if notes else "", file=sys.stderr)
+        print(*lines, sep="\n")
+    sys.stdout.flush()
+    return 0
+
+
+def _fail(words: list[str], message: str, status: int) -> int:
+    if "--debug" in words:
+        import traceback
+
+        traceback.print_exc()
+    print("riffle:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+    if "--json" in words:
+        print(json.dumps({"error": message, "exit_status": status}))
+    return status

@@ -1,0 +1,125 @@
+"""The command line's arguments. An option that is not given is left to the function's default."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from riffle._version import __version__
+from riffle.errors import RefusedError
+
+_INPUT = "a file, a folder (searched recursively) or a quoted glob, of JSONL and Parquet"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        # An abbreviation that works today would break when a later option shares it.
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise RefusedError(f"{message}. See `{self.prog} --help`.")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="riffle",
+        description="Take a text corpus from raw files to scored, bucketed and exactly shuffled shards.",
+        epilog="example:\n  riffle run corpus/ out/\n\nAfter any interruption, the same command resumes.",
+    )
+    parser.add_argument("--version", action="version", version=f"riffle {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+
+    def command(name: str, summary: str, example: str, *groups: Callable[[argparse.ArgumentParser], None]) -> None:
+        own = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=f"example:\n  riffle {name} {example}",
+            argument_default=argparse.SUPPRESS,
+        )
+        own.add_argument("input", metavar="INPUT", help=_INPUT)
+        for add in (*groups, _printing):
+            add(own)
+
+    command(
+        "run",
+        "annotate, bucket by quality, and shuffle each category",
+        "corpus/ out/ --tokenizer openai-community/gpt2",
+        *(_output, _annotating, _bucketing, _shuffling, _running),
+    )
+    command(
+        "annotate",
+        "add quality scores and counts to each document",
+        "corpus/ annotated/ --profile fast",
+        *(_output, _annotating, _running),
+    )
+    command(
+        "calibrate",
+        "take quality thresholds from an annotated corpus",
+        "annotated/ thresholds.json --weight word_count",
+        *(_calibrating, _running),
+    )
+    command(
+        "bucket",
+        "sort annotated documents into five quality categories",
+        "annotated/ quality/ --thresholds thresholds.json",
+        *(_output, _bucketing, _running),
+    )
+    command(
+        "shuffle",
+        "shuffle rows exactly into JSONL shards",
+        "quality/High shards/ --seed 7 --compression zstd",
+        *(_output, _shuffling, _running),
+    )
+    command("count", "count the rows in each immediate subfolder", "quality/", _workers)
+    return parser
+
+
+def _output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output", metavar="OUTPUT", help="the folder to write, outside INPUT")
+
+
+def _annotating(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("annotating").add_argument
+    add("--profile", metavar="lite|fast|FILE.toml", help="the annotators to run (default: lite, with no download)")
+    add("--tokenizer", metavar="NAME", help="also count tokens, with this Hub id, folder or tokenizer.json")
+    add("--text-field", metavar="FIELD", help="where the text is; a.b reaches into an object (default: text)")
+    add("--flatten", action="store_true", help="turn objects into columns such as meta.url, one level deep")
+
+
+def _calibrating(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="the JSON file to write, for --thresholds")
+    add = parser.add_argument_group("calibrating").add_argument
+    add("--weight", metavar="rows|COLUMN", help="what each bucket gets 5%% of (default: rows)")
+    add("--scores", metavar="A,B,...", help="the columns to calibrate (default: the quality scores)")
+
+
+def _bucketing(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("bucketing").add_argument
+    add("--thresholds", metavar="FILE", help="cuts from `riffle calibrate` (default: each score's own)")
+    add("--columns", metavar="all|training|A,B,...", help="the columns to keep (default: all)")
+
+
+def _shuffling(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("shuffling").add_argument
+    add("--seed", type=int, metavar="N", help="decides the order (default: 42)")
+    add("--lines-per-shard", type=int, metavar="N", help="rows in each shard but the last (default: 100000)")
+    add("--compression", choices=["none", "gzip", "zstd"], help="of the shards (default: none)")
+
+
+def _workers(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--workers", type=int, metavar="N", help="processes (default: what CPUs and memory allow)")
+
+
+def _running(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("running")
+    _workers(group)
+    group.add_argument("--memory", metavar="SIZE", help="the data that one worker may hold (default: 1GB)")
+    group.add_argument("--executor", choices=["local"], help="where the work runs (default: local)")
+    group.add_argument("--update", action="store_true", help="accept changed settings or inputs; redo what they affect")
+    group.add_argument("--dry-run", action="store_true", help="check everything and show the work, but do none")
+
+
+def _printing(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("printing").add_argument
+    add("--json", action="store_true", help="print the summary, or the error, as one JSON object")
+    add("--debug", action="store_true", help="show the traceback of an error")

@@ -1,0 +1,134 @@
+"""Summaries as text for people."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_Summary = Mapping[str, Any]
+_REPAIRS = {
+    "non_finite_numbers": "NaN or Infinity, which JSON lacks, became null",
+    "lone_surrogates": "half a surrogate pair became U+FFFD",
+}
+
+
+def printable(text: str) -> str:
+    """Names from the data must not act as escape codes in a terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def render(summary: _Summary) -> tuple[list[str], list[str]]:
+    """The lines for stdout, and notes for stderr."""
+    notes = [printable(note) for note in _notes(summary)]
+    if summary["stage"] == "count":
+        rows = [*summary["per_subdir"].items(), ("TOTAL", summary["TOTAL"])]
+        return [f"{printable(name)}\t{count}" for name, count in rows], notes
+    describe = _dry_run if summary.get("dry_run") else _BY_STAGE[summary["stage"]]
+    return [printable(line) for line in describe(summary)], notes
+
+
+def _notes(summary: _Summary) -> list[str]:
+    notes = [f"{_REPAIRS[kind]}, {_many(times, 'time')}." for kind, times in summary.get("repairs", {}).items()]
+    if ignored := summary["files_ignored"]:
+        examples = ", ".join(summary["ignored_examples"][:3]) + ", ..." * (ignored > 3)
+        notes.append(f"passed over {_many(ignored, 'file')} of a type that riffle does not read: {examples}")
+    return notes
+
+
+def _run(summary: _Summary) -> list[str]:
+    shuffles = summary["stages"]["shuffle"]["categories"]
+    table = [[*row, "", "", ""] for row in _category_rows(summary)]
+    table[0][3:] = "Shards", "Size", "Folder"
+    for row in table[1:]:
+        if part := summary["stages"]["shuffle"] if row[0] == "Total" else shuffles.get(row[0]):
+            row[3:] = f"{part['files_out']:,}", _size(part["bytes_out"]), part["output"]
+    return [_headline("Annotated, bucketed and shuffled", summary), "", *_align(table, "<>>>><")]
+
+
+def _annotate(summary: _Summary) -> list[str]:
+    return [
+        _headline("Annotated", summary),
+        f"Added {', '.join(summary['columns'])}.",
+        _written(summary, "Parquet file"),
+    ]
+
+
+def _bucket(summary: _Summary) -> list[str]:
+    scores = ", ".join(f"{score} (cuts: {origin})" for score, origin in summary["scores"].items())
+    return [
+        _headline("Bucketed", summary),
+        f"Scores: {scores or 'none'}.",
+        "",
+        *_align(_category_rows(summary), "<>>"),
+        "",
+        _written(summary, "Parquet file"),
+    ]
+
+
+def _shuffle(summary: _Summary) -> list[str]:
+    return [_headline("Shuffled", summary), _written(summary, "shard")]
+
+
+def _calibrate(summary: _Summary) -> list[str]:
+    table = [["Score", "5%", "25%", "50%", "75%", "95%"]]
+    table += [[name, *(f"{cuts[i]:.4g}" for i in (0, 4, 9, 14, 18))] for name, cuts in summary["thresholds"].items()]
+    return [
+        f"Calibrated on {_many(summary['rows_in'], 'row')}, by {summary['weight']}, in {summary['seconds']:.1f} s.",
+        "",
+        *_align(table, "<>>>>>"),
+        "",
+        f"Wrote {summary['output']}. Pass it to `riffle bucket` or `riffle run` as --thresholds.",
+    ]
+
+
+def _dry_run(summary: _Summary) -> list[str]:
+    lines = [
+        "Dry run: nothing was written.",
+        f"Input: {_many(summary['files_in'], 'file')}, {_size(summary['bytes_in'])}.",
+        *(f"Change: {change}" for change in summary["changes"]),
+        f"Would run {_many(summary['units_to_run'], 'unit')} and reuse {summary['units_reused']:,}.",
+    ]
+    if summary["not_yet_planned"]:
+        lines.append(f"Then comes what depends on them: {', '.join(summary['not_yet_planned'])}.")
+    return lines
+
+
+_BY_STAGE = {"run": _run, "annotate": _annotate, "bucket": _bucket, "shuffle": _shuffle, "calibrate": _calibrate}
+
+
+def _category_rows(summary: _Summary) -> list[list[str]]:
+    total = summary["rows_out"]
+    counts = [*summary["categories"].items(), ("Total", total)]
+    return [
+        ["Category", "Rows", "Share"],
+        *([name, f"{rows:,}", f"{rows / (total or 1):.1%}"] for name, rows in counts),
+    ]
+
+
+def _headline(verb: str, summary: _Summary) -> str:
+    return (
+        f"{verb} {_many(summary['rows_out'], 'row')} from {_many(summary['files_in'], 'file')} in "
+        f"{summary['seconds']:.1f} s ({_many(summary['units_run'], 'unit')} run, {summary['units_reused']:,} reused)."
+    )
+
+
+def _written(summary: _Summary, noun: str) -> str:
+    return f"{summary['output']} holds {_many(summary['files_out'], noun)}, {_size(summary['bytes_out'])}."
+
+
+def _align(table: list[list[str]], sides: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [
+        "  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in table
+    ]
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"

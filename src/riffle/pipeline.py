@@ -1,0 +1,160 @@
+"""`riffle run`: annotate, bucket, and shuffle each category."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from riffle.annotators.profile import built_in_thresholds, load_profile
+from riffle.annotators.thresholds import Thresholds
+from riffle.engine.job import Job, begin
+from riffle.engine.ledger import Ledger
+from riffle.engine.local import LocalExecutor
+from riffle.engine.options import DEFAULT_MEMORY, Options
+from riffle.engine.output import is_finished, mark_finished, open_output
+from riffle.engine.plan import Plan, has_plan, refusal, setting_changes
+from riffle.engine.summary import ROW_COUNTS, UNIT_COUNTS, Summary
+from riffle.errors import RefusedError, RiffleError
+from riffle.formats.discovery import find_input
+from riffle.stages.annotate import AnnotateSettings, annotate_stage, peek_columns
+from riffle.stages.bucket.columns import Selection, check_selection, parse_selection
+from riffle.stages.bucket.stage import added_columns, bucket_stage, choose_scores, column_clash
+from riffle.stages.quality import read_thresholds
+from riffle.stages.shuffle.stage import ShuffleSettings, shuffle_stage
+
+
+def run(
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    profile: str | os.PathLike[str] = "lite",
+    tokenizer: str | os.PathLike[str] | None = None,
+    text_field: str = "text",
+    flatten: bool = False,
+    thresholds: str | os.PathLike[str] | None = None,
+    columns: str | Sequence[str] = "all",
+    seed: int = 42,
+    lines_per_shard: int = 100_000,
+    compression: str = "none",
+    workers: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    executor: str = "local",
+    update: bool = False,
+    dry_run: bool = False,
+    progress: bool = False,
+) -> Summary:
+    """Write `output/annotated/`, `output/quality/CATEGORY/` and `output/shuffled/CATEGORY/`.
+
+    The options are those of `annotate`, `bucket` and `shuffle`.
+    """
+    started, root = time.monotonic(), Path(output)
+    options = Options.checked(workers, memory, executor, update, dry_run, progress)
+    shuffling = ShuffleSettings(seed, lines_per_shard, compression)
+    given, selection = {} if thresholds is None else read_thresholds(thresholds), parse_selection(columns)
+    source = find_input(input)
+    stored = open_output(root, "run", source)
+    if any(source.root.resolve().is_relative_to((root / name).resolve()) for name in ("quality", "shuffled")):
+        raise RefusedError(f"The input {input} lies in a folder that this run writes. Choose another output.")
+    annotating = AnnotateSettings(load_profile(profile, tokenizer), text_field, flatten)
+    peeked = peek_columns(source, annotating)
+    _check_bucketing(peeked, annotating, given, selection)
+
+    # The first stage guards its own settings and the input. This plan guards those of the later ones.
+    first = Job(annotate_stage(source, annotating, peeked), root / "annotated", options, part_of=root)
+    plan = Plan.of("run", {"--thresholds": given, "--columns": selection, **shuffling.describe()})
+    changes = list(setting_changes(stored.settings, plan.settings)) if stored and not first.is_false_start else []
+    if changes and not update:
+        raise refusal(root, changes)
+
+    if not dry_run and stored != plan:
+        begin(root, plan)
+    stages = {"annotate": first.run()}
+    stages |= _run_later_stages(root, stages["annotate"], given, selection, shuffling, options)
+    counts = _add_up(stages, changes) if dry_run else _reconcile(stages)
+    if not dry_run and not is_finished(root, plan):
+        mark_finished(root, plan, {"summary": {key: counts[key] for key in ROW_COUNTS}})
+    return Summary.of("run", source, root, started, **counts, stages=stages)
+
+
+def _check_bucketing(
+    peeked: dict[Path, list[str]], annotating: AnnotateSettings, given: dict[str, Thresholds], selection: Selection
+) -> None:
+    """Refuse now what `bucket` would refuse after hours of annotation."""
+    present = dict.fromkeys([*(name for names in peeked.values() for name in names), *annotating.columns])
+    scores = choose_scores({**built_in_thresholds(), **annotating.notes()["thresholds"], **given}, given, present)
+    for path, names in peeked.items():
+        if problem := column_clash([*names, *annotating.columns], scores, selection):
+            raise RefusedError(f"{path}: {problem}.")
+    check_selection(selection, [*present, *added_columns(scores, selection)])
+
+
+def _run_later_stages(
+    root: Path,
+    annotated: Summary,
+    given: dict[str, Thresholds],
+    selection: Selection,
+    shuffling: ShuffleSettings,
+    options: Options,
+) -> dict[str, Summary]:
+    """In a dry run, a stage is left out if its input is not ready."""
+    if _is_pending(annotated):
+        return {}
+    # What these stages read is riffle's own work, and any change to it was already allowed.
+    options = dataclasses.replace(options, update=True)
+    with LocalExecutor(options.workers) as executor:
+        stage = bucket_stage(find_input(root / "annotated", allow_empty=True), given, selection)
+        bucketed = Job(stage, root / "quality", options, part_of=root).run(executor)
+        if _is_pending(bucketed):
+            return {"bucket": bucketed}
+        executor.close()  # The next workers are forked with the shuffle's kernels already loaded.
+
+        shuffles = {}
+        for category, rows in bucketed["categories"].items():
+            target = root / "shuffled" / category
+            if rows:
+                stage = shuffle_stage(find_input(root / "quality" / category), shuffling)
+                job = Job(stage, target, options, part_of=root, title=f"shuffle {category}")
+                shuffles[category] = job.run(executor)
+            elif has_plan(target) and not options.dry_run:
+                Ledger(target, []).remove_output()
+    summed = (*UNIT_COUNTS, *ROW_COUNTS, "files_out", "bytes_out", "seconds", *["units_to_run"] * options.dry_run)
+    totals = {key: round(sum(part.get(key, 0) for part in shuffles.values()), 3) for key in summed}
+    totals |= {"not_yet_planned": ["shuffle"]} if any(s.get("not_yet_planned") for s in shuffles.values()) else {}
+    shuffled = Summary(stage="shuffle", output=str(root / "shuffled"), **totals, categories=shuffles)
+    return {"bucket": bucketed, "shuffle": shuffled}
+
+
+def _is_pending(summary: Summary) -> bool:
+    return bool(summary.get("dry_run")) and not summary["up_to_date"]
+
+
+def _reconcile(stages: dict[str, Summary]) -> dict[str, Any]:
+    """The counts of the whole job, once each stage is seen to have taken all that the one before gave."""
+    rows = stages["annotate"]["rows_in"]
+    for name, summary in stages.items():
+        if not rows == summary["rows_in"] == summary["rows_out"]:
+            raise RiffleError(
+                f"The input has {rows:,} rows, but {name} read {summary['rows_in']:,} and wrote "
+                f"{summary['rows_out']:,}. Remove any data files that were put into the output, then run again."
+            )
+    return {
+        **{key: sum(summary[key] for summary in stages.values()) for key in UNIT_COUNTS},
+        **dict.fromkeys(ROW_COUNTS, 0),
+        "rows_in": rows,
+        "rows_out": stages["shuffle"]["rows_out"],
+        "categories": stages["bucket"]["categories"],
+        "repairs": stages["annotate"]["repairs"],
+    }
+
+
+def _add_up(stages: dict[str, Summary], changes: list[str]) -> dict[str, Any]:
+    """The counts of a dry run."""
+    unplanned = [name for name in ("bucket", "shuffle") if name not in stages or stages[name].get("not_yet_planned")]
+    return {
+        "dry_run": True,
+        **{key: sum(summary[key] for summary in stages.values()) for key in ("units_to_run", "units_reused")},
+        "not_yet_planned": unplanned,
+        "changes": [*changes, *stages["annotate"]["changes"]],
+    }

@@ -1,0 +1,1 @@
+"""Sort annotated documents into five quality categories."""

@@ -1,0 +1,178 @@
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from riffle.annotators.thresholds import Thresholds
+from riffle.engine.job import Job
+from riffle.engine.options import DEFAULT_MEMORY, Options
+from riffle.engine.records import Record
+from riffle.engine.stage import Phase, Stage, piece_unit
+from riffle.engine.summary import Summary, count_repairs, count_rows
+from riffle.engine.workspace import Workspace
+from riffle.errors import RefusedError
+from riffle.formats import fields
+from riffle.formats.discovery import Input, find_input
+from riffle.formats.parquet_write import PartWriter
+from riffle.formats.pieces import Piece, split
+from riffle.formats.reader import Batch, PieceReader, peek_all
+from riffle.stages import quality
+from riffle.stages.bucket.columns import TRAINING_SCORES, Selection, check_selection, parse_selection, select
+from riffle.storage.identity import hash_value
+
+# Parts that `annotate` wrote stay whole, so that five categories do not become many more files.
+_PIECE_BYTES = 128 << 20
+
+
+def bucket(
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    thresholds: str | os.PathLike[str] | None = None,
+    columns: str | Sequence[str] = "all",
+    workers: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    executor: str = "local",
+    update: bool = False,
+    dry_run: bool = False,
+    progress: bool = False,
+) -> Summary:
+    """Write each row to `output/CATEGORY/part-*.parquet`, by the best of its quality scores.
+
+    `thresholds` is a JSON file, as `calibrate` writes it. `columns` is "all", "training" or names.
+    """
+    options = Options.checked(workers, memory, executor, update, dry_run, progress)
+    given = {} if thresholds is None else quality.read_thresholds(thresholds)
+    return Job(bucket_stage(find_input(input), given, parse_selection(columns)), Path(output), options).run()
+
+
+@dataclass(frozen=True)
+class _Settings:
+    thresholds: dict[str, Thresholds]
+    """Of the scores that the input has."""
+    other_scores: frozenset[str]
+    """Scores that have cuts, but that the start of no file showed."""
+    selection: Selection
+
+    def describe(self) -> dict[str, Any]:
+        return {"--columns": self.selection, **{f"thresholds of {s}": cuts for s, cuts in self.thresholds.items()}}
+
+
+def added_columns(scores: Iterable[str], selection: Selection) -> list[str]:
+    shown = TRAINING_SCORES if selection == "training" else scores
+    return [*map(quality.bucket_column, shown), "final_bucket", "quality_category"]
+
+
+def column_clash(names: Collection[str], scores: Iterable[str], selection: Selection) -> str | None:
+    name = next((name for name in added_columns(scores, selection) if name in names), None)
+    if name is None or selection != "all":
+        return None
+    return f"already has a field {name!r}, which bucketing would overwrite. Choose the fields to keep with --columns"
+
+
+def choose_scores(known: Iterable[str], given: Collection[str], present: Collection[str]) -> list[str]:
+    """The quality scores among those columns. Refuses if there is nothing to sort by."""
+    scores = [score for score in known if score in present]
+    if given and not any(score in present for score in given):
+        raise RefusedError(
+            f"--thresholds has cuts for {fields.list_names(list(given))}, but the columns are "
+            f"{fields.list_names(list(present))}. Make a file for these with `riffle calibrate`."
+        )
+    if not scores:
+        raise RefusedError(
+            f"There is no quality score among the columns {fields.list_names(list(present))}. Annotate with a "
+            "profile that has `thresholds`, or give cuts for one of these with --thresholds."
+        )
+    names = added_columns(scores, "all")
+    if len(set(names)) < len(names):
+        raise RefusedError(f"Two of the scores {fields.list_names(scores)} would share a bucket column. Rename one.")
+    return scores
+
+
+def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selection) -> Stage:
+    peeks = [(file, peeked) for file, peeked in peek_all(source.files) if len(peeked.schema)]
+    known = quality.known_thresholds(peeks, given)
+    present = dict.fromkeys(name for _, peeked in peeks for name in peeked.schema.names)
+    scores = choose_scores(known, given, present) if peeks else []
+    for file, peeked in peeks:
+        if problem := column_clash(peeked.schema.names, scores, selection):
+            raise RefusedError(f"{file.path}: {problem}.")
+        if peeked.is_complete and not any(score in peeked.schema.names for score in scores):
+            raise RefusedError(
+                f"{file.path} has none of the scores {fields.list_names(scores)}, so all its rows would count as "
+                "Low. Annotate it first, or leave it out."
+            )
+    if peeks:
+        check_selection(selection, [*present, *added_columns(scores, selection)])
+
+    settings = _Settings({score: known[score][0] for score in scores}, frozenset(known) - set(scores), selection)
+    identity = hash_value(settings.describe())
+    pieces = split(source.files, _PIECE_BYTES)
+    units = [piece_unit(piece, identity, partial(_bucket_piece, piece, settings)) for piece in pieces]
+    return Stage(
+        name="bucket",
+        input=source,
+        settings=settings.describe(),
+        phases=[Phase(name="bucket", units=lambda _: units)],
+        summarize=lambda records: {**_summarize(records["bucket"]), "scores": {s: known[s][1] for s in scores}},
+    )
+
+
+def _summarize(records: list[Record]) -> dict[str, Any]:
+    rows: Counter[str] = Counter()
+    for file in (file for record in records for file in record.written):
+        rows[file.name.partition("/")[0]] += file.rows
+    return {
+        **count_rows(records, records),
+        "categories": {category: rows[category] for category in quality.CATEGORIES},
+        "repairs": count_repairs(records),
+    }
+
+
+def _bucket_piece(piece: Piece, settings: _Settings, workspace: Workspace) -> dict[str, Any]:
+    # Named after its source rather than numbered, so that a new input file renames nothing.
+    name = f"part-{hash_value(piece.file.name)[:16]}-{piece.index:06}.parquet"
+    notes = {"thresholds": settings.thresholds}
+    writers = [PartWriter(partial(workspace.create, f"{category}/{name}"), notes) for category in quality.CATEGORIES]
+    reader = PieceReader(piece, workspace.advance)
+    total = 0
+    for batch in reader.batches():
+        rows, categories = _with_buckets(batch, settings)
+        for index, writer in enumerate(writers):
+            writer.write(rows.take(np.flatnonzero(categories == index)))
+        total += rows.num_rows
+    for writer in writers:
+        if writer.rows:
+            workspace.keep(writer.finish(), writer.rows)
+    workspace.note_read(piece.file, reader.spans)
+    return {"rows": total, "repairs": dict(reader.repairs)}
+
+
+def _with_buckets(batch: Batch, settings: _Settings) -> tuple[pa.RecordBatch, np.typing.NDArray[np.int64]]:
+    names = batch.rows.schema.names
+    if problem := column_clash(names, settings.thresholds, settings.selection):
+        raise batch.error(0, f"a row here or soon after {problem}")
+    if late := sorted(settings.other_scores.intersection(names)):
+        problem = f"the score {late[0]!r} first appears here or soon after, too late to be planned for"
+        raise batch.error(0, f"{problem}. Give it in the file's first line too, if only as null")
+
+    values = {
+        quality.bucket_column(score): quality.buckets(fields.numbers(batch, score), cuts)
+        for score, cuts in settings.thresholds.items()
+    }
+    lowest = np.zeros(batch.rows.num_rows, np.int32)
+    values["final_bucket"] = np.maximum.reduce([lowest, *values.values()])
+    categories = quality.categories(values["final_bucket"])
+    values["quality_category"] = pa.array(quality.CATEGORIES).take(categories)
+
+    added = added_columns(settings.thresholds, settings.selection)
+    kept = select(batch, settings.selection, added)
+    arrays = [pa.array(values.get(name, lowest)) for name in added]
+    schema = pa.schema([*kept.schema, *(pa.field(n, a.type) for n, a in zip(added, arrays, strict=True))])
+    return pa.RecordBatch.from_arrays([*kept.columns, *arrays], schema=schema), categories

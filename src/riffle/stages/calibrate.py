@@ -1,0 +1,146 @@
+"""Take each quality score's thresholds from a corpus."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from riffle.annotators.profile import built_in_thresholds
+from riffle.annotators.thresholds import CUTS
+from riffle.engine.options import DEFAULT_MEMORY, Options
+from riffle.engine.output import require_finished
+from riffle.engine.summary import Summary
+from riffle.engine.survey import map_pieces
+from riffle.errors import DataError, RefusedError
+from riffle.formats import fields
+from riffle.formats.discovery import Input, find_input
+from riffle.formats.pieces import Piece, split
+from riffle.formats.reader import Batch, PieceReader, peek_all
+from riffle.stages.quantiles import Histogram, QuantileSearch
+from riffle.storage.atomic import replace_file
+
+
+def calibrate(
+    input: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    *,
+    weight: str = "rows",
+    scores: str | Sequence[str] | None = None,
+    workers: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    executor: str = "local",
+    update: bool = False,
+    dry_run: bool = False,
+    progress: bool = False,
+) -> Summary:
+    """Write to `file` the cuts that put 5% of the rows, or of the column `weight`, in each bucket.
+
+    They are exact quantiles of the finite scores. `scores` names the columns; by default they are the
+    quality scores that riffle knows, and the `*_score` columns that `annotate` added.
+    """
+    started, target = time.monotonic(), Path(file)
+    options = Options.checked(workers, memory, executor, update, dry_run, progress)
+    source = find_input(input)
+    require_finished(source)
+    if target.is_dir():
+        raise RefusedError(f"{target} is a folder. Give the name of a JSON file to write.")
+    if source.would_read(target):
+        raise RefusedError(f"{target} lies inside the input, where it would be read as data. Choose another place.")
+    names = _choose_scores(source, scores, weight)
+    pieces = split(source.files)
+    summary = partial(Summary.of, "calibrate", source, target, started, weight=weight)
+    if dry_run:
+        return summary(dry_run=True, units_to_run=len(pieces), not_yet_planned=[], changes=[])
+
+    searches = dict.fromkeys(names, QuantileSearch(CUTS + 1))
+    rows = passes = 0
+    while open_searches := {name: search for name, search in searches.items() if search.found is None}:
+        passes += 1
+        rows, histograms = _observe_all(pieces, open_searches, weight, options, f"calibrate: pass {passes}")
+        for name, histogram in histograms.items():
+            if not len(histogram.bins):
+                raise DataError(f"No row of {input} has a finite {name!r} and a weight above 0. Annotate it first.")
+            searches[name] = searches[name].narrow(histogram)
+
+    thresholds = {name: _increasing(search.found or ()) for name, search in searches.items()}
+    _write(target, thresholds, update)
+    return summary(units_run=passes * len(pieces), rows_in=rows, rows_out=rows, thresholds=thresholds)
+
+
+def _choose_scores(source: Input, scores: str | Sequence[str] | None, weight: str) -> list[str]:
+    present: dict[str, None] = {}
+    candidates = set(built_in_thresholds())
+    for _, peeked in peek_all(source.files):
+        present |= dict.fromkeys(part.name for field in peeked.schema for part in (field, *fields.flattened(field)))
+        candidates.update(peeked.notes.get("thresholds", ()))
+        candidates.update(name for name in peeked.notes.get("annotated", ()) if name.endswith("_score"))
+    if scores is None:
+        names = [name for name in present if name in candidates]
+    else:
+        names = [name.strip() for name in scores.split(",")] if isinstance(scores, str) else list(scores)
+    listed = f"The columns are {fields.list_names(list(present))}."
+    if not names:
+        raise RefusedError(f"Found no quality score. {listed} Run `riffle annotate` first, or name one with --scores.")
+    for option, name in [*(("--scores", name) for name in names), ("--weight", weight)]:
+        if name not in present and (option, name) != ("--weight", "rows"):
+            raise RefusedError(f"{option} names {name!r}, which no input file has. {listed}")
+    return names
+
+
+def _observe_all(
+    pieces: list[Piece], searches: dict[str, QuantileSearch], weight: str, options: Options, title: str
+) -> tuple[int, dict[str, Histogram]]:
+    rows, totals = 0, dict.fromkeys(searches, Histogram.empty())
+    tasks = [(piece, partial(_observe, piece, searches, weight)) for piece in pieces]
+    # In the order of the pieces, so that sums of floats do not depend on the workers.
+    for found, histograms in map_pieces(title, tasks, options):
+        rows, totals = rows + found, {name: totals[name] + histograms[name] for name in totals}
+    return rows, totals
+
+
+def _observe(
+    piece: Piece, searches: dict[str, QuantileSearch], weight: str, advance: Callable[[int], None]
+) -> tuple[int, dict[str, Histogram]]:
+    rows, totals = 0, dict.fromkeys(searches, Histogram.empty())
+    wanted = [column for name in (*searches, weight) for column in (name, name.partition(".")[0])]
+    for batch in PieceReader(piece, advance).batches(wanted):
+        rows += batch.rows.num_rows
+        weights = _weights(batch, weight)
+        for name, search in searches.items():
+            values = fields.numbers(batch, name)
+            finite = np.isfinite(values)
+            totals[name] += search.observe(values[finite], weights[finite])
+    return rows, totals
+
+
+def _weights(batch: Batch, weight: str) -> NDArray[np.float64]:
+    if weight == "rows":
+        return np.ones(batch.rows.num_rows)
+    weights = fields.numbers(batch, weight)
+    unusable = np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))
+    if len(unusable):
+        problem = f"the weight {weight!r} is missing, negative or not finite. Choose a --weight that every row has"
+        raise batch.error(int(unusable[0]), problem)
+    return weights
+
+
+def _increasing(cuts: Sequence[float]) -> list[float]:
+    """Where many rows share a score, cuts coincide. Parting them by the least step moves none of those rows."""
+    return list(accumulate(cuts, lambda before, cut: max(cut, math.nextafter(before, math.inf))))
+
+
+def _write(target: Path, thresholds: dict[str, list[float]], update: bool) -> None:
+    lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(cuts)}" for name, cuts in thresholds.items())
+    data = f"{{\n{lines}\n}}\n".encode()
+    if target.exists() and target.read_bytes() == data:
+        return
+    if target.exists() and not update:
+        raise RefusedError(f"{target} exists, with other content. Pass --update to replace it, or choose a new name.")
+    replace_file(target, data)

@@ -1,0 +1,35 @@
+"""Count the rows in each immediate subfolder."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+from riffle.engine.options import Options
+from riffle.engine.output import require_finished
+from riffle.engine.summary import Summary, describe_input
+from riffle.engine.survey import map_pieces
+from riffle.formats.discovery import find_input, is_passed_over
+from riffle.formats.pieces import Piece, split
+from riffle.formats.reader import PieceReader
+
+
+def count(input: str | os.PathLike[str], *, workers: int | None = None, progress: bool = False) -> Summary:
+    """Rows under `per_subdir`, by name, and under `TOTAL`. Files in `input` itself count under "."."""
+    options = Options.checked(workers, "64MB", "local", False, False, progress)
+    source = find_input(input)
+    require_finished(source)
+    folders = os.scandir(input) if os.path.isdir(input) else ()
+    rows = {folder.name: 0 for folder in folders if folder.is_dir() and not is_passed_over(folder.name)}
+    pieces = split(source.files)
+    counts = map_pieces("count", [(piece, partial(_count, piece)) for piece in pieces], options)
+    for piece, found in zip(pieces, counts, strict=True):
+        folder, slash, _ = piece.file.name.partition("/")
+        name = folder if slash else "."
+        rows[name] = rows.get(name, 0) + found
+    return Summary(
+        stage="count", per_subdir=dict(sorted(rows.items())), TOTAL=sum(rows.values()), **describe_input(source)
+    )
+
+
+def _count(piece: Piece, advance: Callable[[int], None]) -> int:
+    return PieceReader(piece, advance).count()[0]

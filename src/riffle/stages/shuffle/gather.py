@@ -1,0 +1,165 @@
+"""Read a range of positions from every run, a window at a time, and write it as shards."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from riffle.engine.workspace import Workspace
+from riffle.errors import DamagedSpillError
+from riffle.formats.compression import SUFFIXES, CompressingWriter
+from riffle.stages.shuffle.layout import MAGIC, Blocks, scratch, spans_within
+
+_BYTES_PER_ROW = 32
+# Larger windows would only make the reads larger, and these are large enough for any disk.
+_AMPLE_READ_BYTES = 1 << 20
+_AMPLE_WINDOW_BYTES = 32 << 20
+
+_Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gather:
+    shards: range
+    lines_per_shard: int
+    total_rows: int
+    compression: str
+    spills: list[str]
+    size: int
+    """Its share of the progress bar."""
+
+    @property
+    def positions(self) -> range:
+        lines = self.lines_per_shard
+        return range(self.shards.start * lines, min(self.shards.stop * lines, self.total_rows))
+
+    def shard_name(self, shard: int) -> str:
+        # Names have one width, so that sorting them gives the shuffled order.
+        digits = max(6, len(str((self.total_rows - 1) // self.lines_per_shard)))
+        return f"part-{shard:0{digits}}.jsonl{SUFFIXES[self.compression]}"
+
+    def __call__(self, workspace: Workspace) -> dict[str, Any]:
+        from riffle.stages.shuffle import frames  # Loads numba, which a run with nothing to do is spared.
+
+        runs = _Runs([workspace.output / name for name in self.spills], Blocks(self.total_rows))
+        windows = runs.windows(self.positions, workspace.memory)
+        addresses = sizes = np.zeros(0, np.int64)
+        for shard in self.shards:
+            file = workspace.create(self.shard_name(shard))
+            writer = CompressingWriter(file, self.compression)
+            rows = left = min(self.lines_per_shard, self.total_rows - shard * self.lines_per_shard)
+            while left:
+                if not len(sizes):
+                    addresses, sizes = next(windows)
+                taken = min(left, len(sizes))
+                for start, end, size in spans_within(sizes[:taken]):
+                    chunk = scratch(size)
+                    frames.join_lines(addresses[start:end], sizes[start:end], chunk)
+                    writer.write(chunk.data)
+                addresses, sizes, left = addresses[taken:], sizes[taken:], left - taken
+                workspace.advance(self.size * taken // len(self.positions))
+            writer.finish()
+            workspace.keep(file, rows)
+        return {}
+
+
+class _Runs:
+    """All the runs of a shuffle. One file is open at a time, however many there are."""
+
+    def __init__(self, spills: list[Path], blocks: Blocks) -> None:
+        self._blocks = blocks
+        self._directories = {path: _read_footer(path) for path in spills}
+        self._count = sum(map(len, self._directories.values()))
+        self._window = scratch(0)
+
+    def windows(self, positions: range, memory: int) -> Iterator[tuple[_Integers, _Integers]]:
+        """The addresses and sizes of the lines at `positions`. A window's lines last until the next."""
+        blocks = self._blocks
+        limit = min(memory * 3 // 4, max(_AMPLE_WINDOW_BYTES, _AMPLE_READ_BYTES * self._count))
+        at_once = max(1, memory // 8 // (8 * self._count))
+        end_block = -(-positions.stop // blocks.rows)
+        for base in range(positions.start // blocks.rows, end_block, at_once):
+            offsets = self._read_offsets(base, min(base + at_once, end_block))
+            needs = np.diff(offsets.sum(axis=0)) + _BYTES_PER_ROW * blocks.rows
+            for start, end, _ in spans_within(needs, limit):
+                first, last = blocks.first_position(base + start), blocks.first_position(base + end)
+                addresses, sizes = self._read_window(offsets[:, start], offsets[:, end], first, last - first)
+                wanted = slice(max(positions.start - first, 0), positions.stop - first)
+                yield addresses[wanted], sizes[wanted]
+
+    def _read_offsets(self, first_block: int, end_block: int) -> _Integers:
+        """For each run, where each of those blocks begins, and where the last ends."""
+        offsets = np.empty((self._count, end_block - first_block + 1), np.int64)
+        rows = iter(offsets)
+        for path, directories in self._directories.items():
+            with _open(path) as file:
+                for directory, row in zip(directories, rows, strict=False):
+                    _read_into(file, directory + 8 * first_block, row)
+                    if row[0] < 0 or row[-1] > directory or (row[1:] < row[:-1]).any():
+                        raise _damaged(path)
+        return offsets
+
+    def _read_window(self, starts: _Integers, ends: _Integers, first: int, rows: int) -> tuple[_Integers, _Integers]:
+        from riffle.stages.shuffle import frames
+
+        size = int((ends - starts).sum())
+        if len(self._window) < size:
+            self._window = scratch(0)  # Free the old one first.
+            self._window = scratch(size + size // 16)
+        addresses, sizes = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
+        spans = zip(starts.tolist(), ends.tolist(), strict=True)
+        free = self._window
+        for path, directories in self._directories.items():
+            with _open(path) as file:
+                for _, (start, end) in zip(directories, spans, strict=False):
+                    part, free = free[: end - start], free[end - start :]
+                    _read_into(file, start, part)
+                    if not frames.place_frames(part, first, addresses, sizes):
+                        raise _damaged(path)
+        # Each position filled exactly once proves that no row was lost or doubled.
+        if not sizes.all():
+            raise DamagedSpillError("Rows are missing from the shuffle's temporary files. Check the disk.")
+        return addresses, sizes
+
+
+def _read_footer(path: Path) -> list[int]:
+    with _open(path) as file:
+        end = file.seek(0, os.SEEK_END) - 16
+        runs, magic = _read_into(file, end, np.empty(2, np.int64)).tolist()
+        if magic != MAGIC or not 0 < 8 * runs <= end:
+            raise _damaged(path)
+        directories = _read_into(file, end - 8 * runs, np.empty(runs, np.int64)).tolist()
+    if max(directories) > end:
+        raise _damaged(path)
+    return directories
+
+
+@contextlib.contextmanager
+def _open(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            yield file
+    except (FileNotFoundError, EOFError):
+        raise _damaged(path) from None
+
+
+def _read_into(file: BinaryIO, offset: int, array: NDArray[Any]) -> NDArray[Any]:
+    if offset < 0:
+        raise EOFError
+    file.seek(offset)
+    left = array.view(np.uint8).data
+    while len(left):
+        size = file.readinto(left)  # type: ignore[attr-defined]
+        if not size:
+            raise EOFError
+        left = left[size:]
+    return array
+
+
+def _damaged(path: Path) -> DamagedSpillError:
+    return DamagedSpillError(f"The temporary file {path} is missing or damaged. Check the disk.", str(path))
