@@ -101,8 +101,8 @@ class PartWriter:
         return pq.ParquetWriter(
             pa.PythonFile(file, mode="w"),
             self._schema.with_metadata(self._metadata),
-            compression="zstd",
-            compression_level=1,
+            # On web text zstd makes parts 30% smaller, but takes 1.5 times as long to write and 3 times to read.
+            compression="lz4",
             use_dictionary=short,
             write_statistics=short,
             write_page_checksum=True,

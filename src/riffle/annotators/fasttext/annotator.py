@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from riffle.annotators.base import Annotator, Column, Scorer, column, text_buffers
-from riffle.annotators.fasttext.collapsed import cache_path, collapse, is_intact, load_collapsed
+from riffle.annotators.fasttext.collapsed import cache_path, collapse
 from riffle.annotators.fasttext.model_file import read_layout
 from riffle.annotators.models import ModelFile
 from riffle.annotators.thresholds import Thresholds
 from riffle.errors import RefusedError
+from riffle.storage.array_file import is_intact
 
 # The collapsed model has a column for each other label, so with many it is no smaller than the original.
 _MOST_LABELS = 32
@@ -34,13 +35,13 @@ class KernelAnnotator(_FastTextAnnotator):
 
     @classmethod
     def load(cls, annotators: Sequence["KernelAnnotator"]) -> Scorer:
-        from riffle.annotators.fasttext.kernel import Predictor
+        from riffle.annotators.fasttext.predictor import Predictor
 
-        predictor = Predictor([load_collapsed(annotator.collapsed) for annotator in annotators])
+        predictor = Predictor([annotator.collapsed for annotator in annotators])
 
         def score(texts: pa.Array) -> list[Column]:
             scores = predictor.predict(*text_buffers(texts))
-            return [column(annotator.column, row) for annotator, row in zip(annotators, scores, strict=True)]
+            return [column(annotator.column, scores[annotator.collapsed]) for annotator in annotators]
 
         return score
 
@@ -78,7 +79,7 @@ def prepare_fasttext(name: str, thresholds: Thresholds | None, model: ModelFile,
                 len(layout.labels) > _MOST_LABELS_LISTED
             )
             raise RefusedError(f"The model {model.path} has no label {label!r}. Choose one of {listed}.")
-        if layout.matrices is None or len(layout.labels) > _MOST_LABELS:
+        if layout.matrices is None or not 2 <= len(layout.labels) <= _MOST_LABELS:
             if importlib.util.find_spec("fasttext") is None:
                 raise RefusedError(
                     f"The model {model.path} needs the fastText library: it is quantized, or has character n-grams, "

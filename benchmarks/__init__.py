@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios against a peer in the same run. `make bench` runs them."""

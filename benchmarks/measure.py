@@ -1,0 +1,49 @@
+"""Time whole commands, and watch their memory."""
+
+import contextlib
+import os
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+Command = Sequence[object]
+
+
+def _clear(output: Path) -> None:
+    shutil.rmtree(output, ignore_errors=True)
+    output.mkdir(parents=True)
+    os.sync()  # No side pays for the writes of the one before.
+
+
+def median_seconds(commands: dict[str, Command], output: Path, rounds: int) -> dict[str, float]:
+    """The commands take turns, so that a slow spell of the machine falls on all of them."""
+    seconds: dict[str, list[float]] = {name: [] for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            _clear(output)
+            started = time.perf_counter()
+            subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+            seconds[name].append(time.perf_counter() - started)
+    _clear(output)
+    for name, times in seconds.items():
+        print(f"  {name}: {', '.join(f'{taken:.2f}' for taken in times)} s", flush=True)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def peak_megabytes(command: Command, output: Path) -> float:
+    """The most resident memory of the command and its workers together. Shared pages count in each."""
+    _clear(output)
+    process, peak = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children(recursive=True))))
+        time.sleep(0.01)
+    _clear(output)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
+    return peak / 1e6
