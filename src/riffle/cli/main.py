@@ -1,5 +1,7 @@
 """The `riffle` command."""
 
+import atexit
+import gc
 import json
 import os
 import signal
@@ -25,6 +27,9 @@ def _terminate(*_: object) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     signal.signal(signal.SIGTERM, _terminate)
+    # Libraries make many lasting objects. Searching them for garbage, on import and at exit, costs half a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         return _run(words)
     except BrokenPipeError:  # As in `riffle count . | head -1`.

@@ -7,14 +7,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.kernels import (
+from riffle.kernels.jit import inline, kernel
+from riffle.kernels.operations import (
     LANES,
     as_int,
     copy_bytes,
     copy_lanes,
     count_bits,
-    inline,
-    kernel,
     lanes_below,
     lanes_equal,
     load_byte,

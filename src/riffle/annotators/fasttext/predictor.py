@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from riffle.annotators.fasttext.collapsed import cache_path
 from riffle.annotators.fasttext.words import split_words
-from riffle.kernels import as_int, inline, kernel, load_word, lowest_bit, prefetch, store_word
+from riffle.kernels.jit import inline, kernel
+from riffle.kernels.operations import as_int, load_word, lowest_bit, prefetch, store_word
 from riffle.storage.array_file import is_intact, map_arrays, save_arrays
 
 _Integers = NDArray[np.int64]
@@ -159,7 +160,7 @@ def _add_rows(table: _Floats, first_column: int, rows: _Integers, count: int, to
             weight = table[np.uint64(rows[index]), np.uint64(first_column + column)]
             # Masking the bits of a NaN avoids a branch that could not be predicted.
             is_known = weight == weight
-            total += np.int32(np.float32(weight).view(np.int32) & -np.int32(is_known)).view(np.float32)
+            total += float(np.int32(np.float32(weight).view(np.int32) & -np.int32(is_known)).view(np.float32))
             known += is_known
         totals[text, column, 0] += total
         totals[text, column, 1] += known

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from riffle.kernels import (
+from riffle.kernels.jit import inline, kernel
+from riffle.kernels.operations import (
     LANES,
     as_int,
     copy_bytes,
     count_bits,
-    inline,
-    kernel,
     lanes_below,
     lanes_equal,
     load_byte,

@@ -4,7 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from riffle.annotators.lite.model import LiteModel
-from riffle.kernels import as_int, inline, kernel
+from riffle.kernels.jit import inline, kernel
+from riffle.kernels.operations import as_int
 
 WORD_BUCKETS = 1 << 17
 PAIR_BUCKETS = 1 << 18
@@ -30,8 +31,8 @@ def _bucket(token: np.uint64, buckets: int) -> int:
     return as_int(((token ^ token >> np.uint64(32)) * _ODD) >> np.uint64(40)) & (buckets - 1)
 
 
-@kernel
-def extract(text: NDArray[np.uint8], terms: NDArray[np.int64], statistics: NDArray[np.float64]) -> int:
+@inline
+def _extract(text: NDArray[np.uint8], terms: NDArray[np.int64], statistics: NDArray[np.float64]) -> int:
     """Fill in the buckets of words (`terms[0]`) and of pairs (`terms[1]`), and return how many of each.
 
     A word is a run of letters and digits, in lower case, or one punctuation mark.
@@ -75,6 +76,12 @@ def extract(text: NDArray[np.uint8], terms: NDArray[np.int64], statistics: NDArr
     return tokens
 
 
+@kernel
+def extract(text: NDArray[np.uint8], terms: NDArray[np.int64], statistics: NDArray[np.float64]) -> int:
+    """For training."""
+    return _extract(text, terms, statistics)
+
+
 def score(model: LiteModel, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> NDArray[np.float32]:
     return _score(data, offsets, model.terms, model.statistics, float(model.bias))
 
@@ -91,7 +98,7 @@ def _score(
     terms, statistics = np.zeros((2, MOST_TOKENS), np.int64), np.zeros(STATISTICS)
     counts = np.zeros(WORD_BUCKETS + PAIR_BUCKETS, np.uint16)
     for row in range(len(scores)):
-        tokens = extract(data[offsets[row] : offsets[row + 1]], terms, statistics)
+        tokens = _extract(data[offsets[row] : offsets[row + 1]], terms, statistics)
         if tokens == 0:
             continue  # A blank page teaches nothing, and the training data has none to say so.
         total = bias

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from riffle.kernels import LANES, as_int, count_bits, inline, kernel, lanes_below, lanes_equal, load_byte, lowest_bit
+from riffle.kernels.jit import inline, kernel
+from riffle.kernels.operations import LANES, as_int, count_bits, lanes_below, lanes_equal, load_byte, lowest_bit
 
 
 @inline

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from riffle.kernels import as_int, copy_bytes, inline, kernel, load_byte, load_word, store_word
+from riffle.kernels.jit import inline, kernel
+from riffle.kernels.operations import as_int, copy_bytes, load_byte, load_word, store_word
 
 HEADER_BYTES = 24
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +19,7 @@ from riffle.formats.compression import SUFFIXES, CompressingWriter
 from riffle.stages.shuffle.layout import MAGIC, Blocks, scratch, spans_within
 
 _BYTES_PER_ROW = 32
+_MOST_PENDING_WRITES = 16
 # Larger windows would only make the reads larger, and these are large enough for any disk.
 _AMPLE_READ_BYTES = 1 << 20
 _AMPLE_WINDOW_BYTES = 32 << 20
@@ -44,6 +48,19 @@ class Gather:
         return f"part-{shard:0{digits}}.jsonl{SUFFIXES[self.compression]}"
 
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
+        # Writing is half the work and there may be fewer shards than cores, so it gets its own thread.
+        with ThreadPoolExecutor(1) as thread:
+            pending: deque[Future[None]] = deque()
+            for step in self._steps(workspace):
+                pending.append(thread.submit(step))
+                if len(pending) > _MOST_PENDING_WRITES:
+                    pending.popleft().result()
+            for write in pending:
+                write.result()
+        return {}
+
+    def _steps(self, workspace: Workspace) -> Iterator[Callable[[], None]]:
+        """Assembles the shards, and yields what is to be done with each finished chunk or shard."""
         from riffle.stages.shuffle import frames  # Loads numba, which a run with nothing to do is spared.
 
         runs = _Runs([workspace.output / name for name in self.spills], Blocks(self.total_rows))
@@ -60,12 +77,11 @@ class Gather:
                 for start, end, size in spans_within(sizes[:taken]):
                     chunk = scratch(size)
                     frames.join_lines(addresses[start:end], sizes[start:end], chunk)
-                    writer.write(chunk.data)
+                    yield partial(writer.write, chunk.data)
                 addresses, sizes, left = addresses[taken:], sizes[taken:], left - taken
                 workspace.advance(self.size * taken // len(self.positions))
-            writer.finish()
-            workspace.keep(file, rows)
-        return {}
+            yield writer.finish
+            yield partial(workspace.keep, file, rows)
 
 
 class _Runs:

@@ -1,19 +1,16 @@
-"""The `@kernel` decorator, and the machine operations on bytes that numba does not expose.
+"""The machine operations on bytes that numba does not expose.
 
 No operation here checks bounds. A kernel that reads ahead says how much slack its buffers need.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-
-from riffle.storage.cache_folder import cache_folder
 
 LANES = 32
 """How many bytes the vector operations handle at once. LLVM splits them on narrower machines."""
@@ -21,25 +18,8 @@ LANES = 32
 as_int = cast(Callable[[Any], int], np.int64)
 """In a kernel, `int` is a signed 64-bit integer. Mixing one with an unsigned one would give a float."""
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_I8, LANES)
-
-
-def kernel(function: _Function) -> _Function:
-    """Compile a function on its first call, and keep the machine code in riffle's cache folder."""
-    # numba would cache beside the source, which may be read-only. It reads this setting right here.
-    usual_folder = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = usual_folder or str(cache_folder("kernels"))
-    try:
-        return cast(_Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
-    finally:
-        numba.config.CACHE_DIR = usual_folder
-
-
-def inline(function: _Function) -> _Function:
-    """A helper for kernels, compiled into each of its callers."""
-    return cast(_Function, numba.njit(inline="always", error_model="numpy")(function))
 
 
 def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], Any]:
