@@ -109,7 +109,7 @@ def test_files_published_without_their_record_never_outlive_an_update(corpus, tm
 
 
 def test_the_same_job_started_twice_gives_the_same_bytes(undisturbed, out):
-    source, expected, _ = undisturbed
+    source = undisturbed[0]
     for twin in [start("shuffle", source, out, *OPTIONS) for _ in range(2)]:
         _, errors = twin.communicate()
         assert twin.returncode == 0, errors
@@ -167,7 +167,7 @@ def test_a_failed_write_is_an_error_and_the_rerun_continues(undisturbed, out):
     source, expected, _ = undisturbed
 
     def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
     errors = cli("run", source, out, *OPTIONS, status=1, preexec_fn=limit_file_size).stderr
     assert "File too large" in errors

@@ -6,6 +6,7 @@ import json
 import lzma
 import random
 import re
+from itertools import pairwise
 
 import pyarrow as pa
 import pytest
@@ -29,7 +30,7 @@ def zstd(data):
 def cut_into(path, cuts):
     (file,) = find_input(path).files
     edges = sorted({0, file.size, *(cut % (file.size + 1) for cut in cuts)})
-    return [Piece(file, index, start, end) for index, (start, end) in enumerate(zip(edges, edges[1:], strict=False))]
+    return [Piece(file, index, start, end) for index, (start, end) in enumerate(pairwise(edges))]
 
 
 FORMS = {
@@ -108,7 +109,7 @@ def encoded(batch):
 
 
 def test_a_large_file_is_split_and_a_late_bad_line_keeps_the_work_before_it(tmp_path, out):
-    rows = make_rows(12_000, random.Random(1), repeats=12)
+    rows = make_rows(12_000, random.Random(1), repeats=15)
     rows[5]["text"] = "long " * 1_500_000
     source = write_jsonl(tmp_path / "large.jsonl", rows)
     clean = source.read_bytes()

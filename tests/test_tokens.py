@@ -1,5 +1,4 @@
 import json
-import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,7 +10,7 @@ from hypothesis import strategies as st
 
 import riffle
 from riffle.annotators.models import find_model
-from riffle.annotators.tokens import TokenCounter
+from riffle.annotators.tokens.counter import TokenCounter
 
 GPT2 = "openai-community/gpt2"
 
@@ -40,7 +39,7 @@ def test_gpt2_takes_the_fast_path_and_matches_on_every_shared_page(gpt2, web_tex
 
 def test_gpt2_matches_on_every_character(gpt2):
     counter, oracle = gpt2
-    codes = [code for code in range(sys.maxunicode + 1) if code < 0xD800 or 0xE000 <= code < 0x34000]
+    codes = [code for code in range(0x34000) if not 0xD800 <= code < 0xE000]
     texts = ["".join(f"a{chr(c)}'s {chr(c)}1. {chr(c)} " for c in codes[i : i + 64]) for i in range(0, len(codes), 64)]
     assert count(counter, texts) == oracle(texts)
 

@@ -16,7 +16,8 @@ from riffle.annotators.lite.annotator import LiteAnnotator
 from riffle.annotators.models import find_model
 from riffle.annotators.python import PythonAnnotator, describe_function
 from riffle.annotators.thresholds import Thresholds, checked_thresholds
-from riffle.annotators.tokens import TokensAnnotator, check_tokenizer
+from riffle.annotators.tokens.annotator import TokensAnnotator
+from riffle.annotators.tokens.reference import load_reference
 from riffle.errors import RefusedError
 
 if sys.version_info >= (3, 11):
@@ -69,7 +70,7 @@ class _Tokens(_Entry, tag="tokens", kw_only=True):
 
     def prepare(self, folder: Path) -> Annotator:
         model = find_model(self.model, "tokenizer.json", folder)
-        check_tokenizer(model)
+        load_reference(model)
         return TokensAnnotator(column=self.column, thresholds=self.thresholds, model=model, extra=self.extra)
 
 

@@ -46,9 +46,12 @@ class Ledger:
             # Read again: a twin of this job may have published it since.
             record = load_record(path)
             still_wanted = record and key in valid and all(map(self._is_unchanged, record.read))
-            if record and still_wanted and (path.suffix == ".intent" or all(map(self._is_there, record.written))):
-                continue
-            self._remove(path, record)
+            if not record or not still_wanted:
+                self._remove(path, record)
+            elif path.suffix == ".json" and not all(map(self._is_there, record.written)):
+                # As an intent it lets the unit run again, keep its sound files and replace the others.
+                with contextlib.suppress(FileNotFoundError):
+                    path.rename(path.with_suffix(".lost.intent"))
 
     def changed_files(self, names: set[str]) -> set[str]:
         """Those of the named inputs whose bytes differ from what finished units read."""

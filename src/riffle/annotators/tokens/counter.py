@@ -1,17 +1,17 @@
-"""The `tokens` kind: the length of each text's default encoding, as `tokenizers` gives it."""
+"""Count with gigatoken where it is known to give the ids of `tokenizers`, and with that elsewhere."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 
-from riffle.annotators.base import Annotator, Scorer, column
+from riffle.annotators.base import text_buffers
 from riffle.annotators.models import ModelFile
-from riffle.errors import RefusedError
+from riffle.annotators.tokens.characters import have_other_characters
+from riffle.annotators.tokens.reference import load_reference
 
 _PROBES = [
     "",
@@ -21,46 +21,51 @@ _PROBES = [
     "DON'T I'VE 'tis ''s naïve café e\u0301 Straße Привет ١٢٣ שלום नमस्ते 你好，世界。 한국어 👩\u200d🔬 ½ x²",
     "a" * 300 + " " + "1234567890" * 20 + "=" * 100,
 ]
-# gigatoken remembers each distinct word, so it is loaded afresh before that could fill the memory.
-_BYTES_BEFORE_RELOAD = 2 << 30
-
-
-@dataclass(frozen=True, kw_only=True)
-class TokensAnnotator(Annotator):
-    model: ModelFile
-    extra: int
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "tokens", "model": self.model.describe(), "extra": self.extra}
-
-    @classmethod
-    def load(cls, annotators: Sequence["TokensAnnotator"]) -> Scorer:
-        counters = [(annotator, TokenCounter(annotator.model)) for annotator in annotators]
-        return lambda texts: [column(a.column, counter.count(texts) + a.extra) for a, counter in counters]
+# gigatoken remembers every distinct word, so it is loaded afresh before they pass a few hundred megabytes.
+# Rare words take many tokens, so the tokens beyond one for each five bytes stand in for their number.
+_RARE_TOKENS_BEFORE_RELOAD = 16_000_000
 
 
 class TokenCounter:
-    """Counts with gigatoken where that is known to give the same ids, and with `tokenizers` elsewhere."""
-
     def __init__(self, model: ModelFile) -> None:
         self._json = model.path.read_bytes()
-        self._reference = check_tokenizer(model)
+        self._reference = load_reference(model)
         self._special_tokens = len(self._reference("", True))
         self._fast = self._load_fast()
-        self._bytes_counted = 0
+        self._rare_tokens = 0
+        # The two libraries may know different versions of Unicode, and so disagree on what is a letter.
+        self._agreed = np.zeros(sys.maxunicode + 1, np.bool_)
+        self._tried: set[str] = set()
 
     @property
     def is_fast(self) -> bool:
         return self._fast is not None
 
     def count(self, texts: pa.Array) -> np.typing.NDArray[np.int64]:
-        if self._fast is None:
+        fast = self._fast
+        if fast is None:
             return np.array([len(self._reference(text, True)) for text in texts.to_pylist()], np.int64)
-        counts = np.array([len(self._fast(text)) for text in texts.view(pa.large_binary()).to_pylist()], np.int64)
-        self._bytes_counted += texts.nbytes
-        if self._bytes_counted > _BYTES_BEFORE_RELOAD:
-            self._fast, self._bytes_counted = self._load_fast(), 0
+        counts = np.array([len(fast(text)) for text in texts.view(pa.large_binary()).to_pylist()], np.int64)
+        for row in self._disputed(fast, texts):
+            counts[row] = len(self._reference(texts[row].as_py(), False))
+        self._rare_tokens += max(int(counts.sum()) - texts.nbytes // 5, texts.nbytes // 100)
+        if self._rare_tokens > _RARE_TOKENS_BEFORE_RELOAD:
+            self._fast, self._rare_tokens = self._load_fast(), 0
         return counts + self._special_tokens
+
+    def _disputed(self, fast: Callable[[bytes], Any], texts: pa.Array) -> list[int]:
+        """The texts with a character that the libraries split differently. Each is tried when first met."""
+        rows = np.flatnonzero(have_other_characters(*text_buffers(texts), self._agreed))
+        if not len(rows):
+            return []
+        doubtful = texts.take(rows)
+        for c in set().union(*doubtful.to_pylist()) - self._tried:
+            self._agreed[ord(c)] = self._agrees(fast, f"a{c}'s {c}1. {c} 1{c}'s  {c}")
+            self._tried.add(c)
+        return rows[have_other_characters(*text_buffers(doubtful), self._agreed)].tolist()
+
+    def _agrees(self, fast: Callable[[bytes], Any], text: str) -> bool:
+        return fast(text.encode()).tolist() == self._reference(text, False).ids
 
     def _load_fast(self) -> Callable[[bytes], Any] | None:
         config = msgspec.json.decode(self._json, type=_Config)
@@ -71,7 +76,7 @@ class TokenCounter:
         probes = _PROBES + [f"a{token.content} {token.content}\n{token.content}b" for token in config.added_tokens]
         try:
             encode = gigatoken.Tokenizer.from_json(self._json).backend.encode
-            agrees = all(encode(text.encode()).tolist() == self._reference(text, False).ids for text in probes)
+            agrees = all(self._agrees(encode, text) for text in probes)
         except (ValueError, RuntimeError):
             return None
         return encode if agrees else None
@@ -113,22 +118,3 @@ class _Config(msgspec.Struct):
             and not (model.ignore_merges or model.byte_fallback)
             and not any(token.single_word or token.lstrip or token.rstrip for token in self.added_tokens)
         )
-
-
-@lru_cache(maxsize=4)
-def check_tokenizer(model: ModelFile) -> Callable[[str, bool], Any]:
-    """Load it with `tokenizers`. Gives a function from a text, and whether to add special tokens."""
-    import tokenizers
-
-    try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(model.path))
-        # A count is of the whole text, whatever limits the file stores.
-        if hasattr(tokenizer, "compile"):  # From version 1.
-            tokenizer.truncation = tokenizer.padding = None
-            tokenizer = tokenizer.compile()
-        else:
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
-    except Exception as error:  # Before version 1 the library raises the bare type.
-        raise RefusedError(f"{model.path} is not a usable tokenizer ({error}). Give a tokenizer.json.") from error
-    return lambda text, special: tokenizer.encode(text, add_special_tokens=special)
