@@ -1,0 +1,110 @@
+import math
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, hub_tokenizer, write_jsonl
+
+import riffle
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROWS, STEPS, BATCH = 2000, 6, 2
+QUESTIONS = [
+    {"context": f"Town {n} is in France.", "question": "Where is it?", "answers": {"text": ["in France"]}}
+    for n in range(ROWS)
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    hub_tokenizer(SMOL)
+    return transformers.AutoTokenizer.from_pretrained(SMOL)
+
+
+def test_the_example_learns_under_torchrun_with_two_ranks_and_workers(tokenizer, tmp_path, cache):
+    data = write_jsonl(tmp_path / "squad.jsonl.gz", QUESTIONS)
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = [ROOT / "examples/finetune_squad.py", data, "--tokenizer", tmp_path / "tokenizer", f"--steps={STEPS}"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    done = subprocess.run(
+        [sys.executable, *launch, *script, f"--batch-size={BATCH}", "--workers=2"],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+    assert len(losses) == STEPS
+    assert losses[0] == pytest.approx(math.log(len(tokenizer)), abs=0.5)
+    assert losses[-1] < losses[0] - 0.3
+    # The ranks trained on different rows, and their workers read only a little ahead.
+    cached = int(re.search(r"(\d+) of 2,000 rows", done.stdout)[1])
+    assert 2 * STEPS * BATCH <= cached < 100
+
+
+@pytest.fixture
+def dataset(tokenizer, cache):
+    to_tokens = riffle.sft.completion(tokenizer, "{context} {question} Answer: ", "{answers[text][0]}", max_length=64)
+    return riffle.load(QUESTIONS).map(to_tokens)
+
+
+@pytest.fixture
+def model(tokenizer):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+
+
+@pytest.fixture
+def settings(tmp_path):
+    return {
+        "output_dir": tmp_path / "run",
+        "max_steps": STEPS,
+        "per_device_train_batch_size": BATCH,
+        "learning_rate": 1e-2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "use_cpu": True,
+        "bf16": False,
+    }
+
+
+def check_training(trainer, dataset, tokenizer):
+    labels = next(iter(trainer.get_train_dataloader()))["labels"][0]
+    assert tokenizer.decode(labels[labels != -100]) == " in France<|im_end|>"
+    assert trainer.train().global_step == STEPS
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < losses[0] - 0.3
+    assert STEPS * BATCH <= dataset.cache_info().rows_cached < 50
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_transformers_trainer_makes_no_pass(dataset, model, tokenizer, settings, workers):
+    pytest.importorskip("accelerate")
+    arguments = transformers.TrainingArguments(**settings, dataloader_num_workers=workers)
+    trainer = transformers.Trainer(model, arguments, train_dataset=dataset, data_collator=riffle.sft.collate(tokenizer))
+    check_training(trainer, dataset, tokenizer)
+
+
+@pytest.mark.parametrize("own_collator", [False, True])
+def test_trl_makes_no_pass(dataset, model, tokenizer, settings, own_collator):
+    trl = pytest.importorskip("trl")
+    trainer = trl.SFTTrainer(
+        model,
+        trl.SFTConfig(**settings, dataset_kwargs={"skip_prepare_dataset": True}),
+        train_dataset=dataset.to_hf(),
+        data_collator=riffle.sft.collate(tokenizer) if own_collator else None,
+        processing_class=tokenizer,
+    )
+    check_training(trainer, dataset, tokenizer)
