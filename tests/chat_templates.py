@@ -28,6 +28,7 @@ TEMPLATES = {
     "eos after the chat": chatml(PLAIN, after=PROMPT + "{% if not add_generation_prompt %}<|endoftext|>{% endif %}"),
     "own end for calls": chatml(PLAIN, end="{{ '<file_sep>' if m.tool_calls else '<|im_end|>' }}"),
     "own end for the last turn": chatml(PLAIN, end="{{ '<file_sep>' if loop.last else '<|im_end|>' }}"),
+    "two closing tokens": chatml(PLAIN, end="<file_sep><|im_end|>"),
     "prompt opens a thought": chatml(PLAIN, after=PROMPT + "{% if add_generation_prompt %}<think>\n{% endif %}"),
     "reasoning only at the end": chatml(
         "{% if loop.index0 > last.user %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"

@@ -1,4 +1,5 @@
 import copy
+import importlib.util
 import json
 import pickle
 import subprocess
@@ -6,9 +7,10 @@ import sys
 import warnings
 from importlib.resources import files
 from itertools import groupby
+from pathlib import Path
 
 import pytest
-from chat_templates import TEMPLATES, chatml, tagged, untagged
+from chat_templates import CALLS, PROMPT, TEMPLATES, chatml, tagged, untagged
 from helpers import hub_tokenizer, read_jsonl
 
 import riffle
@@ -142,6 +144,34 @@ def test_the_tokenizers_own_template_is_used(smol):
 def test_a_turn_is_trained_on_its_own_end_token_not_eos(smol):
     row = sft.chat(smol, chat_template=untagged(chatml("{{ m.content }}", "<file_sep>")))({"messages": turns("a", "b")})
     assert trained(row, smol) == ["b<file_sep>"]
+
+
+def test_a_call_keeps_a_tag_that_begins_like_the_generation_prompt(smol):
+    answer = "{{ '<cot>' if loop.last }}{{ m.content }}" + CALLS
+    template = chatml(answer, after=PROMPT + "{{ '<cot>' if add_generation_prompt }}")
+    messages = [*turns("Weather?"), {"role": "assistant", "tool_calls": [CALL]}, *turns("Well?", "Clear")]
+    row = sft.chat(smol, chat_template=untagged(template))({"messages": messages})
+    assert trained(row, smol) == ['<call>weather {"city": "Zürich"}</call><|im_end|>', "Clear<|im_end|>"]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "deepseekv3", "gptoss", "phi3"])
+@pytest.mark.filterwarnings("ignore:The chat template has no place")
+def test_published_templates_train_on_the_assistants_words_alone(smol, name):
+    trl = importlib.util.find_spec("trl")
+    path = trl and Path(trl.origin).parent / f"chat_templates/{name}.jinja"
+    if not path or not path.exists():
+        pytest.skip(f"needs the template {name} that TRL ships")
+    messages = [
+        *turns("QUESTION"),
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "tool", "content": "RESULT"},
+        {"role": "assistant", "content": "First"},
+        *turns("QUESTION", "Second"),
+    ]
+    row = sft.chat(smol, chat_template=path.read_text(encoding="utf-8"))({"messages": messages})
+    call, first, second = trained(row, smol)
+    assert "Zürich" in call and '\\"' not in call and "First<" in first and "Second<" in second
+    assert not any(word in call + first + second for word in ("QUESTION", "RESULT", "user"))
 
 
 @pytest.mark.parametrize("written", ["call.function.arguments | tojson", "call.function.arguments", "'' + ARGS + ''"])

@@ -21,14 +21,14 @@ class Chat:
     messages: MessageSource
     chat_template: str | None
     layout: Layout
-    special_tokens: re.Pattern[str] | None
-    """None for Mistral's back end, which makes tokens with no template or text between."""
+    turn_end: re.Pattern[str] | None
+    """What may end a turn. None for Mistral's back end, which makes tokens with no template or text between."""
 
     def __call__(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
         messages, tools = read_messages(row, self.messages), read_tools(row)
-        if self.special_tokens is None:
+        if self.turn_end is None:
             return self.layout.columns(*mistral.tokenize_chat(self.tokenizer, messages, tools))
-        return self.layout.columns(*tokenize(self.tokenizer, *self._render(messages, tools, self.special_tokens)))
+        return self.layout.columns(*tokenize(self.tokenizer, *self._render(messages, tools, self.turn_end)))
 
     def _render(self, messages: list[Message], tools: Any, special: re.Pattern[str]) -> tuple[str, list[Span]]:
         template = self.tokenizer.get_chat_template(self.chat_template, tools)
@@ -39,7 +39,7 @@ class Chat:
                 messages, tools=tools, chat_template=tagged or template, add_generation_prompt=prompted, tokenize=False
             )
 
-        messages = fit_calls(messages, template, render)
+        messages = fit_calls(messages, render)
         return split_at_edges(render(messages, False)) if tagged else assistant_spans(render, messages, special)
 
 
@@ -67,11 +67,12 @@ def chat(
         raise RefusedError(
             f"The tokenizer {tokenizer.name_or_path!r} has no chat template. Pass chat_template=, or use completion."
         )
-    return Chat(tokenizer, messages, chat_template, layout, _special_tokens(tokenizer))
+    return Chat(tokenizer, messages, chat_template, layout, _turn_end(tokenizer))
 
 
-def _special_tokens(tokenizer: Any) -> re.Pattern[str]:
+def _turn_end(tokenizer: Any) -> re.Pattern[str]:
     added = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
     tokens = {token for token in (*added, *tokenizer.all_special_tokens) if token.strip()}
-    longest_first = sorted(tokens, key=lambda token: (-len(token), token))
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    any_token = "|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)"
+    # Some templates close the answer with one token and the turn with EOS, and generation stops only at that.
+    return re.compile(f"(?:{any_token})(?:{re.escape(tokenizer.eos_token or '')})?")

@@ -7,27 +7,29 @@ from typing import Any
 
 from riffle.dataset.sft.conversation import Message, Render
 
-_PROBE = {"probe4f9c": True}
+_PROBE_NAME = "probe4f9c"
+_PROBE = {_PROBE_NAME: "a"}
 
 
-def fit_calls(messages: list[Message], template: str, render: Render) -> list[Message]:
+def fit_calls(messages: list[Message], render: Render) -> list[Message]:
     """Most templates take arguments as an object, and would quote JSON text. Some print or join them instead."""
     first = next((index for index, message in enumerate(messages) if "tool_calls" in message), None)
     if first is None:
         return messages
-    if "tool_calls" not in template:
-        warnings.warn(
-            "The chat template has no place for tool calls, so they are written as JSON in the assistant's text. "
-            "Pass a chat_template that renders tools and tool_calls.",
-            stacklevel=2,
-        )
-        return [_calls_in_content(message) for message in messages]
     try:
         probe = render([*messages[:first], _with_arguments(messages[first], lambda _: _PROBE)], False)
-        takes_objects = repr(_PROBE) not in probe
     except TypeError:
-        takes_objects = False
-    return messages if takes_objects else [_with_arguments(message, _as_text) for message in messages]
+        probe = None
+    if probe is None or repr(_PROBE) in probe:
+        return [_with_arguments(message, _as_text) for message in messages]
+    if _PROBE_NAME in probe:
+        return messages
+    warnings.warn(
+        "The chat template has no place for tool calls, so they are written as JSON in the assistant's text. "
+        "Pass a chat_template that renders tools and tool_calls.",
+        stacklevel=2,
+    )
+    return [_calls_in_content(message) for message in messages]
 
 
 def _as_text(value: Any) -> str:

@@ -18,6 +18,7 @@ from riffle.errors import RiffleError
 _MARK = re.compile(r"@@4f9c-(\d+)@@")
 _ANSWER = "@@4f9c-answer@@"
 _SPACE = re.compile(r"\s*")
+_OPEN_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class _MarkedChat:
         # it may come from the messages between.
         if agreed < len(frame.opening.rstrip()) and turn > 0 and anchor != turn - 1:
             raise _not_found(turn)
+        if agreed < len(frame.opening) and (tag := _OPEN_TAG.search(frame.opening, 0, agreed)):
+            agreed = tag.start()  # <think> and <tool_call> agree for two characters, by chance.
         start = origin + agreed
         if turn in self._ends and not has_calls:
             return start, self._end_of_answer(self._ends[turn], frame)
@@ -106,7 +109,10 @@ class _MarkedChat:
         if self.text.startswith(body := alone.rstrip().removesuffix(closer), origin):
             return self._end_of_answer(origin + len(body), frame)
         limit = min((end for index, end in self._ends.items() if index > turn), default=len(self.text))
-        position = self.text.find(closer, max(start, self._ends.get(turn, 0)), limit)
+        after = max(start, self._ends.get(turn, 0))
+        if not closer and (next_role := self._special.search(self.text, after, limit)):
+            return next_role.start()
+        position = self.text.find(closer, after, limit)
         if not closer or position < 0:
             raise _not_found(turn)
         return position + len(closer)
