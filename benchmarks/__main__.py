@@ -1,101 +1,21 @@
 """Run the benchmarks and print one table. Nothing else should be running on the machine."""
 
 import argparse
-import json
 import os
-import subprocess
-import sys
-import time
-from collections.abc import Iterator
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-
+from benchmarks import lazy_datasets, stages
 from benchmarks.corpus import Corpus
-from benchmarks.measure import median_seconds, peak_megabytes
-from benchmarks.peers import library_scores
-from riffle.annotators.base import load_scorer
-from riffle.annotators.models import find_model
-from riffle.annotators.profile import load_profile
 
-RIFFLE = (sys.executable, "-m", "riffle")
-PEER = (sys.executable, "-m", "benchmarks.peers")
-
-Row = tuple[str, str, str, str, bool]
-"""The work, riffle's figure, the peer's, the result against the target, and whether that is met."""
-
-
-def _ratio(work: str, ours: float, peer: str, theirs: float, target: float) -> Row:
-    ratio = theirs / ours
-    return work, f"{ours:.2f} s", f"{peer}: {theirs:.2f} s", f"{ratio:.2f} times (target {target})", ratio >= target
-
-
-def _profile(corpus: Corpus, models: list[Path]) -> Path:
-    path = corpus.work / f"fasttext-{len(models)}.toml"
-    table = '[[annotator]]\nkind = "fasttext"\ncolumn = "score_{}"\nmodel = {}\nlabel = "__label__1"\n'
-    path.write_text("".join(table.format(i, json.dumps(model.name)) for i, model in enumerate(models)))
-    return path
-
-
-def fasttext_scoring(corpus: Corpus, rounds: int) -> Iterator[Row]:
-    import fasttext
-
-    path = corpus.fasttext_models()[1]
-    library, score = fasttext.load_model(str(path)), load_scorer(load_profile(_profile(corpus, [path]), None))
-    texts = [row["text"] for row in corpus.rows]
-    array = pa.array(texts, pa.large_string())
-    score(array[:1])
-    ours = theirs = 0.0
-    for _ in range(max(1, round(corpus.gigabytes * 1e9 / array.nbytes))):
-        started = time.perf_counter()
-        scores = score(array)[0][1].to_numpy()
-        between = time.perf_counter()
-        expected = library_scores(library, texts)
-        ours, theirs = ours + between - started, theirs + time.perf_counter() - between
-    difference = np.abs(scores - expected).max()
-    print(f"  largest difference from the library: {difference:.1e}")
-    if difference > 1e-5:
-        raise SystemExit("The scores differ, so their speed means nothing.")
-    yield _ratio("fastText scoring, one core", ours, "fastText", theirs, 10)
-
-
-def annotate(corpus: Corpus, rounds: int) -> Iterator[Row]:
-    source, models, output = corpus.jsonl(), corpus.fasttext_models(), corpus.work / "out"
-    gpt2 = find_model("openai-community/gpt2", "tokenizer.json", Path()).path
-    ours = [*RIFFLE, "annotate", source, output, "--profile", _profile(corpus, models), "--tokenizer", gpt2]
-    median_seconds({"riffle, filling its cache": ours}, output, 1)
-    seconds = median_seconds(
-        {"riffle": ours, "loop": [*PEER, "annotate_loop", source, output, gpt2, *models]}, output, rounds
-    )
-    peer = f"loop, tokenizers {version('tokenizers')}"
-    yield _ratio("`annotate`, two fastText models and GPT-2", seconds["riffle"], peer, seconds["loop"], 15)
-
-
-def shuffle(corpus: Corpus, rounds: int) -> Iterator[Row]:
-    source, output = corpus.parquet(), corpus.work / "out"
-    commands = {
-        "riffle": [*RIFFLE, "shuffle", source, output],
-        "DuckDB": [*PEER, "duckdb_shuffle", source, output],
-        "Polars": [*PEER, "polars_shuffle", source, output],
-    }
-    median_seconds({"riffle, filling its cache": commands["riffle"]}, output, 1)
-    seconds = median_seconds(commands, output, 2 * rounds + 1)
-    for peer, target in (("DuckDB", 1.7), ("Polars", 1.0)):
-        yield _ratio("`shuffle`, Parquet to JSONL", seconds["riffle"], peer, seconds[peer], target)
-
-
-def shuffle_memory(corpus: Corpus, rounds: int) -> Iterator[Row]:
-    output = corpus.work / "out"
-    for times, source in ((1, corpus.parquet()), (10, corpus.parquet_times_ten())):
-        peak = peak_megabytes([*RIFFLE, "shuffle", source, output, "--workers", 1, "--memory", "256MB"], output)
-        work = f"`shuffle --workers 1 --memory 256MB`, {times * corpus.gigabytes:g} GB"
-        yield work, f"{peak:.0f} MB", "", "target 600 MB at most", peak <= 600
+BENCHMARKS = (
+    *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory),
+    *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls),
+)
 
 
 def main() -> None:
-    benchmarks = {bench.__name__: bench for bench in (fasttext_scoring, annotate, shuffle, shuffle_memory)}
+    benchmarks = {bench.__name__: bench for bench in BENCHMARKS}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(benchmarks), default=list(benchmarks))
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="holds web/ and quality/")
@@ -106,9 +26,9 @@ def main() -> None:
     if not (arguments.data / "web").is_dir():
         parser.error(f"{arguments.data} does not hold the benchmark data; see docs/performance.md")
     corpus = Corpus(arguments.data, arguments.work.absolute(), arguments.gigabytes)
-    subprocess.run([*RIFFLE, "--version"], check=True)
-    libraries = ("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars")
-    print(f"{len(os.sched_getaffinity(0))} cores;", ", ".join(f"{name} {version(name)}" for name in libraries))
+    libraries = ("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars", "datasets")
+    installed = {package.name.replace("_", "-"): package.version for package in distributions()}
+    print(f"{len(os.sched_getaffinity(0))} cores;", ", ".join(f"{name} {installed.get(name)}" for name in libraries))
 
     rows = []
     for name in arguments.only:
@@ -119,4 +39,5 @@ def main() -> None:
         print("|", " | ".join([*cells, "yes" if met else "NO"]), "|")
 
 
-main()
+if __name__ == "__main__":
+    main()

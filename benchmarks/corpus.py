@@ -50,7 +50,7 @@ class Corpus:
                 for file in self.parquet().iterdir():
                     os.link(file, folder / f"{copy}-{file.name}")
 
-        return self._once(f"parquet-{self.gigabytes}GB-x10", link)
+        return self.once(f"parquet-{self.gigabytes}GB-x10", link)
 
     def fasttext_models(self) -> list[Path]:
         """Two classifiers with the settings of the real ones: 100 dimensions, 2M buckets, word pairs."""
@@ -58,7 +58,7 @@ class Corpus:
             graded = [(row["score"] >= 2, row["text"]) for row in map(json.loads, lines)]
         by_topic = [(row["meta"]["topic_id"] % 2 == 0, row["text"]) for row in self.rows]
         return [
-            self._once(name, lambda path, examples=examples: _train(examples, path))
+            self.once(name, lambda path, examples=examples: _train(examples, path))
             for name, examples in (("graded.bin", graded), ("topics.bin", by_topic))
         ]
 
@@ -69,9 +69,9 @@ class Corpus:
             for file in range(FILES):
                 write(folder / f"{file}.{suffix}", [i % len(self.rows) for i in range(file * each, (file + 1) * each)])
 
-        return self._once(f"{suffix}-{self.gigabytes}GB", build)
+        return self.once(f"{suffix}-{self.gigabytes}GB", build)
 
-    def _once(self, name: str, build: Callable[[Path], object]) -> Path:
+    def once(self, name: str, build: Callable[[Path], object]) -> Path:
         target = self.work / name
         if not target.exists():
             self.work.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,13 @@ from pathlib import Path
 import psutil
 
 Command = Sequence[object]
+Row = tuple[str, str, str, str, bool]
+"""The work, riffle's figure, the peer's, the result against the target, and whether that is met."""
+
+
+def ratio(work: str, ours: float, peer: str, theirs: float, target: float) -> Row:
+    times = theirs / ours
+    return work, f"{ours:.3g} s", f"{peer}: {theirs:.3g} s", f"{times:.3g} times (target {target})", times >= target
 
 
 def _clear(output: Path) -> None:

@@ -13,6 +13,8 @@ hypothesis.settings.load_profile("riffle")
 
 # Kept between runs, as compiling the kernels takes a while, and apart from the user's own cache.
 os.environ["RIFFLE_CACHE"] = str(Path(__file__).parents[1] / "work/test-cache")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 
 @pytest.fixture(scope="session")
@@ -46,3 +48,10 @@ def corpus(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache, for this process and those that it starts."""
+    monkeypatch.setenv("RIFFLE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from collections import Counter
 from datetime import datetime
 from pathlib import Path
@@ -120,3 +121,17 @@ def hub_tokenizer(repository):
         return Path(cached or huggingface_hub.hf_hub_download(repository, "tokenizer.json"))
     except Exception as error:
         pytest.skip(f"cannot download {repository}: {type(error).__name__}")
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def without_locks(mode):
+    wrapper = SHARED.parent / "bin/without-locks"
+    if mode and not wrapper.exists():
+        pytest.skip("needs ../shared/bin/without-locks")
+    return [wrapper, mode] if mode else []

@@ -13,7 +13,7 @@ import time
 
 import psutil
 import pytest
-from helpers import RIFFLE, SHARED, cli, make_rows, snapshot, write_jsonl, write_profile
+from helpers import RIFFLE, cli, make_rows, snapshot, wait_until, without_locks, write_jsonl, write_profile
 
 import riffle
 
@@ -36,13 +36,6 @@ def start(*words, **options):
     return subprocess.Popen(
         command, start_new_session=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
     )
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def is_running(process):
@@ -177,8 +170,5 @@ def test_a_failed_write_is_an_error_and_the_rerun_continues(undisturbed, out):
 
 
 def test_no_file_lock_is_needed(undisturbed, out):
-    wrapper = SHARED.parent / "bin/without-locks"
-    if not wrapper.exists():
-        pytest.skip("needs ../shared/bin/without-locks")
-    subprocess.run([wrapper, "fail", *RIFFLE, "run", undisturbed[0], out, *OPTIONS], check=True)
+    subprocess.run([*without_locks("fail"), *RIFFLE, "run", undisturbed[0], out, *OPTIONS], check=True)
     assert snapshot(out) == undisturbed[1]

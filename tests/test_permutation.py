@@ -26,6 +26,7 @@ def test_positions_of_any_size_are_distinct_and_in_range(size, seed):
     indices = np.arange(max(0, size - 500), size)
     positions = Permutation(size, seed).positions(indices)
     assert len(set(positions.tolist())) == len(indices)
+    assert Permutation(size, seed).position_list(indices[:9].tolist()) == positions[:9].tolist()
     assert positions.min() >= 0 and positions.max() < size
 
 

@@ -1,13 +1,20 @@
-"""riffle takes a text corpus from raw files to scored, bucketed and exactly shuffled shards."""
+"""riffle takes a text corpus from raw files to the first training step."""
 
 from importlib import import_module
 
 from riffle._version import __version__
-from riffle.errors import DataError, RefusedError, RiffleError
+from riffle.errors import CacheWarning, DataError, RefusedError, RiffleError
 
 # Importing `typing` would double the time that `import riffle` takes.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from riffle import sft
+    from riffle.dataset.dataset import Dataset
+    from riffle.dataset.first import main_process_first
+    from riffle.dataset.mixture import mix
+    from riffle.dataset.mixture_file import load_mixture
+    from riffle.dataset.sampler import Sampler
+    from riffle.dataset.sources.load import load
     from riffle.engine.summary import Summary
     from riffle.pipeline import run
     from riffle.stages.annotate import annotate
@@ -17,21 +24,35 @@ if TYPE_CHECKING:
     from riffle.stages.shuffle.stage import shuffle
 
 __all__ = [
+    "CacheWarning",
     "DataError",
+    "Dataset",
     "RefusedError",
     "RiffleError",
+    "Sampler",
     "Summary",
     "__version__",
     "annotate",
     "bucket",
     "calibrate",
     "count",
+    "load",
+    "load_mixture",
+    "main_process_first",
+    "mix",
     "run",
+    "sft",
     "shuffle",
 ]
 
 # These load Arrow and numba, so they are imported on first use.
 _LAZY = {
+    "Dataset": "riffle.dataset.dataset",
+    "Sampler": "riffle.dataset.sampler",
+    "load": "riffle.dataset.sources.load",
+    "load_mixture": "riffle.dataset.mixture_file",
+    "main_process_first": "riffle.dataset.first",
+    "mix": "riffle.dataset.mixture",
     "Summary": "riffle.engine.summary",
     "annotate": "riffle.stages.annotate",
     "bucket": "riffle.stages.bucket.stage",
@@ -44,6 +65,8 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "sft":
+            return import_module("riffle.sft")
         if name not in _LAZY:
             raise AttributeError(f"module 'riffle' has no attribute {name!r}")
         return getattr(import_module(_LAZY[name]), name)

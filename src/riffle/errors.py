@@ -1,5 +1,8 @@
 """The errors that riffle raises, classed by what the caller should do."""
 
+from importlib import import_module
+from types import ModuleType
+
 
 class RiffleError(Exception):
     """The run failed. Finished work is kept, so mend the cause and run it again."""
@@ -26,6 +29,21 @@ class DamagedSpillError(RiffleError):
     def __init__(self, message: str, path: str | None = None) -> None:
         super().__init__(message)
         self.path = path
+
+
+class CacheWarning(UserWarning):
+    """The cache cannot be used as it should. That costs time, and changes no row."""
+
+
+def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        raise RefusedError(
+            f"{needed_for} needs `{module}`. Run `pip install {module}`, or install riffle with the extra [{extra}]."
+        ) from error
 
 
 def require_integer(option: str, value: object, *, minimum: int | None = None) -> None:

@@ -1,9 +1,6 @@
 """The `python` kind: a user's function from a list of texts to a list of values."""
 
-import contextlib
-import importlib
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +10,8 @@ import msgspec
 import pyarrow as pa
 
 from riffle.annotators.base import Annotator, Column, Scorer
-from riffle.errors import RefusedError, RiffleError
+from riffle.annotators.functions import import_function
+from riffle.errors import RiffleError
 from riffle.formats.schema import column_from_values
 from riffle.storage.identity import hash_file, hash_value
 
@@ -33,7 +31,7 @@ class PythonAnnotator(Annotator):
 
     @classmethod
     def load(cls, annotators: Sequence["PythonAnnotator"]) -> Scorer:
-        functions = [(annotator, _import(annotator.function, annotator.folders)[1]) for annotator in annotators]
+        functions = [(annotator, import_function(annotator.function, annotator.folders)[1]) for annotator in annotators]
         return lambda texts: [annotator._call(function, texts) for annotator, function in functions]
 
     def _call(self, function: Callable[..., Any], texts: pa.Array) -> Column:
@@ -58,32 +56,9 @@ class PythonAnnotator(Annotator):
 
 def describe_function(function: str, folders: tuple[str, ...]) -> str:
     """Check that the function can be imported, and give a checksum of its module's source."""
-    module, target = _import(function, folders)
+    module, target = import_function(function, folders)
     files = {getattr(found, "__file__", None) for found in (module, inspect.getmodule(target))}
     return f"checksum {hash_value(sorted(hash_file(Path(file)) for file in files if file))[:16]}"
-
-
-def _import(function: str, folders: tuple[str, ...]) -> tuple[object, Callable[..., Any]]:
-    module_name, _, name = function.partition(":")
-    if not module_name or not name or module_name == "__main__":
-        raise RefusedError(
-            f'The function {function!r} must be given as "module:name", in a module that can be imported.'
-        )
-    sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)
-    importlib.invalidate_caches()
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            target = module = importlib.import_module(module_name)
-        for attribute in name.split("."):
-            target = getattr(target, attribute)
-    except Exception as error:
-        raise RefusedError(
-            f"Cannot import the function {function!r} ({type(error).__name__}: {error}). Its module must be "
-            "installed, beside the profile or in the current folder."
-        ) from error
-    if not callable(target):
-        raise RefusedError(f"{function!r} is not a function. Name one that takes a list of texts.")
-    return module, target
 
 
 def _plain(value: Any) -> Any:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import riffle
 from riffle.cli.parser import build_parser
-from riffle.cli.render import printable, render
+from riffle.cli.render import render
+from riffle.cli.text import printable
 from riffle.errors import RefusedError, RiffleError
 
 _FAILED, _REFUSED = 1, 2
@@ -52,7 +53,12 @@ def _run(words: list[str]) -> int:
     if command is None:
         parser.print_help(sys.stderr)
         return _REFUSED
-    summary = getattr(riffle, command)(**options, progress=True)
+    if command == "cache":
+        from riffle.dataset.cache import upkeep
+
+        summary = getattr(upkeep, options.pop("function"))(**options)
+    else:
+        summary = getattr(riffle, command)(**options, progress=True)
     if as_json:
         print(json.dumps(summary))
     else:

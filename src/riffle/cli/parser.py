@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from riffle._version import __version__
 from riffle.errors import RefusedError
 
-_INPUT = "a file, a folder (searched recursively) or a quoted glob, of JSONL and Parquet"
+_INPUT = "a file, a folder (searched recursively) or a quoted glob, of JSONL, Parquet or CSV"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,13 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
 
     def command(name: str, summary: str, example: str, *groups: Callable[[argparse.ArgumentParser], None]) -> None:
-        own = commands.add_parser(
-            name,
-            help=summary,
-            description=f"{summary[0].upper()}{summary[1:]}.",
-            epilog=f"example:\n  riffle {name} {example}",
-            argument_default=argparse.SUPPRESS,
-        )
+        own = _add_command(commands, name, summary, f"riffle {name} {example}")
         own.add_argument("input", metavar="INPUT", help=_INPUT)
         for add in (*groups, _printing):
             add(own)
@@ -71,7 +65,44 @@ def build_parser() -> argparse.ArgumentParser:
         *(_output, _shuffling, _running),
     )
     command("count", "count the rows in each immediate subfolder", "quality/", _workers)
+    _cache(
+        commands.add_parser(
+            "cache", help="look after the cache of lazy datasets", epilog="example:\n  riffle cache why"
+        )
+    )
     return parser
+
+
+def _cache(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", title="actions", required=True)
+
+    def action(name: str, function: str, summary: str, example: str, keys: str | None) -> argparse.ArgumentParser:
+        own = _add_command(actions, name, summary, f"riffle cache {name} {example}")
+        own.set_defaults(function=function)
+        if keys:
+            own.add_argument("keys", nargs="*", metavar="KEY", help=keys)
+        own.add_argument("--cache-dir", metavar="FOLDER", help="default: RIFFLE_CACHE, else the user's cache folder")
+        _printing(own)
+        return own
+
+    action("list", "list_entries", "show the entries, the last used first", "--json", None)
+    compared = "the entry (default: the last used), and the one to compare it with (default: the most alike)"
+    action("why", "why", "name what kept an entry from hitting an earlier one", "", compared)
+    action("compact", "compact", "merge each map's logs into one file", "", "the entries (default: all)")
+    add = action("prune", "prune", "delete entries", "--older-than 7", "the entries to delete").add_argument
+    add("--older-than", type=float, metavar="DAYS", help="those unused for this long (default, without keys: 30)")
+    add("--all", action="store_true", help="all of them")
+    add("--dry-run", action="store_true", help="show them, but delete nothing")
+
+
+def _add_command(commands: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
+    return commands.add_parser(
+        name,
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog=f"example:\n  {example}",
+        argument_default=argparse.SUPPRESS,
+    )
 
 
 def _output(parser: argparse.ArgumentParser) -> None:

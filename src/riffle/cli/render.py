@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from riffle.cli import render_cache
+from riffle.cli.text import align, many, printable, size
+
 _Summary = Mapping[str, Any]
 _REPAIRS = {
     "non_finite_numbers": "NaN or Infinity, which JSON lacks, became null",
@@ -10,13 +13,10 @@ _REPAIRS = {
 }
 
 
-def printable(text: str) -> str:
-    """Names from the data must not act as escape codes in a terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
 def render(summary: _Summary) -> tuple[list[str], list[str]]:
     """The lines for stdout, and notes for stderr."""
+    if summary["stage"] in render_cache.BY_COMMAND:
+        return [printable(line) for line in render_cache.BY_COMMAND[summary["stage"]](summary)], []
     notes = [printable(note) for note in _notes(summary)]
     if summary["stage"] == "count":
         rows = [*summary["per_subdir"].items(), ("TOTAL", summary["TOTAL"])]
@@ -26,10 +26,10 @@ def render(summary: _Summary) -> tuple[list[str], list[str]]:
 
 
 def _notes(summary: _Summary) -> list[str]:
-    notes = [f"{_REPAIRS[kind]}, {_many(times, 'time')}." for kind, times in summary.get("repairs", {}).items()]
+    notes = [f"{_REPAIRS[kind]}, {many(times, 'time')}." for kind, times in summary.get("repairs", {}).items()]
     if ignored := summary["files_ignored"]:
         examples = ", ".join(summary["ignored_examples"][:3]) + ", ..." * (ignored > 3)
-        notes.append(f"passed over {_many(ignored, 'file')} of a type that riffle does not read: {examples}")
+        notes.append(f"passed over {many(ignored, 'file')} of a type that riffle does not read: {examples}")
     return notes
 
 
@@ -39,8 +39,8 @@ def _run(summary: _Summary) -> list[str]:
     table[0][3:] = "Shards", "Size", "Folder"
     for row in table[1:]:
         if part := summary["stages"]["shuffle"] if row[0] == "Total" else shuffles.get(row[0]):
-            row[3:] = f"{part['files_out']:,}", _size(part["bytes_out"]), part["output"]
-    return [_headline("Annotated, bucketed and shuffled", summary), "", *_align(table, "<>>>><")]
+            row[3:] = f"{part['files_out']:,}", size(part["bytes_out"]), part["output"]
+    return [_headline("Annotated, bucketed and shuffled", summary), "", *align(table, "<>>>><")]
 
 
 def _annotate(summary: _Summary) -> list[str]:
@@ -57,7 +57,7 @@ def _bucket(summary: _Summary) -> list[str]:
         _headline("Bucketed", summary),
         f"Scores: {scores or 'none'}.",
         "",
-        *_align(_category_rows(summary), "<>>"),
+        *align(_category_rows(summary), "<>>"),
         "",
         _written(summary, "Parquet file"),
     ]
@@ -71,9 +71,9 @@ def _calibrate(summary: _Summary) -> list[str]:
     table = [["Score", "5%", "25%", "50%", "75%", "95%"]]
     table += [[name, *(f"{cuts[i]:.4g}" for i in (0, 4, 9, 14, 18))] for name, cuts in summary["thresholds"].items()]
     return [
-        f"Calibrated on {_many(summary['rows_in'], 'row')}, by {summary['weight']}, in {summary['seconds']:.1f} s.",
+        f"Calibrated on {many(summary['rows_in'], 'row')}, by {summary['weight']}, in {summary['seconds']:.1f} s.",
         "",
-        *_align(table, "<>>>>>"),
+        *align(table, "<>>>>>"),
         "",
         f"Wrote {summary['output']}. Pass it to `riffle bucket` or `riffle run` as --thresholds.",
     ]
@@ -82,9 +82,9 @@ def _calibrate(summary: _Summary) -> list[str]:
 def _dry_run(summary: _Summary) -> list[str]:
     lines = [
         "Dry run: nothing was written.",
-        f"Input: {_many(summary['files_in'], 'file')}, {_size(summary['bytes_in'])}.",
+        f"Input: {many(summary['files_in'], 'file')}, {size(summary['bytes_in'])}.",
         *(f"Change: {change}" for change in summary["changes"]),
-        f"Would run {_many(summary['units_to_run'], 'unit')} and reuse {summary['units_reused']:,}.",
+        f"Would run {many(summary['units_to_run'], 'unit')} and reuse {summary['units_reused']:,}.",
     ]
     if summary["not_yet_planned"]:
         lines.append(f"Then comes what depends on them: {', '.join(summary['not_yet_planned'])}.")
@@ -105,30 +105,10 @@ def _category_rows(summary: _Summary) -> list[list[str]]:
 
 def _headline(verb: str, summary: _Summary) -> str:
     return (
-        f"{verb} {_many(summary['rows_out'], 'row')} from {_many(summary['files_in'], 'file')} in "
-        f"{summary['seconds']:.1f} s ({_many(summary['units_run'], 'unit')} run, {summary['units_reused']:,} reused)."
+        f"{verb} {many(summary['rows_out'], 'row')} from {many(summary['files_in'], 'file')} in "
+        f"{summary['seconds']:.1f} s ({many(summary['units_run'], 'unit')} run, {summary['units_reused']:,} reused)."
     )
 
 
 def _written(summary: _Summary, noun: str) -> str:
-    return f"{summary['output']} holds {_many(summary['files_out'], noun)}, {_size(summary['bytes_out'])}."
-
-
-def _align(table: list[list[str]], sides: str) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return [
-        "  ".join(f"{c:{side}{width}}" for c, side, width in zip(row, sides, widths, strict=True)).rstrip()
-        for row in table
-    ]
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
+    return f"{summary['output']} holds {many(summary['files_out'], noun)}, {size(summary['bytes_out'])}."

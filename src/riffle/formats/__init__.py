@@ -1,1 +1,1 @@
-"""Find, split, read and write JSONL and Parquet. Every stage reads through `reader`."""
+"""Find, split, read and write JSONL, Parquet and CSV. Every stage reads through `reader`."""

@@ -1,6 +1,7 @@
 """Tell a file's container by its first bytes, and stream through compression."""
 
 import bz2
+import codecs
 import lzma
 import sys
 from typing import IO, Any, Literal, Protocol, cast
@@ -19,6 +20,9 @@ Container = Literal["plain", "parquet", "gzip", "zstd", "bzip2", "xz"]
 SUFFIXES = {"none": "", "gzip": ".gz", "zstd": ".zst"}
 """The compressions that riffle writes."""
 
+HEAD_BYTES = 256
+"""Enough of a file's start to tell what it is."""
+
 DECOMPRESSION_ERRORS: tuple[Any, ...] = (EOFError, OSError, lzma.LZMAError, zlib_ng.error, zstd.ZstdError)
 
 _MAGIC: dict[bytes, Container] = {
@@ -31,6 +35,11 @@ _MAGIC: dict[bytes, Container] = {
     **{bytes([first]) + b"\x2a\x4d\x18": "zstd" for first in range(0x50, 0x60)},
 }
 _COMPRESSOR_BLOCK = 1 << 20
+
+
+def opens_array(head: bytes) -> bool:
+    """Whether text that begins so is one JSON array, rather than JSONL."""
+    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
 
 
 def container_of(head: bytes) -> Container:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from riffle.errors import DataError, RefusedError
 
-_DATA_NAME = re.compile(r"\.(parquet|(jsonl|ndjson|json)(\.(gz|gzip|zst|zstd|bz2|xz))?)$", re.IGNORECASE)
+_DATA_NAME = re.compile(r"\.(parquet|(jsonl|ndjson|json|csv|tsv)(\.(gz|gzip|zst|zstd|bz2|xz))?)$", re.IGNORECASE)
 _SET_ASIDE = {"_rejected", "_dropped", "_holdout", "_piles", "document_counts.json"}
 _NEVER_DATA = re.compile(r"_SUCCESS|README(\..*)?", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
@@ -58,6 +58,16 @@ class Input:
             return True
         named = self.pattern and fnmatch.fnmatchcase(file.name, self.pattern[-1]) and _DATA_NAME.search(file.name)
         return bool(named) and not is_passed_over(file.name) and self.would_search(file.parent)
+
+
+def is_data_name(name: str) -> bool:
+    return bool(_DATA_NAME.search(name))
+
+
+def table_format(name: str) -> str | None:
+    """ "csv" or "tsv", for which the content is no sure sign."""
+    found = _DATA_NAME.search(name)
+    return found[2].lower() if found and (found[2] or "").lower() in ("csv", "tsv") else None
 
 
 def is_passed_over(name: str) -> bool:
@@ -124,8 +134,8 @@ def _sort_out(source: Path, root: Path, pattern: tuple[str, ...], paths: list[Pa
     if not files and not allow_empty:
         others = f" It has {len(ignored):,} of other types, such as {ignored[0]}." if ignored else ""
         raise RefusedError(
-            f"Found no data files in {source}.{others} riffle reads .parquet, and .jsonl, .ndjson or .json "
-            "with one object a line, plain or compressed (.gz, .zst, .bz2, .xz)."
+            f"Found no data files in {source}.{others} riffle reads .parquet, and .jsonl, .ndjson, .json, "
+            ".csv or .tsv, plain or compressed (.gz, .zst, .bz2, .xz)."
         )
     return Input(root, pattern, files, ignored)
 

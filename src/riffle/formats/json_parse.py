@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from itertools import chain, islice
 from typing import Any
 
@@ -28,16 +29,40 @@ class _AnyObject(msgspec.Struct, gc=False):
 
 _decode = msgspec.json.Decoder(dict).decode
 _check_objects = msgspec.json.Decoder(_AnyObject).decode_lines
+_split_objects = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines
 
 
 def check_lines(lines: Lines) -> None:
     """Raise unless each line is one JSON object."""
+    if _skim(lines, _check_objects) is None:
+        decode_rows(lines)
+
+
+def decode_line(line: bytes) -> dict[str, Any]:
+    """Of a line that was checked before."""
     try:
-        if lines.are_braced() and lines.are_utf8() and len(_check_objects(lines.data)) == len(lines):
-            return
+        return _decode(line)
+    except msgspec.DecodeError:
+        return _decode_leniently(line, Counter())
+
+
+def decode_rows(lines: Lines) -> list[dict[str, Any]]:
+    return _decode_rows(lines, Counter())
+
+
+def line_keys(lines: Lines) -> dict[str, None]:
+    """The keys of all the lines, in order of first appearance. Raises unless each line is one JSON object."""
+    rows = _skim(lines, _split_objects)
+    return dict.fromkeys(chain.from_iterable(decode_rows(lines) if rows is None else rows))
+
+
+def _skim(lines: Lines, decode_lines: Callable[[Any], list[Any]]) -> list[Any] | None:
+    """One value for each line, or None if a line needs a closer look."""
+    try:
+        rows = decode_lines(lines.data) if lines.are_braced() and lines.are_utf8() else []
     except (msgspec.DecodeError, RecursionError):
-        pass
-    _decode_rows(lines, Counter())
+        return None
+    return rows if len(rows) == len(lines) else None
 
 
 class JsonParser:

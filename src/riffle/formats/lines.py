@@ -28,6 +28,15 @@ class Lines:
     """Line `i` is `data[offsets[i]:offsets[i + 1]]`."""
     error: Callable[[int, str], DataError]
     """Builds the error for a line of this batch, with its place in the file."""
+    starts: NDArray[np.int64] | None = None
+    """Where each line begins in the stream, if it stands there as it does here."""
+
+    @classmethod
+    def joined(
+        cls, lines: list[bytes], error: Callable[[int, str], DataError], starts: NDArray[np.int64] | None = None
+    ) -> "Lines":
+        offsets = np.cumsum([0, *(len(line) + 1 for line in lines)], dtype=np.int64)
+        return cls(b"\n".join([*lines, b""]), offsets, error, starts)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -70,11 +79,11 @@ class LineReader:
             block = self._read_block(batch_bytes if self._end is None else min(batch_bytes, self._end - offset))
             if not block:
                 return
-            has_mark = offset == 0 and bytes(block[:3]) == codecs.BOM_UTF8
-            offset += len(block)
+            mark = 3 if offset == 0 and bytes(block[:3]) == codecs.BOM_UTF8 else 0
+            start, offset = offset + mark, offset + len(block)
             if block[-1] != _NEWLINE:
                 block = memoryview(bytes(block) + b"\n")
-            lines = self._split(block[3:] if has_mark else block)
+            lines = self._split(block[mark:], start)
             if len(lines):
                 yield lines
 
@@ -108,23 +117,22 @@ class LineReader:
         block[size : size + len(rest)] = rest
         return block[: size + len(rest)]
 
-    def _split(self, block: memoryview) -> Lines:
+    def _split(self, block: memoryview, start: int) -> Lines:
         first = self._lines_read
         offsets = np.concatenate(([0], np.flatnonzero(np.frombuffer(block, np.uint8) == _NEWLINE) + 1))
         self._lines_read += len(offsets) - 1
-        lines = Lines(block, offsets, lambda row, problem: self._error(first + row, problem))
+        lines = Lines(block, offsets, lambda row, problem: self._error(first + row, problem), start + offsets[:-1])
         if lines.are_braced():
             return lines
-        trimmed = [line.strip(b" \t\r") for line in bytes(block).split(b"\n")]
+        whole = bytes(block).split(b"\n")
+        trimmed = [line.strip(b" \t\r") for line in whole]
         numbers = [number for number, line in enumerate(trimmed) if line]
-        kept = [trimmed[number] for number in numbers]
-        offsets = np.cumsum([0, *(len(line) + 1 for line in kept)], dtype=np.int64)
-        data = b"\n".join([*kept, b""])
-        return Lines(data, offsets, lambda row, problem: self._error(first + numbers[row], problem))
+        indents = np.array([whole[number].index(trimmed[number][0]) for number in numbers], np.int64)
+        kept, starts = [trimmed[number] for number in numbers], start + offsets[numbers] + indents
+        return Lines.joined(kept, lambda row, problem: self._error(first + numbers[row], problem), starts)
 
     def _error(self, line_in_piece: int, problem: str) -> DataError:
-        message = f"{self._path}, line {self._line_number(line_in_piece)}: {problem}."
-        return DataError(message, str(self._path))
+        return line_error(self._path, self._line_number(line_in_piece), problem)
 
     def _line_number(self, line_in_piece: int) -> int:
         # The lines of earlier pieces are counted only when an error needs them.
@@ -134,3 +142,41 @@ class LineReader:
                 before += chunk.count(b"\n")
                 left -= len(chunk)
         return before + line_in_piece + 1
+
+
+class BadRecordError(Exception):
+    """Its arguments are a line number and the problem there."""
+
+
+class RecordReader:
+    """Batches records that were converted to JSON from another layout, each given with its line number."""
+
+    def __init__(self, records: Iterator[tuple[int, bytes]], path: Path) -> None:
+        self._records, self._path = records, path
+        self._last_line = 0
+
+    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+        batch, size = [], 0
+        try:
+            for line, record in self._records:
+                self._last_line = line
+                batch.append((line, record))
+                size += len(record)
+                if size >= batch_bytes:
+                    yield self._lines(batch)
+                    batch, size = [], 0
+        except BadRecordError as error:
+            raise line_error(self._path, *error.args) from None
+        if batch:
+            yield self._lines(batch)
+
+    def next_line_number(self) -> int:
+        return self._last_line + 1
+
+    def _lines(self, batch: list[tuple[int, bytes]]) -> Lines:
+        numbers, records = zip(*batch, strict=True)
+        return Lines.joined(list(records), lambda row, problem: line_error(self._path, numbers[row], problem))
+
+
+def line_error(path: Path, line: int, problem: str) -> DataError:
+    return DataError(f"{path}, line {line}: {problem}.", str(path))

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from riffle.formats.compression import container_of
-from riffle.formats.discovery import InputFile
+from riffle.formats.compression import HEAD_BYTES, container_of, opens_array
+from riffle.formats.discovery import InputFile, table_format
 
 PIECE_BYTES = 32 << 20
 
@@ -41,7 +41,7 @@ def largest_piece(piece_bytes: int = PIECE_BYTES) -> int:
 
 
 def split(files: Iterable[InputFile], piece_bytes: int = PIECE_BYTES) -> list[Piece]:
-    """Each file's pieces depend on that file alone. A compressed file is one piece."""
+    """Each file's pieces depend on that file alone. One that must be read from its start is one piece."""
     return [piece for file in files for piece in _split_file(file, piece_bytes)]
 
 
@@ -58,6 +58,8 @@ def _split_file(file: InputFile, piece_bytes: int) -> list[Piece]:
 def _can_seek(file: InputFile) -> bool:
     try:
         with open(file.path, "rb") as stream:
-            return container_of(stream.read(8)) in ("plain", "parquet")
+            head = stream.read(HEAD_BYTES)
     except OSError:
         return False  # The unit that reads the file reports this, after the files before it are done.
+    container = container_of(head)
+    return container == "parquet" or (container == "plain" and not table_format(file.name) and not opens_array(head))

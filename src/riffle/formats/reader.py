@@ -4,17 +4,19 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.errors import DataError
-from riffle.formats.compression import DECOMPRESSION_ERRORS, container_of, decompress
-from riffle.formats.discovery import InputFile
+from riffle.formats.compression import DECOMPRESSION_ERRORS, HEAD_BYTES, container_of, decompress, opens_array
+from riffle.formats.csv_records import csv_records
+from riffle.formats.discovery import InputFile, table_format
+from riffle.formats.json_array import array_records
 from riffle.formats.json_parse import JsonParser, check_lines
-from riffle.formats.lines import BATCH_BYTES, LineReader, Lines
+from riffle.formats.lines import BATCH_BYTES, LineReader, Lines, RecordReader
 from riffle.formats.parquet_read import ParquetPiece
 from riffle.formats.parquet_write import read_notes
 from riffle.formats.pieces import Piece
@@ -51,21 +53,26 @@ class PieceReader:
         self._reported = 0
         self._path = piece.file.path
         with self._naming_the_file(), open(self._path, "rb") as file:
-            head = file.read(8)
+            head = file.read(HEAD_BYTES)
         self._container = container_of(head)
         if self._container == "plain" and head.startswith((b"\xff\xfe", b"\xfe\xff")):
             raise DataError(f"{self._path}: is UTF-16. Save it as UTF-8.", str(self._path))
-        self.is_compressed = self._container not in ("plain", "parquet")
+        self._is_compressed = self._container not in ("plain", "parquet")
+        self._table_format = table_format(piece.file.name)
         self.is_parquet = self._container == "parquet" or (
             # Without this, a Parquet file that is empty or zeroed would pass for JSONL with no rows.
             self._container == "plain" and self._path.suffix.lower() == ".parquet" and not head.startswith(b"{")
         )
+        self.is_sequential = not self.is_parquet and bool(
+            self._is_compressed or self._table_format or opens_array(head)
+        )
+        """Whether the file can only be read from its start, and so is one piece however large."""
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[Batch]:
         """`columns` is a hint: others may be read too, and those that the file lacks are absent."""
         if not self.is_parquet:
             parser = JsonParser(self.repairs)
-            for lines in self._lines():
+            for lines in self.lines():
                 yield Batch(parser.parse(lines), lines.error)
             return
         with self._parquet() as source:
@@ -79,7 +86,7 @@ class PieceReader:
     def json_lines(self) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]:
         """Each row as one line: the bytes and the offsets. JSONL is passed on unparsed and unchecked."""
         if not self.is_parquet:
-            yield from ((np.frombuffer(lines.data, np.uint8), lines.offsets) for lines in self._lines())
+            yield from ((np.frombuffer(lines.data, np.uint8), lines.offsets) for lines in self.lines())
             return
         from riffle.formats.json_encode import encode_rows  # Loads numba, which other callers do not need.
 
@@ -93,7 +100,7 @@ class PieceReader:
             with self._parquet() as source:
                 return source.rows, source.decoded_bytes
         rows = size = 0
-        for lines in self._lines():
+        for lines in self.lines():
             check_lines(lines)
             rows, size = rows + len(lines), size + len(lines.data)
         return rows, size
@@ -102,7 +109,7 @@ class PieceReader:
         if self.is_parquet:
             with self._parquet() as source:
                 return Peek(source.schema, True, read_notes(source.metadata))
-        with contextlib.closing(self._lines(_PEEK_BYTES)) as batches:  # type: ignore[type-var]
+        with contextlib.closing(self.lines(_PEEK_BYTES)) as batches:  # type: ignore[type-var]
             lines = next(batches, None)
         return Peek(JsonParser(Counter()).parse(lines).schema if lines else pa.schema([]), False)
 
@@ -113,29 +120,39 @@ class PieceReader:
             yield source
         self._report(self.piece.size)
 
-    def _lines(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+    def lines(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+        """The rows of any format but Parquet, unchecked."""
         piece = self.piece
         with self._naming_the_file(), open(self._path, "rb") as file:
-            if self.is_compressed:
-                reader = LineReader(decompress(file, self._container), self._path)
-            else:
-                reader = LineReader(file, self._path, piece.start, piece.end)
+            reader = None
             try:
+                reader = self._line_reader(file)
                 for lines in reader.batches(batch_bytes):
                     yield lines
-                    self._report(min(file.tell(), piece.end) - piece.start)
+                    self._report(piece.size if file.closed else min(file.tell(), piece.end) - piece.start)
             except DECOMPRESSION_ERRORS as error:
-                if not self.is_compressed or getattr(error, "errno", None):
+                if not self._is_compressed or getattr(error, "errno", None):
                     raise
+                line = reader.next_line_number() if reader else 1
                 raise DataError(
-                    f"{self._path}, line {reader.next_line_number()} or later: the {self._container} data is cut "
+                    f"{self._path}, line {line} or later: the {self._container} data is cut "
                     f"short or damaged ({error}). Copy or download the file again, or remove it.",
                     str(self._path),
                 ) from error
-            if not self.is_compressed:
+            if not self.is_sequential:
                 # One byte more on each side: they show where the first line begins and the file ends.
                 self.spans = [(max(piece.start - 1, 0), max(file.tell(), piece.end) + 1)]
         self._report(piece.size)
+
+    def _line_reader(self, file: IO[bytes]) -> LineReader | RecordReader:
+        if not self.is_sequential:
+            return LineReader(file, self._path, self.piece.start, self.piece.end)
+        stream = decompress(file, self._container) if self._is_compressed else file
+        if self._table_format:
+            return RecordReader(csv_records(stream, tabs=self._table_format == "tsv"), self._path)
+        if opens_array(stream.peek(HEAD_BYTES)):  # type: ignore[attr-defined]
+            return RecordReader(array_records(stream), self._path)
+        return LineReader(stream, self._path)
 
     def _report(self, done: int) -> None:
         self._advance(done - self._reported)

@@ -132,8 +132,7 @@ def _annotate_piece(piece: Piece, settings: AnnotateSettings, workspace: Workspa
         writer = writer or PartWriter(partial(workspace.create, f"{folder}/part-{part:06}.parquet"), settings.notes())
         writer.write(_annotated(batch, settings))
         rows, part_bytes = rows + batch.rows.num_rows, part_bytes + batch.rows.nbytes
-        # A compressed file is one piece however large, so it is the one to need several parts.
-        if reader.is_compressed and part_bytes >= largest_piece():
+        if reader.is_sequential and part_bytes >= largest_piece():
             workspace.keep(writer.finish(), writer.rows)
             writer, part, part_bytes = None, part + 1, 0
     if writer:

@@ -1,1 +1,1 @@
-"""Atomic publishing, checksums and the cache folder. Nothing here takes a file lock."""
+"""Atomic publishing, claims, checksums and the cache folder. Nothing here takes a file lock."""

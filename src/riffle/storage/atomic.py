@@ -5,13 +5,14 @@ import errno
 import os
 import re
 import secrets
-import socket
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 import xxhash
 
-_HOST = xxhash.xxh32_hexdigest(socket.gethostname().encode())
+from riffle.storage.processes import HOST, has_died
+
 _TEMPORARY_NAME = re.compile(r"\.riffle-(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{12}\.tmp")
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK}
 _WRITEBACK_BYTES = 8 << 20
@@ -20,7 +21,7 @@ Bytes = bytes | bytearray | memoryview
 
 
 def temporary_path(folder: Path) -> Path:
-    return folder / f".riffle-{_HOST}-{os.getpid()}-{secrets.token_hex(6)}.tmp"
+    return folder / f".riffle-{HOST}-{os.getpid()}-{secrets.token_hex(6)}.tmp"
 
 
 class PendingFile:
@@ -117,18 +118,8 @@ def replace_file(target: Path, data: bytes, *, durable: bool = True) -> None:
 
 
 def remove_temporaries(paths: Iterable[Path], *, even_if_live: bool = False) -> None:
-    """Among `paths`, delete the temporary files of writers that have died on this host."""
+    """Among `paths`, delete the temporary files and folders of writers that have died on this host."""
     for path in paths:
         name = _TEMPORARY_NAME.fullmatch(path.name)
-        if name and (even_if_live or (name["host"] == _HOST and not _is_alive(int(name["pid"])))):
-            path.unlink(missing_ok=True)
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass
-    return True
+        if name and (even_if_live or has_died(name["host"], int(name["pid"]))):
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Where riffle keeps what it can make again: prepared models and compiled kernels."""
+"""Where riffle keeps what it can make again: prepared models, compiled kernels and mapped rows."""
 
 import os
 import tempfile
@@ -9,9 +9,13 @@ import platformdirs
 from riffle.errors import RefusedError
 
 
+def preferred_cache() -> Path:
+    return Path(os.environ.get("RIFFLE_CACHE") or platformdirs.user_cache_dir("riffle")).expanduser()
+
+
 def cache_folder(*parts: str) -> Path:
     """A writable folder under RIFFLE_CACHE or the user's cache, else under the temporary folder."""
-    preferred = Path(os.environ.get("RIFFLE_CACHE") or platformdirs.user_cache_dir("riffle"), *parts)
+    preferred = preferred_cache().joinpath(*parts)
     if _can_write(preferred):
         return preferred.absolute()
     # Compute nodes often mount the home folder read-only.

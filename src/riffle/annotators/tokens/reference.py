@@ -16,7 +16,7 @@ def load_reference(model: ModelFile) -> Encode:
     import tokenizers
 
     try:
-        tokenizer = tokenizers.Tokenizer.from_file(str(model.path))
+        tokenizer: Any = tokenizers.Tokenizer.from_file(str(model.path))
         # A count is of the whole text, whatever limits the file stores.
         if hasattr(tokenizer, "compile"):  # From version 1.
             tokenizer.truncation = tokenizer.padding = None

@@ -1,0 +1,211 @@
+"""`load(...).map(...)` beside `datasets`, on SQuAD repeated to the size of its training set."""
+
+import contextlib
+import gzip
+import multiprocessing
+import os
+import random
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import riffle
+from benchmarks.corpus import Corpus
+from benchmarks.measure import Row, ratio
+
+ROWS = 87_599
+BATCH = 32
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _squad(corpus: Corpus, rows: int) -> Path:
+    def write(path: Path) -> None:
+        with gzip.open(corpus.data / "squad-dev.jsonl.gz") as lines, open(path, "wb") as file:
+            file.writelines(islice(cycle(lines), rows))
+
+    return corpus.once(f"squad-{rows}.jsonl", write)
+
+
+def _functions() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The template and tokenizer, for one row and for a batch."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    template = "Context: {} Question: {} Answer: {}"
+
+    def one(row: dict) -> dict:
+        encoded = tokenizer(template.format(row["context"], row["question"], row["answers"]["text"][0]))
+        return {**encoded, "labels": encoded["input_ids"]}
+
+    def many(rows: dict) -> dict:
+        fields = zip(rows["context"], rows["question"], rows["answers"], strict=True)
+        encoded = tokenizer([template.format(context, question, a["text"][0]) for context, question, a in fields])
+        return {**encoded, "labels": encoded["input_ids"]}
+
+    return one, many
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _cold(corpus: Corpus, rows: int = ROWS) -> riffle.Dataset:
+    shutil.rmtree(corpus.work / "cache", ignore_errors=True)
+    return riffle.load(_squad(corpus, rows), cache_dir=corpus.work / "cache")
+
+
+def _batches(dataset: riffle.Dataset, epoch: int = 0, rank: int = 0, world: int = 1) -> Iterator[list[int]]:
+    sampler = riffle.Sampler(dataset, rank=rank, world_size=world)
+    sampler.set_epoch(epoch)
+    indices = iter(sampler)
+    return iter(lambda: list(islice(indices, BATCH)), [])
+
+
+def _in_new_process(work: Callable[[], float]) -> float:
+    """So that nothing which riffle remembers in memory is warm."""
+    context = multiprocessing.get_context("fork")
+    result = context.Value("d")
+    process = context.Process(target=lambda: setattr(result, "value", work()))
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit("A measurement failed.")
+    return result.value
+
+
+def first_batch_and_reads(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    import datasets
+
+    datasets.disable_progress_bars()
+    one, many = _functions()
+    shutil.rmtree(corpus.work / "hf", ignore_errors=True)
+    theirs = datasets.Dataset.from_json(str(_squad(corpus, ROWS)), cache_dir=str(corpus.work / "hf"))
+    columns = theirs.column_names
+
+    def lazily(rows: int) -> float:
+        source = _cold(corpus, rows)
+        return _seconds(lambda: (ds := source.map(one, remove_columns=columns)).__getitems__(next(_batches(ds))))
+
+    def eagerly(function: Callable[..., Any], **options: Any) -> float:
+        return _seconds(
+            lambda: theirs.map(function, remove_columns=columns, load_from_cache_file=False, **options)[:BATCH]
+        )
+
+    small, large = (
+        statistics.median(_in_new_process(lambda rows=rows: lazily(rows)) for _ in range(2 * rounds + 1))
+        for rows in (ROWS, 10 * ROWS)
+    )
+    settings = {
+        "row by row": lambda: eagerly(one),
+        "batched": lambda: eagerly(many, batched=True),
+        "batched, a process a core": lambda: eagerly(many, batched=True, num_proc=len(os.sched_getaffinity(0))),
+    }
+    eager = {name: _in_new_process(work) for name, work in settings.items()}
+    print("  eager map:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in eager.items()))
+    best = min(eager, key=eager.__getitem__)
+    yield ratio("First batch, cold cache", small, f"`datasets`, {best}", eager[best], 100)
+    yield (
+        "The same at ten times the rows",
+        f"{large:.3f} s",
+        "",
+        f"{large / small:.2f} times as long (target 1)",
+        large <= small,
+    )
+
+    ours = _cold(corpus).map(one, remove_columns=columns).warm()
+    mapped = theirs.map(many, batched=True, remove_columns=columns)
+    order = random.Random(0).sample(range(ROWS), ROWS // 2)
+    batches = [order[start : start + BATCH] for start in range(0, len(order), BATCH)]
+    readers = {
+        "one at a time": lambda dataset: sum(len(dataset[index]) for index in order),
+        f"{BATCH} at a time": lambda dataset: sum(len(dataset.__getitems__(batch)) for batch in batches),
+    }
+    for name, read in readers.items():
+        times = [[_seconds(lambda d=d, read=read: read(d)) for d in (ours, mapped)] for _ in range(rounds)]
+        lazy, peer = map(statistics.median, zip(*times, strict=True))
+        yield ratio(f"{len(order):,} random warm reads, {name}", lazy, "`datasets`", peer, 1.5)
+
+
+def first_epoch(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    one, _ = _functions()
+    source = _cold(corpus)
+    rows, dataset = list(source), source.map(one, remove_columns=source.column_names)
+    ours = alone = 0.0
+    # In turns, batch by batch, so that both sides meet the same machine; and each goes first half the time.
+    for number, batch in enumerate(_batches(dataset)):
+        for side in (number % 2, 1 - number % 2):
+            if side:
+                ours += _seconds(lambda batch=batch: dataset.__getitems__(batch))
+            else:
+                alone += _seconds(lambda batch=batch: [one(rows[index]) for index in batch])
+    result = f"{ours / alone - 1:.1%} more (target 15%)"
+    yield (
+        "First epoch, with cache writes",
+        f"{ours:.1f} s",
+        f"the function alone: {alone:.1f} s",
+        result,
+        ours <= 1.15 * alone,
+    )
+
+
+class _Counted:
+    """Counts the rows that it is given. The count is left out of the cache key."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.calls = function, 0
+
+    def __getstate__(self) -> dict:
+        return {"function": self.function}
+
+    def __call__(self, row: dict) -> dict:
+        self.calls += 1
+        return self.function(row)
+
+
+def calls(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    one, _ = _functions()
+    _cold(corpus)
+    context = multiprocessing.get_context("fork")
+
+    def launch(world: int, epochs: int) -> list[int]:
+        totals, step = context.Array("q", epochs), context.Barrier(world, timeout=600)
+
+        def rank(number: int) -> None:
+            counted = _Counted(one)
+            dataset = riffle.load(_squad(corpus, ROWS), cache_dir=corpus.work / "cache").map(counted)
+            for epoch in range(epochs):
+                for batch in _batches(dataset, epoch, number, world):
+                    dataset.__getitems__(batch)
+                    step.wait()  # As the ranks of a training job meet at each step.
+                with totals.get_lock():
+                    totals[epoch] += counted.calls
+                counted.calls = 0
+
+        with contextlib.ExitStack() as stack:
+            ranks = [context.Process(target=rank, args=(number,)) for number in range(world)]
+            for process in ranks:
+                process.start()
+                stack.callback(process.join)
+        if any(process.exitcode for process in ranks):
+            raise SystemExit("A rank failed.")
+        return list(totals)
+
+    (first, second), (relaunch,) = launch(8, 2), launch(5, 1)
+    for work, count, target in [
+        ("epoch one of 8 ranks", first, 1.01),
+        ("epoch two", second, 0.05),
+        ("a relaunch with 5", relaunch, 0.01),
+    ]:
+        yield (
+            f"Calls in {work}",
+            f"{count:,}",
+            "",
+            f"{count / ROWS:.4f} a row (target {target})",
+            count / ROWS <= target,
+        )

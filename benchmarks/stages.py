@@ -1,0 +1,83 @@
+"""The stages beside their peers, on real web pages repeated to a given size."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchmarks.corpus import Corpus
+from benchmarks.measure import Row, median_seconds, peak_megabytes, ratio
+from benchmarks.peers import library_scores
+from riffle.annotators.base import load_scorer
+from riffle.annotators.models import find_model
+from riffle.annotators.profile import load_profile
+
+RIFFLE = (sys.executable, "-m", "riffle")
+PEER = (sys.executable, "-m", "benchmarks.peers")
+
+
+def _profile(corpus: Corpus, models: list[Path]) -> Path:
+    path = corpus.work / f"fasttext-{len(models)}.toml"
+    table = '[[annotator]]\nkind = "fasttext"\ncolumn = "score_{}"\nmodel = {}\nlabel = "__label__1"\n'
+    path.write_text("".join(table.format(i, json.dumps(model.name)) for i, model in enumerate(models)))
+    return path
+
+
+def fasttext_scoring(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    import fasttext
+
+    path = corpus.fasttext_models()[1]
+    library, score = fasttext.load_model(str(path)), load_scorer(load_profile(_profile(corpus, [path]), None))
+    texts = [row["text"] for row in corpus.rows]
+    array = pa.array(texts, pa.large_string())
+    score(array[:1])
+    ours = theirs = 0.0
+    for _ in range(max(1, round(corpus.gigabytes * 1e9 / array.nbytes))):
+        started = time.perf_counter()
+        scores = score(array)[0][1].to_numpy()
+        between = time.perf_counter()
+        expected = library_scores(library, texts)
+        ours, theirs = ours + between - started, theirs + time.perf_counter() - between
+    difference = np.abs(scores - expected).max()
+    print(f"  largest difference from the library: {difference:.1e}")
+    if difference > 1e-5:
+        raise SystemExit("The scores differ, so their speed means nothing.")
+    yield ratio("fastText scoring, one core", ours, "fastText", theirs, 10)
+
+
+def annotate(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    source, models, output = corpus.jsonl(), corpus.fasttext_models(), corpus.work / "out"
+    gpt2 = find_model("openai-community/gpt2", "tokenizer.json", Path()).path
+    ours = [*RIFFLE, "annotate", source, output, "--profile", _profile(corpus, models), "--tokenizer", gpt2]
+    median_seconds({"riffle, filling its cache": ours}, output, 1)
+    seconds = median_seconds(
+        {"riffle": ours, "loop": [*PEER, "annotate_loop", source, output, gpt2, *models]}, output, rounds
+    )
+    peer = f"loop, tokenizers {version('tokenizers')}"
+    yield ratio("`annotate`, two fastText models and GPT-2", seconds["riffle"], peer, seconds["loop"], 15)
+
+
+def shuffle(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    source, output = corpus.parquet(), corpus.work / "out"
+    commands = {
+        "riffle": [*RIFFLE, "shuffle", source, output],
+        "DuckDB": [*PEER, "duckdb_shuffle", source, output],
+        "Polars": [*PEER, "polars_shuffle", source, output],
+    }
+    median_seconds({"riffle, filling its cache": commands["riffle"]}, output, 1)
+    seconds = median_seconds(commands, output, 2 * rounds + 1)
+    for peer, target in (("DuckDB", 1.7), ("Polars", 1.0)):
+        yield ratio("`shuffle`, Parquet to JSONL", seconds["riffle"], peer, seconds[peer], target)
+
+
+def shuffle_memory(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    output = corpus.work / "out"
+    for times, source in ((1, corpus.parquet()), (10, corpus.parquet_times_ten())):
+        peak = peak_megabytes([*RIFFLE, "shuffle", source, output, "--workers", 1, "--memory", "256MB"], output)
+        work = f"`shuffle --workers 1 --memory 256MB`, {times * corpus.gigabytes:g} GB"
+        yield work, f"{peak:.0f} MB", "", "target 600 MB at most", peak <= 600

@@ -1,0 +1,65 @@
+"""The results of `riffle cache`, as text for people."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from riffle.cli.text import align, many, size
+
+_Summary = Mapping[str, Any]
+_CHECKSUM_DIGITS = set("0123456789abcdef")
+
+
+def _table(entries: list[_Summary]) -> list[str]:
+    table = [["Key", "Kind", "Rows cached", "Files", "Size", "Last used", "Of"]]
+    for entry in entries:
+        rows = "" if entry["rows"] is None else f"{entry['rows_cached']:,} of {entry['rows']:,}"
+        used = entry["last_used"][:16].replace("T", " ")
+        table.append(
+            [entry["key"], entry["kind"], rows, f"{entry['files']:,}", size(entry["bytes"]), used, entry["title"]]
+        )
+    return [*align(table, "<<>>><<"), ""] if entries else []
+
+
+def _total(summary: _Summary) -> str:
+    entries = summary["entries"]
+    return f"{len(entries):,} {'entry' if len(entries) == 1 else 'entries'}, {size(sum(e['bytes'] for e in entries))}"
+
+
+def _list(summary: _Summary) -> list[str]:
+    return [*_table(summary["entries"]), f"{summary['cache_dir']} holds {_total(summary)}."]
+
+
+def _why(summary: _Summary) -> list[str]:
+    entry, other = summary["entry"], summary["compared_with"]
+    if other is None:
+        return [
+            f"{entry['key']}  {entry['title']}",
+            f"is the first {entry['kind']} in this cache, so it had nothing to hit.",
+        ]
+    return [
+        f"{entry['key']}  {entry['title']}",
+        "differs from",
+        f"{other['key']}  {other['title']}",
+        "in:",
+        *(f"  - {change['part']} {_change(change['was'], change['now'])}" for change in summary["differences"]),
+    ]
+
+
+def _change(was: str | None, now: str | None) -> str:
+    if was is None or now is None:
+        return "is new" if was is None else "is gone"
+    is_checksum = len(str(now)) >= 16 and set(str(now)[-16:]) <= _CHECKSUM_DIGITS
+    return "changed" if is_checksum else f"was {was}, now {now}"
+
+
+def _compact(summary: _Summary) -> list[str]:
+    if not summary["entries"]:
+        return ["Nothing to merge. The logs of running processes are left alone."]
+    return [*_table(summary["entries"]), f"Merged {many(summary['files_merged'], 'file')}."]
+
+
+def _prune(summary: _Summary) -> list[str]:
+    return [*_table(summary["entries"]), f"{'Would remove' if summary['dry_run'] else 'Removed'} {_total(summary)}."]
+
+
+BY_COMMAND = {"cache list": _list, "cache why": _why, "cache compact": _compact, "cache prune": _prune}

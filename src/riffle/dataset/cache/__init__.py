@@ -1,0 +1,1 @@
+"""The cache: its entries, the encoding of rows, the logs that hold them, and its upkeep."""

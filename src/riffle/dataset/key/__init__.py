@@ -1,0 +1,1 @@
+"""A function's cache key: everything that it reaches, as named parts."""

@@ -1,0 +1,70 @@
+"""What a piece of compiled code does and names, wherever in its file it stands."""
+
+import dis
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from riffle.storage.identity import hash_value
+
+
+@dataclass(frozen=True)
+class CodeFacts:
+    checksum: str
+    names: tuple[str, ...]
+    """Any of which may be an attribute that it reads from a module."""
+    globals_read: tuple[str, ...]
+    imports: tuple[str, ...]
+    """Modules that it imports, with leading dots where relative."""
+    assigns_globals: bool
+    cells_assigned: frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def code_facts(code: CodeType) -> CodeFacts:
+    """Of the code and of the functions, classes and comprehensions inside it."""
+    codes = list(_nested(code))
+    steps = [step for inner in codes for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"]
+
+    def operands(*operations: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(step.argval for step in steps if step.opname in operations))
+
+    imports = ("." * steps[i - 2].argval + step.argval for i, step in enumerate(steps) if step.opname == "IMPORT_NAME")
+    strings = (value for inner in codes for value in inner.co_consts if isinstance(value, str) and value.isidentifier())
+    return CodeFacts(
+        checksum=hash_value(_spelled(code)),
+        names=tuple(dict.fromkeys([*(name for inner in codes for name in inner.co_names), *strings])),
+        globals_read=operands("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"),
+        imports=tuple(dict.fromkeys(imports)),
+        assigns_globals=bool(operands("STORE_GLOBAL", "DELETE_GLOBAL")),
+        cells_assigned=frozenset(operands("STORE_DEREF", "DELETE_DEREF")),
+    )
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _spelled(constant: Any) -> Any:
+    """Without the file's name and the line numbers."""
+    if isinstance(constant, CodeType):
+        code = constant
+        shape = [code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags]
+        names = [code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars]
+        return [
+            code.co_code.hex(),
+            getattr(code, "co_exceptiontable", b"").hex(),
+            shape,
+            names,
+            _spelled(code.co_consts),
+        ]
+    if isinstance(constant, tuple):
+        return [_spelled(item) for item in constant]
+    if isinstance(constant, frozenset):
+        return {"set": sorted(hash_value(_spelled(item)) for item in constant)}
+    return repr(constant)

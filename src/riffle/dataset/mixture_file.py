@@ -1,0 +1,85 @@
+"""Read a mixture from a YAML file."""
+
+import glob
+import inspect
+import os
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from riffle.annotators.functions import import_function
+from riffle.dataset.dataset import Dataset
+from riffle.dataset.mixture import mix
+from riffle.dataset.orders import derived_seed
+from riffle.dataset.sources.load import load
+from riffle.errors import RefusedError
+
+
+class _Source(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    path: str
+    split: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    map: str | None = None
+    repeat: float | None = None
+    share: float | None = None
+
+
+class _Mixture(msgspec.Struct, forbid_unknown_fields=True):
+    sources: list[_Source]
+    seed: int = 0
+    size: int | None = None
+
+
+def load_mixture(
+    path: str | os.PathLike[str], *, tokenizer: Any = None, cache_dir: str | os.PathLike[str] | None = None
+) -> Dataset:
+    """Load, map and mix the sources that the file lists. Map functions that take a `tokenizer` get this one."""
+    file = Path(path)
+    try:
+        mixture = msgspec.convert(yaml.safe_load(file.read_bytes()), _Mixture, strict=False)
+    except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
+        raise RefusedError(
+            f"Cannot read the mixture {file}: {error}. It takes seed, size and sources; each source takes "
+            f"{', '.join(_Source.__struct_fields__)}."
+        ) from error
+    try:
+        _check(mixture)
+        datasets = {s.name: _build(s, file.parent, mixture.seed, tokenizer, cache_dir) for s in mixture.sources}
+        shares = {source.name: source.share for source in mixture.sources if source.share is not None}
+        return mix(datasets, shares=shares or None, size=mixture.size, seed=mixture.seed)
+    except RefusedError as error:
+        raise RefusedError(f"{file}: {error}") from error
+
+
+def _check(mixture: _Mixture) -> None:
+    names = [source.name for source in mixture.sources]
+    by_share = any(source.share is not None for source in mixture.sources)
+    for source in mixture.sources:
+        if names.count(source.name) > 1:
+            raise RefusedError(f"Two sources are named {source.name!r}. Give each its own name.")
+        if by_share and (source.share is None or source.repeat is not None):
+            raise RefusedError(
+                f"The source {source.name!r} needs a share and no repeat: use one of them for all sources."
+            )
+    if by_share != (mixture.size is not None):
+        raise RefusedError("Sources with a share need a size, and a size needs sources with a share.")
+
+
+def _build(source: _Source, folder: Path, seed: int, tokenizer: Any, cache_dir: Any) -> Dataset:
+    beside = folder / Path(source.path).expanduser()
+    is_beside = beside.exists() or glob.glob(source.path, root_dir=folder, recursive=True)
+    location = beside if is_beside else source.path
+    dataset = load(location, split=source.split, subset=source.subset, revision=source.revision, cache_dir=cache_dir)
+    if source.map is not None:
+        _, function = import_function(source.map, (str(folder.absolute()), os.getcwd()))
+        parameter = inspect.signature(function).parameters.get("tokenizer")
+        if parameter and parameter.default is parameter.empty and tokenizer is None:
+            raise RefusedError(f"{source.map} takes a tokenizer. Pass one to load_mixture.")
+        dataset = dataset.map(
+            function, fn_kwargs={"tokenizer": tokenizer} if parameter and tokenizer is not None else None
+        )
+    return dataset if source.repeat is None else dataset.repeat(source.repeat, seed=derived_seed(seed, source.name))

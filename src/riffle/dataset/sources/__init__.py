@@ -1,0 +1,1 @@
+"""Where rows come from: files, lists, `datasets` and the Hub, each with fast random access."""

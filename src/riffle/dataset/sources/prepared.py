@@ -1,0 +1,184 @@
+"""A prepared part of a source: an index of its rows and, unless they are plain JSONL, a copy of them.
+
+    part = rows as msgpack, if copied , one index entry for each row , footer as JSON , its size and checksum
+
+It is built once and shared. Where the cache cannot hold it, each process keeps its own.
+"""
+
+import contextlib
+import io
+import json
+import os
+import shutil
+import struct
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+import xxhash
+
+from riffle.dataset.cache.codec import decode, encode
+from riffle.dataset.cache.entry import Entry, SharedTask
+from riffle.dataset.cache.files import ReadOnlyFile
+from riffle.dataset.cache.frames import ENTRY_BYTES, DamagedFrameError, Readable, index_entry, read_frame
+from riffle.dataset.step import Row
+from riffle.errors import DataError
+from riffle.formats.compression import Sink
+from riffle.formats.json_parse import decode_line
+
+_TRAILER = struct.Struct("<2Q")
+_INDEX_IN_MEMORY_BYTES = 64 << 20
+
+
+@dataclass
+class Chunk:
+    """Consecutive rows."""
+
+    frames: list[Any]
+    columns: Iterable[str]
+    offsets: list[int] | None = None
+    """Where each frame is in the source file, if it is to be read from there as a line of JSON."""
+
+    @classmethod
+    def copy_of(cls, rows: list[Row]) -> "Chunk":
+        return cls(list(map(encode, rows)), dict.fromkeys(key for row in rows for key in row))
+
+
+class _Footer(msgspec.Struct):
+    rows: int
+    index_offset: int
+    is_copy: bool
+    columns: list[str]
+    checksum: str
+    """Of the rows, so that the same data is known again under another name or time."""
+
+
+@dataclass
+class Part:
+    entry: Entry
+    name: str
+    read: Callable[[], Iterator[Chunk]]
+    source: Path | None = None
+    footer: _Footer = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._file: Readable | None = None
+        self._source = ReadOnlyFile(self.source) if self.source else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_file": self._file if isinstance(self._file, ReadOnlyFile) else None}
+
+    def task(self) -> SharedTask:
+        return SharedTask(self.entry, self.name, self._load, self._build)
+
+    def get(self, row: int) -> Row:
+        frame = self._frame(row)
+        if frame is None:
+            frame = self._recover(row)
+        return decode(frame) if self.footer.is_copy else decode_line(frame)
+
+    def _frame(self, row: int) -> bytes | None:
+        footer = self.footer
+        data = self._file if footer.is_copy else self._source
+        if self._file is None or data is None:
+            return None
+        try:
+            return read_frame(self._file, footer.index_offset + row * ENTRY_BYTES, data, row, 0)
+        except (DamagedFrameError, OSError):
+            return None
+
+    def _recover(self, row: int) -> bytes:
+        """The part is damaged, pruned or another process's own; or else the source has changed."""
+        checksum = self.footer.checksum
+        self._source = ReadOnlyFile(self.source) if self.source else None
+        was_there = self._load()
+        if not was_there or self._frame(row) is None:
+            self._build(checksum)
+            if was_there:
+                self.entry.warn_damaged()
+        frame = self._frame(row)
+        if frame is None or self.footer.checksum != checksum:
+            self.footer.checksum, self._file = checksum, None
+            raise self._changed()
+        return frame
+
+    def _changed(self) -> DataError:
+        return DataError(f"{self.entry.title} has changed since it was loaded. Load it again.")
+
+    def _load(self) -> bool:
+        file = ReadOnlyFile(self.entry.folder / self.name)
+        try:
+            footer = _read_footer(file, file.size())
+        except OSError:
+            return False
+        if footer is None:
+            self.entry.warn_damaged()
+            return False
+        self._file, self.footer = file, footer
+        return True
+
+    def _build(self, expected: str | None = None) -> None:
+        self.entry.note_use()
+        if self.entry.store(self.name, lambda sink: self._write(sink, expected), replace=True) and self._load():
+            return
+        try:
+            self._keep(tempfile.TemporaryFile(), expected)  # noqa: SIM115 - it lasts as long as the part
+        except OSError:
+            self._keep(io.BytesIO(), expected)
+
+    def _keep(self, file: IO[bytes], expected: str | None) -> None:
+        private = _PrivateFile(file)
+        self.footer = self._write(file, expected)
+        file.flush()
+        self._file = private
+
+    def _write(self, sink: Sink, expected: str | None) -> _Footer:
+        footer, columns, digest = _Footer(0, 0, True, [], ""), dict[str, None](), xxhash.xxh3_128()
+        with tempfile.SpooledTemporaryFile(_INDEX_IN_MEMORY_BYTES) as index:
+            for chunk in self.read():
+                footer.is_copy, offsets = chunk.offsets is None, chunk.offsets or []
+                if footer.is_copy:
+                    for frame in chunk.frames:
+                        offsets.append(footer.index_offset)
+                        footer.index_offset += len(frame)
+                    sink.write(b"".join(chunk.frames))
+                numbered = enumerate(zip(offsets, chunk.frames, strict=True), footer.rows)
+                entries = b"".join([index_entry(row, offset, frame, 0) for row, (offset, frame) in numbered])
+                index.write(entries)
+                digest.update(entries)
+                columns |= dict.fromkeys(chunk.columns)
+                footer.rows += len(chunk.frames)
+            index.seek(0)
+            shutil.copyfileobj(index, sink)
+        footer.columns, footer.checksum = [name for name in columns if isinstance(name, str)], digest.hexdigest()
+        if expected not in (None, footer.checksum):
+            raise self._changed()
+        encoded = json.dumps(msgspec.to_builtins(footer)).encode()
+        sink.write(encoded + _TRAILER.pack(len(encoded), xxhash.xxh3_64_intdigest(encoded)))
+        return footer
+
+
+def _read_footer(file: ReadOnlyFile, size: int) -> _Footer | None:
+    end = size - _TRAILER.size
+    with contextlib.suppress(struct.error, ValueError):
+        length, checksum = _TRAILER.unpack(file.read(max(end, 0), _TRAILER.size))
+        if length <= end and xxhash.xxh3_64_intdigest(encoded := file.read(end - length, length)) == checksum:
+            return msgspec.convert(json.loads(encoded), _Footer)
+    return None
+
+
+class _PrivateFile:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def __del__(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def read(self, offset: int, size: int) -> bytes:
+        if isinstance(self._file, io.BytesIO):
+            return bytes(self._file.getbuffer()[offset : offset + size])
+        return os.pread(self._file.fileno(), size, offset)

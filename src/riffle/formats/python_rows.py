@@ -1,0 +1,40 @@
+"""Arrow batches as Python rows, for the user's edge."""
+
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from riffle.formats.schema import contains_json, is_json
+
+
+def python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    """Fields stored as JSON text get their values back. Times are cut to Python's microseconds."""
+    wanted = pa.schema([field.with_type(_in_microseconds(field.type)) for field in batch.schema])
+    rows = (batch if wanted == batch.schema else batch.cast(wanted, safe=False)).to_pylist()
+    for field in filter(contains_json, batch.schema):
+        for row in rows:
+            row[field.name] = _restored(field, row[field.name])
+    return rows
+
+
+def _in_microseconds(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_in_microseconds(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(kind.value_field.with_type(_in_microseconds(kind.value_type)))
+    if getattr(kind, "unit", None) != "ns":
+        return kind
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
+
+
+def _restored(field: pa.Field, value: Any) -> Any:
+    if value is None or not contains_json(field):
+        return value
+    if is_json(field):
+        return msgspec.json.decode(value)
+    if pa.types.is_struct(field.type):
+        return {child.name: _restored(child, value[child.name]) for child in field.type}
+    return [_restored(field.type.value_field, item) for item in value]

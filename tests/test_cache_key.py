@@ -1,0 +1,196 @@
+"""What makes a new process hit or miss, and what `riffle cache why` says of it."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import json
+import logging
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import cli, hub_tokenizer, write_jsonl
+
+import riffle
+from riffle.dataset.key.fingerprint import fingerprint
+
+pytestmark = pytest.mark.usefixtures("cache")
+
+SCRIPT = """
+import re
+import numpy
+import riffle
+import tools.cleaning
+from tools.cleaning import Wrapper
+
+SUFFIX = "!"
+STOP_WORDS = {"a", "the", "of", "and"}
+UNUSED = 1
+
+def prepare(row, limit=20):
+    # A comment.
+    from tools import late
+    words = [word for word in row["text"].split() if word not in STOP_WORDS and word not in {"x", "y", "z"}]
+    return {"text": Wrapper().wrap(tools.cleaning.clean(" ".join(words)))[:limit] + SUFFIX + late.END}
+
+dataset = riffle.load("rows.jsonl").map(prepare).map(lambda row: {"size": int(numpy.size(row["text"]))})
+list(dataset)
+print(dataset.cache_info()["misses"])
+"""
+HELPERS = """
+def clean(text):
+    return _deeper(text)
+
+def _deeper(text):
+    return text.lower()
+
+def unrelated():
+    return 1
+
+class Wrapper:
+    def wrap(self, text):
+        return f"<{text}>"
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "tools").mkdir()
+    for name, text in {"job.py": SCRIPT, "tools/cleaning.py": HELPERS, "tools/late.py": "END = '.'"}.items():
+        (tmp_path / name).write_text(text)
+    write_jsonl(tmp_path / "rows.jsonl", [{"text": f"The row {n}"} for n in range(10)])
+    assert misses(tmp_path, hash_seed=1) == 10
+    return tmp_path
+
+
+def misses(folder, hash_seed=2):
+    env = os.environ | {"PYTHONHASHSEED": str(hash_seed), "PYTHONDONTWRITEBYTECODE": "1"}
+    return int(
+        subprocess.run([sys.executable, "job.py"], cwd=folder, env=env, stdout=subprocess.PIPE, check=True).stdout
+    )
+
+
+def edit(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_edits_that_change_no_result_still_hit(project):
+    edit(project / "job.py", "# A comment.", "# Another,\n\n    # longer one.")
+    edit(project / "job.py", "UNUSED = 1", "UNUSED = 2\n\n\ndef above(): pass\n")
+    edit(project / "tools/cleaning.py", "return 1", "return 2")
+    (project / "rows.jsonl").touch()
+    assert misses(project) == 0
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "named"),
+    [
+        ("job.py", '" ".join', '"_".join', "map 1: code of prepare changed"),
+        ("job.py", 'SUFFIX = "!"', 'SUFFIX = "?"', "map 1: global SUFFIX in prepare was '!', now '?'"),
+        ("job.py", '"of", ', "", "map 1: global STOP_WORDS in prepare changed"),
+        ("job.py", "limit=20", "limit=30", "map 1: default limit of prepare was 20, now 30"),
+        ("tools/cleaning.py", "lower", "upper", "map 1: code of _deeper changed"),
+        ("tools/cleaning.py", "<{text}>", "[{text}]", "map 1: code of wrap changed"),
+        ("tools/late.py", ".", ";", "map 1: tools.late.END was '.', now ';'"),
+        ("rows.jsonl", "row 3", "row 4", "data changed"),
+    ],
+)
+def test_a_change_misses_and_why_names_it_alone(project, file, old, new, named):
+    edit(project / file, old, new)
+    assert misses(project) == 10
+    assert cli("cache", "why").stdout.split("in:\n")[1] == f"  - {named}\n"
+
+
+def test_the_versions_of_libraries_count(project):
+    (parts,) = [
+        d["parts"] for f in project.rglob("entry.json") if "map 2: version" in (d := json.loads(f.read_text()))["parts"]
+    ]
+    assert parts["map 2: library numpy"] == np.__version__
+
+
+def test_a_tokenizer_counts_by_what_it_is_not_by_its_last_call(tmp_path):
+    import transformers
+
+    def load(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
+        return transformers.PreTrainedTokenizerFast(tokenizer_file=str(hub_tokenizer(name)), pad_token="<|endoftext|>")
+
+    def misses_with(tokenizer):
+        dataset = riffle.load([{"text": "one two"}]).map(lambda row: tokenizer(row["text"]))
+        list(dataset)
+        return dataset.cache_info().misses
+
+    used, templated, extended, left = load(), load(), load(), load()
+    used(["a b c", "a"], truncation=True, max_length=2, padding=True)
+    templated.chat_template, left.padding_side = "{{ messages }}", "left"
+    extended.add_tokens(["one two"])
+    assert (misses_with(load()), misses_with(used)) == (1, 0)
+    for tokenizer, named in [
+        (templated, "chat template"),
+        (extended, "vocabulary"),
+        (left, "options"),
+        (load("openai-community/gpt2"), "vocabulary"),
+    ]:
+        assert misses_with(tokenizer) == 1
+        assert f"{named} of the tokenizer" in cli("cache", "why").stdout
+
+
+class Colour(enum.Enum):
+    RED = 1
+    BLUE = 2
+
+
+@dataclasses.dataclass
+class Settings:
+    size: int
+
+    @functools.cached_property
+    def double(self):
+        return 2 * self.size
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def holding(value):
+    return lambda row: value
+
+
+def key(value):
+    return fingerprint(holding(value), {}, lenient=False, vocabularies={})
+
+
+def cyclic(value):
+    loop = [value]
+    loop.append(loop)
+    return loop
+
+
+MAKERS = [
+    *(int, float, str, lambda n: [n], lambda n: (n,), lambda n: {n}, lambda n: {"k": (n,)}, lambda n: {n: 0}, cyclic),
+    *(Colour, Settings, lambda n: Point(n, 0), lambda n: re.compile("a" * n), lambda n: logging.getLogger("a" * n)),
+    *(lambda n: np.full(3, n), lambda n: np.array([n], object), lambda n: collections.defaultdict(list, a=[n])),
+    *(
+        holding,
+        lambda n: functools.partial(max, n),
+        lambda n: functools.lru_cache(holding(n)),
+        lambda n: ("a" * n).join,
+    ),
+    *(lambda n: Settings(n).__repr__, lambda n: riffle.load([{"n": n}]), lambda n: 10**5000 + n),
+]
+
+
+def test_equal_values_share_a_key_and_no_others_do():
+    keys = [json.dumps(key(make(n))) for make in MAKERS for n in (1, 2)]
+    assert len(set(keys)) == len(keys)
+    assert keys == [json.dumps(key(make(n))) for make in MAKERS for n in (1, 2)]
+
+
+def test_a_cached_property_is_not_part_of_the_key():
+    used = Settings(1)
+    assert used.double == 2
+    assert key(used) == key(Settings(1))

@@ -1,0 +1,210 @@
+import csv
+import datetime as dt
+import gzip
+import http.server
+import json
+import os
+import pickle
+import random
+import subprocess
+import sys
+import threading
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+from helpers import make_rows, read_rows, write_bytes, write_jsonl, write_parquet
+from hypothesis import given
+from hypothesis import strategies as st
+
+import riffle
+
+pytestmark = pytest.mark.usefixtures("cache")
+
+ROWS = [{"text": f"row {i} é", "id": str(i)} for i in range(50)]
+
+
+def test_every_format_in_one_folder_in_sorted_order(tmp_path):
+    folder = tmp_path / "in"
+    write_bytes(
+        folder / "a.jsonl", b"\xef\xbb\xbf" + b"".join(b" %s \r\n\n" % json.dumps(r).encode() for r in ROWS[:10])
+    )
+    write_jsonl(folder / "b.jsonl.zst", ROWS[10:20])
+    write_parquet(folder / "c.parquet", pa.Table.from_pylist(ROWS[20:30]), row_group_size=3)
+    write_bytes(folder / "d.csv", ("text,id\n" + "".join(f"{r['text']},{r['id']}\n" for r in ROWS[30:40])).encode())
+    write_bytes(folder / "e.json", json.dumps(ROWS[40:], indent=2).encode())
+    write_bytes(folder / "f.jsonl", b"")
+    for _ in ("cold", "warm"):
+        dataset = riffle.load(folder)
+        assert (list(dataset), dataset.column_names) == (ROWS, ["text", "id"])
+    assert list(riffle.load(str(folder / "[ab].*"))) == ROWS[:20]
+    assert list(pickle.loads(pickle.dumps(dataset))) == ROWS
+
+
+def test_a_large_file_is_indexed_in_pieces_and_not_copied(tmp_path, cache):
+    rows = make_rows(9000, random.Random(0), repeats=10)
+    source = write_jsonl(tmp_path / "large.jsonl", rows)
+    assert list(riffle.load(source)) == rows
+    parts = list(cache.rglob("*.rows"))
+    assert len(parts) > 1 and sum(part.stat().st_size for part in parts) < source.stat().st_size / 50
+
+
+def test_indexing():
+    dataset = riffle.load(ROWS)
+    assert (dataset[-1], dataset["id"][:2]) == (ROWS[-1], ["0", "1"])
+    assert dataset[1:3] == dataset[[1, 2]] == {"text": ["row 1 é", "row 2 é"], "id": ["1", "2"]}
+    assert dataset.__getitems__([3, 3, -1]) == [ROWS[3], ROWS[3], ROWS[-1]]
+    with pytest.raises(IndexError, match="row 50 is outside"):
+        dataset[50]
+
+
+def test_values_keep_their_types(tmp_path):
+    row = {
+        "at": dt.datetime(2024, 1, 2, 3, 4),
+        "day": dt.date(2024, 1, 2),
+        "d": Decimal("1.50"),
+        "b": b"\xff",
+        "n": None,
+    }
+    assert riffle.load(write_parquet(tmp_path / "a.parquet", pa.Table.from_pylist([row])))[0] == row
+    rows = [{"day": "2024-01-02", "big": 10**30, "m": {}}, {"big": "x", "late": [1, "a"]}]
+    for name in ("a.jsonl", "a.jsonl.gz"):
+        dataset = riffle.load(write_jsonl(tmp_path / name, rows))
+        assert (list(dataset), dataset.column_names) == (rows, ["day", "big", "m", "late"])
+
+
+def test_outputs_of_stages_give_each_row_once_with_its_values(tmp_path, out):
+    riffle.run(write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "m": {"id": 1}}, {"text": "b", "m": {"id": "x"}}]), out)
+    assert list(riffle.load(out)) == read_rows(out / "shuffled")
+    assert riffle.load(out / "annotated")["m"] == [{"id": 1}, {"id": "x"}]
+
+
+CELLS = st.text(st.characters(codec="utf-8", exclude_characters="\0") | st.sampled_from(',;\t"\r\n'), max_size=8)
+
+
+@given(st.lists(st.tuples(CELLS, CELLS).filter(any), max_size=5), st.sampled_from(",;\t"), st.booleans())
+def test_csv_cells_stay_strings(tmp_path_factory, rows, delimiter, marked):
+    path = tmp_path_factory.mktemp("csv") / "a.csv"
+    with open(path, "w", newline="", encoding="utf-8-sig" if marked else "utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("a,;\t", "b"), ("007", ""), *rows])
+    assert [(row["a,;\t"], row["b"]) for row in riffle.load(path)] == [("007", ""), *rows]
+
+
+def test_a_real_json_array(shared, monkeypatch):
+    monkeypatch.setattr("riffle.formats.json_array._READ_CHARACTERS", 7)
+    path = shared / "chat/glaive_toolcall_en_demo.json"
+    assert list(riffle.load(path)) == json.loads(path.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.jsonl", b'{"a": 1}\nnope\n', "line 2: not valid JSON"),
+        ("a.csv", b'a,b\n"x\ny",2\n1,2,3\n', "line 4: the row has 3 cells"),
+        ("a.csv", b'a,b\n1,"open\n', "line 2: not valid CSV"),
+        ("a.csv", b"a,b\n1,caf\xe9\n", "line 2: not valid UTF-8"),
+        ("a.csv", b"a,a\n1,2\n", "2 columns named 'a'"),
+        ("a.json", b'[{"a": 1},\n 2]', "line 2: expected a JSON object"),
+        ("a.json", b'[{"a": 1},\n{"a": 2}', "line 2: .*cut short"),
+        ("a.json", b'[{"a": 1}]\n[{"a": 2}]', "line 2: there is more"),
+        ("a.csv.gz", gzip.compress(b"a\n1\n")[:-5], "cut short or damaged"),
+    ],
+)
+def test_bad_input_is_named(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    for read in (riffle.load, riffle.count):
+        with pytest.raises(riffle.DataError, match=f"{name}.*{message}"):
+            read(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_an_edit_that_keeps_size_and_time_is_seen_by_the_next_load(tmp_path, name):
+    path = write_jsonl(tmp_path / name, [{"a": 1}])
+    before = path.stat()
+    assert riffle.load(path)[0] == {"a": 1}
+    os.utime(write_jsonl(path, [{"a": 2}]), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert riffle.load(path)[0] == {"a": 2}
+
+
+def test_a_file_edited_under_an_open_dataset_is_an_error_not_a_wrong_row(tmp_path):
+    dataset = riffle.load(write_jsonl(tmp_path / "a.jsonl", ROWS))
+    write_jsonl(tmp_path / "a.jsonl", ROWS[::-1])
+    for _ in range(2):
+        with pytest.raises(riffle.DataError, match="changed since it was loaded"):
+            dataset[3]
+
+
+def test_a_list_is_copied_and_rows_are_fresh():
+    rows = [{"a": [1]}]
+    dataset = riffle.load(rows)
+    rows[0]["a"].append(2)
+    dataset[0]["a"].append(3)
+    assert dataset[0] == {"a": [1]}
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ("absent.jsonl", {}, "does not exist"),
+        ({"a": [1]}, {}, "Cannot load a dict"),
+        ([], {"split": "x"}, "do not apply"),
+    ],
+)
+def test_refusals(source, options, message):
+    with pytest.raises(riffle.RefusedError, match=message):
+        riffle.load(source, **options)
+
+
+@pytest.fixture
+def dataset_folder(tmp_path):
+    write_jsonl(tmp_path / "hub/train.jsonl", ROWS[:40])
+    write_jsonl(tmp_path / "hub/test.jsonl", ROWS[40:])
+    return tmp_path / "hub"
+
+
+def test_datasets_objects_and_folders(dataset_folder, tmp_path, cache):
+    import datasets
+
+    assert list(riffle.load(dataset_folder, split="test")) == ROWS[40:]
+    assert not list(cache.rglob("*.tmp"))
+    with pytest.raises(riffle.RiffleError, match="validation"):
+        riffle.load(dataset_folder, split="validation")
+    eager = datasets.Dataset.from_list(ROWS).shuffle(seed=0)
+    eager.save_to_disk(tmp_path / "saved")
+    assert list(riffle.load(eager)) == list(riffle.load(tmp_path / "saved")) == list(eager)
+
+
+def test_a_warm_start_with_a_pinned_revision_makes_no_request(dataset_folder, monkeypatch):
+    import datasets
+
+    # The Hub cannot be reached from the tests, so the first load gets its files from a folder.
+    load_dataset, commit = datasets.load_dataset, "a" * 40
+    monkeypatch.setattr(
+        datasets, "load_dataset", lambda _, subset, revision, **rest: load_dataset(str(dataset_folder), **rest)
+    )
+    assert list(riffle.load("someone/rows", split="train", revision=commit)) == ROWS[:40]
+
+    requests = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            requests.append(self.path)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(json.dumps({"id": "someone/rows", "sha": commit}).encode())
+
+    def length(revision, **env):
+        code = f"import riffle; print(len(riffle.load('someone/rows', split='train', revision={revision!r})))"
+        env |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
+        return subprocess.run([sys.executable, "-c", code], env=os.environ | env, capture_output=True, text=True)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            assert (length(commit).stdout, requests) == ("40\n", [])
+            assert length("main").stdout == "40\n"
+            assert "/api/datasets/someone/rows/revision/main" in requests
+            offline = length("main", HF_HUB_OFFLINE="1")
+            assert offline.stdout == "40\n" and commit in offline.stderr
+        finally:
+            server.shutdown()

@@ -1,0 +1,271 @@
+"""`map` and `filter` within one process, against `datasets`."""
+
+import functools
+import multiprocessing
+import pickle
+import random
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from helpers import hub_tokenizer, read_jsonl, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
+
+import riffle
+from riffle.dataset.cache.codec import decode, encode
+
+pytestmark = pytest.mark.usefixtures("cache")
+
+ROWS = [{"n": n, "text": f"text {n % 40}"} for n in range(200)]
+
+
+class Calls:
+    """Counts without changing the function's key, as a file would."""
+
+    def __init__(self):
+        self.rows = 0
+
+    def __reduce__(self):
+        return Calls, ()
+
+    def double(self, row):
+        self.rows += 1
+        return {"twice": 2 * row["n"]}
+
+    def is_even(self, row):
+        self.rows += 1
+        return row["n"] % 2 == 0
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    import transformers
+
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(hub_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    )
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_rows_equal_those_of_eager_datasets_on_squad(shared, tokenizer, batched):
+    import datasets
+
+    def tokenize(rows):
+        return tokenizer(rows["question"], rows["context"], truncation=True, max_length=128)
+
+    path, options = shared / "squad-dev.jsonl.gz", {"batched": batched, "remove_columns": ["context", "title"]}
+    expected = datasets.Dataset.from_list(read_jsonl(path)).map(tokenize, **options)
+    for _ in ("cold", "warm"):
+        lazy = riffle.load(path).map(tokenize, **options)
+        assert list(lazy) == expected.to_list()
+        assert lazy.column_names == expected.column_names
+    assert lazy.cache_info().misses == 0
+
+
+def edit_and_return(row):
+    row["extra"] = 1
+    return row
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (lambda row: {"n": -row["n"]}, {}),
+        (lambda row: {"n": row["n"] + 1}, {"remove_columns": "n"}),
+        (edit_and_return, {"remove_columns": ["text"]}),
+        (lambda row: {"taken": row.pop("text")}, {}),
+        (lambda row: None, {}),
+        (lambda row, index, k: {"i": index * k}, {"with_indices": True, "fn_kwargs": {"k": 3}}),
+        (lambda rows, indices: {"i": indices}, {"with_indices": True, "batched": True, "batch_size": 7}),
+    ],
+)
+def test_columns_merge_as_in_datasets(function, options):
+    import datasets
+
+    order = list(range(199, 0, -3))
+    expected = datasets.Dataset.from_list(ROWS).select(order).map(function, **options).to_list()
+    assert list(riffle.load(ROWS).select(order).map(function, **options)) == expected
+
+
+def test_nothing_is_computed_until_it_is_asked_for_and_then_once():
+    calls = Calls()
+    dataset = riffle.load(ROWS).map(calls.double).shuffle(0).repeat(2)
+    assert (len(dataset), calls.rows) == (400, 0)
+    next(iter(dataset))
+    assert calls.rows == 1
+    list(dataset)
+    assert calls.rows == 200 + 3
+    assert dataset.cache_info().items() >= {"hits": 201, "misses": 200, "rows_cached": 200}.items()
+
+
+def test_a_reordering_before_or_after_still_hits():
+    calls, source, other = Calls(), riffle.load(ROWS), riffle.load(ROWS[:5])
+    list(source.map(calls.double)), list(other.map(calls.double))
+    for view in (
+        source.shuffle(1),
+        source.select([5, 3]),
+        riffle.mix({"a": source.repeat(1.5), "b": other}),
+        source.shard(3, 1),
+    ):
+        mapped = view.map(calls.double)
+        assert list(mapped) == [row | {"twice": 2 * row["n"]} for row in view]
+        assert mapped.cache_info().misses == 0
+
+
+def test_a_batched_function_gets_only_the_rows_asked_for():
+    def sizes(rows):
+        seen.append(rows["n"])
+        return {"m": np.array(rows["n"])}
+
+    seen = []
+    dataset = riffle.load(ROWS).map(sizes, batched=True, batch_size=2, cache=False)
+    assert [row["m"] for row in dataset.__getitems__([9, 4, 7])] == [9, 4, 7]
+    assert seen == [[9, 4], [7]]
+    with pytest.raises(riffle.RiffleError, match="given 1 rows, but column 'm' has 2 values"):
+        riffle.load(ROWS).map(lambda rows: {"m": [1, 2]}, batched=True)[0]
+
+
+def test_hits_and_misses_are_equal_fresh_objects():
+    import torch
+
+    def arrays(row):
+        return {"t": (1, 2), "a": np.eye(2, dtype="f2"), "x": torch.ones(2, 3, dtype=torch.bfloat16).T, "s": np.int8(3)}
+
+    dataset = riffle.load(ROWS).map(arrays)
+    for _ in range(3):
+        row = dataset[0]
+        assert row["t"] == [1, 2] and type(row["s"]) is np.int8
+        assert row["a"].dtype == "f2" and np.array_equal(row["a"], np.eye(2))
+        assert row["x"].dtype == torch.bfloat16 and torch.equal(row["x"], torch.ones(3, 2))
+        row["a"] += 1
+        row.pop("t")
+
+
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters()) | st.binary()
+DATED = st.datetimes() | st.dates() | st.times() | st.timedeltas() | st.decimals(allow_nan=False) | st.uuids()
+
+
+@given(st.recursive(LEAVES | DATED, lambda inner: st.lists(inner) | st.dictionaries(st.text() | st.integers(), inner)))
+def test_any_value_is_stored_as_it_is(value):
+    assert decode(encode(value)) == value
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_an_exception_keeps_its_type_and_names_the_source_row(tmp_path, batched):
+    write_jsonl(tmp_path / "in/a.jsonl", ROWS[:100]), write_jsonl(tmp_path / "in/b.jsonl", ROWS[100:])
+    invert = (
+        (lambda rows: {"x": [1 / (n - 117) for n in rows["n"]]}) if batched else lambda row: {"x": 1 / (row["n"] - 117)}
+    )
+    dataset = riffle.load(tmp_path / "in").shuffle(0).map(invert, batched=batched)
+    with pytest.raises(ZeroDivisionError, match=r"row 117 of .*in, which is row 17 of .*b\.jsonl"):
+        dataset[:]
+
+
+def test_bad_results_are_explained():
+    with pytest.raises(riffle.RiffleError, match=r"must return a dict.*row 4"):
+        riffle.load(ROWS).map(lambda row: 1)[4]
+    with pytest.raises(TypeError, match=r"cannot hold a set.*cache=False.*row 4"):
+        riffle.load(ROWS).map(lambda row: {"s": {1}})[4]
+    with pytest.raises(riffle.RefusedError, match="'txet'"):
+        riffle.load(ROWS).map(dict, remove_columns="txet")
+
+
+def test_a_function_sees_the_names_as_they_were_at_map():
+    datasets = []
+    for n in range(3):
+        datasets.append(riffle.load(ROWS).map(lambda row: {"loop": n}))  # noqa: B023
+    assert [dataset[0]["loop"] for dataset in datasets] == [0, 1, 2]
+
+
+def test_an_object_changed_after_map_does_not_poison_the_key():
+    def build():
+        settings = {"k": 1}
+        return settings, riffle.load(ROWS).map(lambda row: dict(settings)).map(lambda row: {"then": row["k"]})
+
+    settings, changed = build()
+    settings["k"] = 2
+    with pytest.warns(riffle.CacheWarning, match="variable settings .* changed after"):
+        list(changed)
+    assert build()[1]["then"] == [1] * 200
+
+
+def test_what_no_hash_sees_is_caught_by_the_first_hits(tmp_path):
+    noisy = riffle.load(ROWS).map(lambda row: {"r": random.random()})
+    noisy[0]
+    with pytest.raises(riffle.RiffleError, match=r"another result for row 0.*cache=False"):
+        noisy[0]
+
+    path = tmp_path / "limit"
+    for operation, function in [("map", lambda row: {"s": path.read_text()}), ("filter", lambda row: path.read_text())]:
+        path.write_text("one")
+        list(getattr(riffle.load(ROWS), operation)(function))
+        path.write_text("")
+        with pytest.raises(riffle.RiffleError, match="version="):
+            list(getattr(riffle.load(ROWS), operation)(function))
+        list(getattr(riffle.load(ROWS), operation)(function, version=2))
+
+
+def test_what_cannot_be_hashed_is_named_and_a_version_stands_in():
+    tools = {"guard": threading.Lock()}
+
+    def guarded(row):
+        with tools["guard"]:
+            return {}
+
+    with pytest.raises(riffle.RefusedError, match=r"variable tools in guarded, under 'guard' holds a lock.*version="):
+        riffle.load(ROWS).map(guarded)
+    assert (
+        list(riffle.load(ROWS).map(guarded, version="1")) == list(riffle.load(ROWS).map(guarded, cache=False)) == ROWS
+    )
+
+
+def test_filter_makes_one_pass_when_first_needed_and_caches_it():
+    calls = Calls()
+    dataset = riffle.load(ROWS).filter(calls.is_even).shuffle(0).map(lambda row: {"x": 1 // (1 - row["n"] % 2)})
+    assert calls.rows == 0
+    assert (sorted(dataset["n"]), calls.rows) == (list(range(0, 200, 2)), 200)
+    assert (len(riffle.load(ROWS).filter(calls.is_even)), calls.rows) == (100, 203)
+    assert riffle.load(ROWS).shuffle(1).filter(calls.is_even)["n"] == [
+        n for n in riffle.load(ROWS).shuffle(1)["n"] if n % 2 == 0
+    ]
+    assert riffle.load(ROWS).filter(lambda rows, i: np.array(i) < 2, batched=True, with_indices=True)["n"] == [0, 1]
+
+
+def add(row, amount):
+    return {"sum": row["n"] + amount}
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_lambdas_closures_and_partials_work_in_loader_workers(tmp_path, tokenizer, method):
+    from torch.utils.data import DataLoader
+
+    if method not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"no {method} here")
+    source = riffle.load(write_jsonl(tmp_path / "a.jsonl.gz", ROWS)).filter(lambda row: row["n"] < 100)
+    dataset = source.map(functools.partial(add, amount=1)).map(lambda row: {"ids": tokenizer(row["text"])["input_ids"]})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        batches = list(
+            DataLoader(dataset, batch_size=8, num_workers=1, collate_fn=list, multiprocessing_context=method)
+        )
+    expected = [row | {"sum": row["n"] + 1, "ids": tokenizer(row["text"])["input_ids"]} for row in ROWS[:100]]
+    assert [row for batch in batches for row in batch] == list(dataset) == expected
+    assert dataset.cache_info().misses == 0
+
+
+def test_threads_and_pickled_copies_share_the_cache():
+    dataset = riffle.load(ROWS).map(add, fn_kwargs={"amount": 2})
+    with ThreadPoolExecutor(4) as threads:
+        assert [row["sum"] for row in threads.map(dataset.__getitem__, list(range(200)) * 3)] == list(range(2, 202)) * 3
+    copy = pickle.loads(pickle.dumps(dataset))
+    assert (list(copy), copy.cache_info().misses) == (list(dataset), 0)
+
+
+def test_warm_fills_the_cache_with_the_rows_in_view():
+    dataset = riffle.load(ROWS).map(lambda row: {"x": row["n"]})
+    assert dataset.select(range(50)).warm(workers=2).cache_info().rows_cached == 50
+    assert dataset.warm(workers=3)["x"] == list(range(200))
+    assert dataset.cache_info().misses == 0
