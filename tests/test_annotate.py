@@ -126,3 +126,18 @@ def test_an_edit_to_the_function_is_refused(corpus, tmp_path, out):
 def test_a_faulty_function_is_named(corpus, tmp_path, out, body, message):
     with pytest.raises(riffle.RiffleError, match=message):
         riffle.annotate(corpus, out, profile=python_profile(tmp_path, body), workers=1)
+
+
+def test_flatten_reaches_objects_that_stand_beside_other_values(tmp_path, out):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": "", "meta": {"url": "u"}}, {"text": "", "meta": "n/a"}])
+    riffle.annotate(source, out, flatten=True)
+    assert [(row["meta.url"], row["meta"]) for row in read_rows(out)] == [("u", None), (None, "n/a")]
+
+
+def test_each_profile_gets_the_module_beside_it(corpus, tmp_path):
+    for value in (1, 2):
+        (folder := tmp_path / str(value)).mkdir()
+        (folder / "same_name.py").write_text(f"def score(texts): return [{value}] * len(texts)")
+        profile = write_profile(folder / "p.toml", {"kind": "python", "column": "x", "function": "same_name:score"})
+        riffle.annotate(corpus, folder / "out", profile=profile, workers=1)
+        assert {row["x"] for row in read_rows(folder / "out")} == {value}

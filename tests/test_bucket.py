@@ -111,3 +111,18 @@ def test_input_without_scores_is_refused_rather_than_called_low(corpus, tmp_path
 def test_a_score_that_is_not_a_number_is_named(tmp_path, out):
     with pytest.raises(riffle.DataError, match=f"line 2: '{EDU}' is not a number"):
         riffle.bucket(write_jsonl(tmp_path / "a.jsonl", [{EDU: 1}, {EDU: "high"}]), out)
+
+
+def test_jsonl_without_scores_is_an_error_rather_than_low(tmp_path, out):
+    write_jsonl(tmp_path / "in/a.jsonl", [{EDU: 1}])
+    write_jsonl(tmp_path / "in/b.jsonl", [{"text": "a"}])
+    with pytest.raises(riffle.DataError, match=r"b\.jsonl has none of the scores"):
+        riffle.bucket(tmp_path / "in", out)
+
+
+def test_a_nested_score_and_a_late_column_work_through_run(tmp_path, out):
+    source = write_jsonl(
+        tmp_path / "a.jsonl", [{"text": " " * 999, "m": {"q": 0}}] * 99 + [{"text": "", "m": {"q": 99}, "url": "u"}]
+    )
+    riffle.run(source, out, thresholds=thresholds_file(tmp_path, **{"m.q": list(range(19))}), columns="url")
+    assert [row["url"] for row in read_rows(out / "shuffled/High")] == ["u"]

@@ -114,8 +114,9 @@ def test_the_same_job_started_twice_gives_the_same_bytes(undisturbed, out):
 def stuck(corpus, tmp_path, out):
     """A run whose two workers are both inside a function that does not return."""
     (tmp_path / "slow.py").write_text(
-        "import os, pathlib, time\n"
+        "import os, pathlib, subprocess, time\n"
         "def score(texts):\n"
+        "    subprocess.Popen(['sleep', '600'])\n"
         "    pathlib.Path(__file__).with_name(f'{os.getpid()}.started').touch()\n"
         "    time.sleep(600)\n"
     )
@@ -134,7 +135,7 @@ def test_a_killed_worker_is_an_error_not_a_hang(stuck):
     _, errors = process.communicate(timeout=30)
     assert process.returncode == 1
     assert "was killed (SIGKILL)" in errors and "--memory" in errors and ".jsonl" in errors
-    assert not any(map(is_running, workers))
+    wait_until(lambda: not any(map(is_running, workers)), seconds=2)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_ctrl_c_stops_within_seconds_and_leaves_no_process(stuck, out, send, sto
     _, errors = process.communicate(timeout=10)
     assert process.returncode == 128 + stop
     assert "same command to resume" in errors and "Traceback" not in errors
-    assert not any(map(is_running, workers))
+    wait_until(lambda: not any(map(is_running, workers)), seconds=2)
     assert not snapshot(out)
 
 

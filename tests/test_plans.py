@@ -115,10 +115,31 @@ def test_missing_and_cut_files_are_made_again(corpus, out):
 
 
 def test_a_false_start_needs_no_update(tmp_path, out):
-    source = write_jsonl(tmp_path / "a.jsonl", [{"body": "text"}])
-    with pytest.raises(riffle.DataError, match=r"line 1: no field 'text'. The fields are 'body'"):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": None, "body": "text"}])
+    with pytest.raises(riffle.DataError, match="line 1: the text field 'text' is missing or null"):
         riffle.run(source, out)
     assert riffle.run(source, out, text_field="body", seed=1).rows_out == 1
+
+
+def test_a_mistyped_text_field_deletes_nothing(corpus, out):
+    riffle.run(corpus, out)
+    before = everything(out)
+    with pytest.raises(riffle.DataError, match=r"no field 'txt'. The fields are 'id', 'text', 'meta'"):
+        riffle.run(corpus, out, text_field="txt", update=True)
+    assert everything(out) == before
+
+
+def test_an_output_that_lost_a_file_or_belongs_to_an_unfinished_run_is_refused_as_input(corpus, out):
+    riffle.run(corpus, out)
+    data_files(out / "annotated")[0].unlink()
+    with pytest.raises(riffle.RefusedError, match=r"part-000000\.parquet is missing or has another size"):
+        riffle.count(out / "annotated")
+    assert riffle.count(out / "annotated/**/*.parquet").TOTAL == 200
+    write_bytes(corpus / "z.jsonl", b"nope")
+    with pytest.raises(riffle.DataError):
+        riffle.run(corpus, out, update=True)
+    with pytest.raises(riffle.RefusedError, match="unfinished output of `riffle run`"):
+        riffle.count(out / "shuffled/Low")
 
 
 def test_a_dry_run_writes_nothing_and_foretells_the_work(corpus, out):

@@ -58,7 +58,8 @@ def test_any_records_survive_parquet_however_they_fall_into_batches(tmp_path_fac
     with pytest.MonkeyPatch.context() as patch, open(source, "rb") as stream:
         patch.setattr(parquet_write, "_ROW_GROUP_BYTES", 1 if segments else 1 << 20)
         for lines in LineReader(stream, source).batches(batch_bytes):
-            writer.write(parser.parse(lines))
+            for batch, _ in parser.parse(lines):
+                writer.write(batch)
         writer.finish().replace()
     (piece,) = split(find_input(folder / "part.parquet").files)
     assert exact([row for batch in PieceReader(piece).batches() for row in lines_of(batch.rows)]) == exact(rows)
@@ -162,3 +163,30 @@ def test_every_file_of_the_parquet_project_is_shuffled_whole(shared, tmp_path):
         for field in expected.schema:
             if pa.types.is_integer(field.type) or pa.types.is_string(field.type):
                 assert Counter(row[field.name] for row in rows) == Counter(expected[field.name].to_pylist()), file
+
+
+def test_always_null_fields_in_lists_survive_a_late_change_of_schema(tmp_path, out):
+    rows = [{"text": "word " * 200, "links": [{"url": "u", "title": None}] * 2, "x": [None, None]}] * 16_000
+    rows[-1] = rows[-1] | {"late": 1}
+    riffle.run(write_jsonl(tmp_path / "rows.jsonl", rows), out)
+    assert multiset(read_rows(out / "shuffled")) == multiset(rows)
+
+
+def test_narrow_dictionaries_and_nested_views_pass_through(tmp_path, out):
+    schema = pa.schema({"text": pa.dictionary(pa.int8(), pa.string()), "tags": pa.list_(pa.string_view())})
+    rows = [{"text": str(i), "tags": ["view"]} for i in range(300)]
+    with pq.ParquetWriter(tmp_path / "a.parquet", schema) as writer:
+        for start in (0, 100, 200):
+            writer.write_table(pa.Table.from_pylist(rows[start : start + 100], schema))
+    riffle.run(tmp_path / "a.parquet", out)
+    assert multiset(read_rows(out / "shuffled")) == multiset(rows)
+
+
+def test_batches_stay_small_where_a_file_is_far_smaller_than_its_rows(tmp_path):
+    repeated = pa.DictionaryArray.from_arrays([0] * 400, ["word " * 100_000])
+    write_parquet(tmp_path / "repeated.parquet", {"text": repeated}, store_schema=False)
+    write_jsonl(tmp_path / "sparse.jsonl", [{f"key{i % 500}": i} for i in range(20_000)])
+    for piece, rows in zip(split(find_input(tmp_path).files), (400, 20_000), strict=True):
+        sizes = [(batch.rows.num_rows, batch.rows.nbytes) for batch in PieceReader(piece).batches()]
+        assert sum(count for count, _ in sizes) == rows
+        assert max(size for _, size in sizes) < 20 << 20

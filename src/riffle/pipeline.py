@@ -19,8 +19,8 @@ from riffle.engine.summary import ROW_COUNTS, UNIT_COUNTS, Summary
 from riffle.errors import RefusedError, RiffleError
 from riffle.formats.discovery import find_input
 from riffle.stages.annotate import AnnotateSettings, annotate_stage, peek_columns
-from riffle.stages.bucket.columns import Selection, check_selection, parse_selection
-from riffle.stages.bucket.stage import added_columns, bucket_stage, choose_scores, column_clash
+from riffle.stages.bucket.columns import Selection, parse_selection
+from riffle.stages.bucket.stage import bucket_stage, choose_scores, column_clash
 from riffle.stages.quality import read_thresholds
 from riffle.stages.shuffle.stage import ShuffleSettings, shuffle_stage
 
@@ -83,11 +83,11 @@ def _check_bucketing(
 ) -> None:
     """Refuse now what `bucket` would refuse after hours of annotation."""
     present = dict.fromkeys([*(name for names in peeked.values() for name in names), *annotating.columns])
+    present |= {score: None for score in given if score.partition(".")[0] in present}
     scores = choose_scores({**built_in_thresholds(), **annotating.notes()["thresholds"], **given}, given, present)
     for path, names in peeked.items():
         if problem := column_clash([*names, *annotating.columns], scores, selection):
             raise RefusedError(f"{path}: {problem}.")
-    check_selection(selection, [*present, *added_columns(scores, selection)])
 
 
 def _run_later_stages(

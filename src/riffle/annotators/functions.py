@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.machinery
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,20 +11,19 @@ from riffle.errors import RefusedError
 
 
 def import_function(function: str, folders: tuple[str, ...]) -> tuple[object, Callable[..., Any]]:
-    """The module and the function. `folders` are searched after the usual places."""
+    """The module and the function. `folders` are searched first."""
     module_name, _, name = function.partition(":")
     if not module_name or not name or module_name == "__main__":
         raise RefusedError(
             f'The function {function!r} must be given as "module:name", in a module that can be imported.'
         )
-    sys.path.extend(folder for folder in dict.fromkeys(folders) if folder not in sys.path)
-    importlib.invalidate_caches()
+    _search_first(folders, module_name.partition(".")[0])
     try:
         with contextlib.redirect_stdout(sys.stderr):
             target = module = importlib.import_module(module_name)
         for attribute in name.split("."):
             target = getattr(target, attribute)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise RefusedError(
             f"Cannot import the function {function!r} ({type(error).__name__}: {error}). Its module must be "
             "installed, beside the file that names it, or in the current folder."
@@ -31,3 +31,13 @@ def import_function(function: str, folders: tuple[str, ...]) -> tuple[object, Ca
     if not callable(target):
         raise RefusedError(f"{function!r} is not a function. Name one.")
     return module, target
+
+
+def _search_first(folders: tuple[str, ...], top: str) -> None:
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
+    importlib.invalidate_caches()
+    spec = importlib.machinery.PathFinder.find_spec(top, folders)
+    # An earlier call may have imported a module of this name from another folder.
+    if spec and spec.origin and getattr(sys.modules.get(top), "__file__", spec.origin) != spec.origin:
+        for name in [name for name in sys.modules if name.partition(".")[0] == top]:
+            del sys.modules[name]

@@ -23,7 +23,7 @@ class PythonAnnotator(Annotator):
 
     function: str
     folders: tuple[str, ...]
-    """Searched for the module, after the usual places."""
+    """Searched for the module, before the usual places."""
     source: str
 
     def describe(self) -> dict[str, Any]:

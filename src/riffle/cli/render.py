@@ -27,6 +27,8 @@ def render(summary: _Summary) -> tuple[list[str], list[str]]:
 
 def _notes(summary: _Summary) -> list[str]:
     notes = [f"{_REPAIRS[kind]}, {many(times, 'time')}." for kind, times in summary.get("repairs", {}).items()]
+    if empty := summary["files_empty"]:
+        notes.append(f"these have no bytes, as after a failed download: {', '.join(empty)}")
     if ignored := summary["files_ignored"]:
         examples = ", ".join(summary["ignored_examples"][:3]) + ", ..." * (ignored > 3)
         notes.append(f"passed over {many(ignored, 'file')} of a type that riffle does not read: {examples}")

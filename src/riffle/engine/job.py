@@ -49,7 +49,7 @@ class Job:
         self._units_run: set[tuple[str, str]] = set()
         self._plan = Plan.of(stage.name, stage.settings, stage.input.files)
         self._ledger = Ledger(output, stage.input.files)
-        require_finished(stage.input)
+        require_finished(stage.input, within=part_of)
         self._stored = open_output(output, stage.name, stage.input)
         # After a false start, such as a wrong --text-field, there is nothing to protect.
         self.is_false_start = self._stored is not None and self._ledger.is_blank()

@@ -59,6 +59,8 @@ class _Worker:
         if self.exit_code is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)  # Only a new interpreter leads a group.
 
 
 class LocalExecutor:
@@ -187,4 +189,5 @@ def _spawn(theirs: Connection, workers: int) -> int:
     search_path = json.dumps([os.fspath(folder) for folder in sys.path])
     arguments = [sys.executable, "-c", _START_WORKER, str(theirs.fileno()), str(os.getpid()), search_path]
     threads = {"OMP_NUM_THREADS": str(max(1, granted_cpus() // workers))}
-    return os.posix_spawn(sys.executable, arguments, {**threads, **os.environ})
+    # In a group of its own, so that what a user's function starts is stopped along with it.
+    return os.posix_spawn(sys.executable, arguments, {**threads, **os.environ}, setpgroup=0)

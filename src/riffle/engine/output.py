@@ -37,32 +37,50 @@ def open_output(output: Path, stage: str, source: Input) -> Plan | None:
     return stored
 
 
-def require_finished(source: Input) -> None:
-    """Refuse input that lies in an output which riffle has begun and not finished."""
-    checked: set[Path] = set()
-    for start in {source.root, *(file.path.parent for file in source.files)}:
-        for folder in (start, *start.absolute().parents):
-            if folder in checked:
-                break
-            checked.add(folder)
-            if os.path.exists(folder / BOOKKEEPING) and (plan := load_plan(folder)):
-                if not is_finished(folder, plan):
-                    raise RefusedError(
-                        f"{folder} is an unfinished output of `riffle {plan.stage}`, so rows may be missing. "
-                        "Run that command again first."
-                    )
-                break
+def require_finished(source: Input, *, within: Path | None = None) -> None:
+    """Refuse input that lies in an output of riffle's which is unfinished, or has lost a file.
+
+    `within` is the output of the run that is asking, and so is not finished yet.
+    """
+    root = Path(os.path.abspath(source.root))
+    starts = {root, *(root / name for name in {file.name.rpartition("/")[0] for file in source.files})}
+    sizes = {root / file.name: file.size for file in source.files}
+    for folder in sorted({folder for start in starts for folder in (start, *start.parents)}):
+        plan = load_plan(folder) if os.path.exists(folder / BOOKKEEPING) else None
+        if plan is None or (within and folder == Path(os.path.abspath(within))):
+            continue
+        # A user's own files may lie in a folder that is an output too.
+        if sizes and not any(_PART_NAME.fullmatch(path.name) and path.is_relative_to(folder) for path in sizes):
+            continue
+        manifest = _load_manifest(folder, plan)
+        if manifest is None:
+            raise RefusedError(
+                f"{folder} is an unfinished output of `riffle {plan.stage}`, so rows may be missing. "
+                "Run that command again first."
+            )
+        for file in manifest.get("files", ()) if source.pattern == ("**",) else ():
+            path = folder / file["name"]
+            if path.is_relative_to(root) and sizes.get(path) != file["size"]:
+                raise RefusedError(
+                    f"{path} is missing or has another size than `riffle {plan.stage}` wrote. Run that command "
+                    "again to restore it, or choose the files to read with a glob."
+                )
 
 
 def _manifest_path(output: Path) -> Path:
     return output / BOOKKEEPING / "manifest.json"
 
 
-def is_finished(output: Path, plan: Plan) -> bool:
+def _load_manifest(output: Path, plan: Plan) -> dict[str, Any] | None:
     try:
-        return json.loads(_manifest_path(output).read_bytes())["plan"] == plan.id
+        manifest = json.loads(_manifest_path(output).read_bytes())
+        return manifest if manifest["plan"] == plan.id else None
     except (FileNotFoundError, ValueError, KeyError):
-        return False
+        return None
+
+
+def is_finished(output: Path, plan: Plan) -> bool:
+    return _load_manifest(output, plan) is not None
 
 
 def mark_unfinished(output: Path) -> None:

@@ -39,6 +39,8 @@ def serve(connection: Connection, parent: int) -> NoReturn:
 def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(_PARENT_CHECK_SECONDS)
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
     os._exit(1)
 
 

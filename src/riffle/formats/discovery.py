@@ -12,7 +12,15 @@ from pathlib import Path
 from riffle.errors import DataError, RefusedError
 
 _DATA_NAME = re.compile(r"\.(parquet|(jsonl|ndjson|json|csv|tsv)(\.(gz|gzip|zst|zstd|bz2|xz))?)$", re.IGNORECASE)
-_SET_ASIDE = {"_rejected", "_dropped", "_holdout", "_piles", "document_counts.json"}
+_SET_ASIDE = {
+    "_rejected",
+    "_dropped",
+    "_holdout",
+    "_piles",
+    "document_counts.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+}
 _NEVER_DATA = re.compile(r"_SUCCESS|README(\..*)?", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
 

@@ -9,10 +9,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.formats.reader import Batch
-from riffle.formats.schema import is_json, is_number, is_string
+from riffle.formats.schema import column_from_values, is_json, is_number, is_string
 
 _ABSENT = object()
 _MOST_FIELDS_LISTED = 30
+_MOST_FLATTENED_KEYS = 1000
 
 
 def texts(batch: Batch, name: str) -> pa.Array:
@@ -25,8 +26,7 @@ def texts(batch: Batch, name: str) -> pa.Array:
         values = [_first_message(value) for value in values]
     for row, value in enumerate(values):
         if value is _ABSENT:
-            fields = list_names(batch.rows.schema.names)
-            raise batch.error(row, f"no field {name!r}. The fields are {fields}; choose one with --text-field")
+            raise batch.error(row, no_text_field(name, batch.rows.schema.names))
         if not isinstance(value, str):
             problem = "is missing or null" if value is None else f"is not a string ({type(value).__name__})"
             raise batch.error(row, f"the text field {name!r} {problem}. Fix or remove that row")
@@ -67,13 +67,36 @@ def flattened(field: pa.Field) -> list[pa.Field]:
     return [child.with_name(f"{field.name}.{child.name}").with_nullable(True) for child in field.type]
 
 
-def flatten(rows: pa.RecordBatch) -> pa.RecordBatch:
-    fields: list[pa.Field] = []
-    arrays: list[pa.Array] = []
-    for field, column in zip(rows.schema, rows.columns, strict=True):
-        fields += flattened(field)
-        arrays += column.flatten() if pa.types.is_struct(field.type) and field.type.num_fields else [column]
-    return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+def flatten(batch: Batch) -> pa.RecordBatch:
+    columns: list[tuple[pa.Field, pa.Array]] = []
+    for field, column in zip(batch.rows.schema, batch.rows.columns, strict=True):
+        if is_json(field):
+            columns += _flatten_mixed(batch, field.name)
+        else:
+            is_object = pa.types.is_struct(field.type) and field.type.num_fields
+            columns += zip(flattened(field), column.flatten() if is_object else [column], strict=True)
+    return pa.RecordBatch.from_arrays([array for _, array in columns], schema=pa.schema(field for field, _ in columns))
+
+
+def _flatten_mixed(batch: Batch, name: str) -> list[tuple[pa.Field, pa.Array]]:
+    """The objects become columns, and any other values stay under the field's own name."""
+    values = [text and msgspec.json.decode(text) for text in batch.rows.column(name).to_pylist()]
+    objects = [value if isinstance(value, dict) else {} for value in values]
+    others = [None if found else value for value, found in zip(values, objects, strict=True)]
+    keys = dict.fromkeys(key for found in objects for key in found)
+    if len(keys) > _MOST_FLATTENED_KEYS:
+        raise batch.error(0, f"from here on {name!r} has over {_MOST_FLATTENED_KEYS:,} keys. Leave --flatten out")
+    columns = [column_from_values(f"{name}.{key}", [found.get(key) for found in objects]) for key in keys]
+    return columns + [column_from_values(name, others)] * any(value is not None for value in others)
+
+
+def names_within(schema: pa.Schema) -> list[str]:
+    """The columns, and the fields that a dot reaches in them."""
+    return list(dict.fromkeys(part.name for field in schema for part in (field, *flattened(field))))
+
+
+def no_text_field(name: str, present: list[str]) -> str:
+    return f"no field {name!r}. The fields are {list_names(present)}; choose one with --text-field"
 
 
 def list_names(names: list[str]) -> str:

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from typing import Any
 
@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.json
 
 from riffle.formats.lines import Lines
-from riffle.formats.schema import MAX_KEYS, column_from_values, contains_json, has_exact_floats, unify
+from riffle.formats.schema import MAX_KEYS, column_from_values, contains_json, count_leaves, has_exact_floats, unify
 
 MAX_DEPTH = 200
 
 _SAMPLE_ROWS = 32
+# In a batch every row has a cell for every key, its own or not.
+_MOST_CELLS = 1 << 21
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON_NAMES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 _REMEDY = "Fix or remove that line"
@@ -77,16 +79,22 @@ class JsonParser:
         self._repairs = repairs
         self._schema: pa.Schema | None = None
 
-    def parse(self, lines: Lines) -> pa.RecordBatch:
+    def parse(self, lines: Lines) -> Iterator[tuple[pa.RecordBatch, Lines]]:
+        """One batch, with its lines; or several, where rows are short and their keys many."""
         if self._schema is None:
             self._schema = _to_batch(_decode_rows(lines, Counter(), _SAMPLE_ROWS), lines).schema
-        batch = _parse_with_arrow(lines, self._schema)
-        if batch is None:
-            batch = _to_batch(_decode_rows(lines, self._repairs), lines)
-            self._schema = unify(self._schema, batch.schema)
-            if len(self._schema) > MAX_KEYS:
-                raise lines.error(len(lines) - 1, _TOO_MANY_KEYS)
-        return batch
+        start = 0
+        while start < len(lines):
+            part = lines.part(start, start + _MOST_CELLS // count_leaves(self._schema) + 1)
+            batch = _parse_with_arrow(part, self._schema)
+            if batch is None:
+                part = part.part(0, _MOST_CELLS // max(len(line_keys(part)), 1) + 1)
+                batch = _to_batch(_decode_rows(part, self._repairs), part)
+                self._schema = unify(self._schema, batch.schema)
+                if len(self._schema) > MAX_KEYS:
+                    raise part.error(len(part) - 1, _TOO_MANY_KEYS)
+            yield batch, part
+            start += len(part)
 
 
 _TOO_MANY_KEYS = f"the rows up to here have over {MAX_KEYS:,} distinct keys. Move keys that vary into an object"

@@ -45,6 +45,11 @@ class Lines:
         view, offsets = memoryview(self.data), self.offsets.tolist()
         return (view[offsets[i] : offsets[i + 1]] for i in range(len(self)))
 
+    def part(self, start: int, end: int) -> "Lines":
+        offsets = self.offsets[start : end + 1]
+        data = memoryview(self.data)[offsets[0] : offsets[-1]]
+        return Lines(data, offsets - offsets[0], lambda row, problem: self.error(start + row, problem))
+
     def are_braced(self) -> bool:
         """Whether each line opens with `{` and closes with `}`.
 

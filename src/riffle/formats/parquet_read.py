@@ -10,12 +10,13 @@ import pyarrow.parquet as pq
 from riffle.errors import DataError
 from riffle.formats.lines import BATCH_BYTES
 from riffle.formats.pieces import Piece
+from riffle.formats.schema import cast_leaves, with_leaves
 from riffle.storage.identity import Span
 
-# A dictionary can make a row group look far smaller than it is, so sizes alone cannot be trusted.
+# A dictionary can make a row group look far smaller than it is, so reading starts with a few rows.
+_FIRST_ROWS = 16
 _MOST_ROWS_AT_ONCE = 1024
 _MOST_ROWS_IN_BATCH = 65_536
-_VIEW_TYPES = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 class ParquetPiece:
@@ -31,8 +32,8 @@ class ParquetPiece:
         )
         stored = self._file.schema_arrow
         self.metadata: dict[bytes, bytes] = stored.metadata or {}
-        # Most of Arrow's functions do not take views.
-        self.schema = pa.schema([field.with_type(_VIEW_TYPES.get(field.type, field.type)) for field in stored])
+        self.schema = pa.schema([field.with_type(with_leaves(field.type, _workable)) for field in stored])
+        self._needs_cast = self.schema.types != stored.types
         repeated = [name for name, times in Counter(stored.names).items() if times > 1]
         if repeated:
             path = piece.file.path
@@ -85,15 +86,18 @@ class ParquetPiece:
             yield _concat(waiting)
 
     def _small_batches(self, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
-        row = self._rows_before
+        row, at_once = self._rows_before, _FIRST_ROWS
         for index in self._groups:
             group = self._file.metadata.row_group(index)
-            at_once = min(_MOST_ROWS_AT_ONCE, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1) + 1)
+            at_once = min(at_once, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1) + 1)
             end = row + group.num_rows
             for batch in self._file.iter_batches(at_once, [index], columns, use_threads=False):
                 self._check_text(batch, row)
                 row += batch.num_rows
-                yield _without_views(batch.replace_schema_metadata(None))
+                at_once = min(_MOST_ROWS_AT_ONCE, BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1) + 1)
+                self._file.reader.set_batch_size(at_once)
+                batch = batch.replace_schema_metadata(None)
+                yield cast_leaves(batch, _workable) if self._needs_cast else batch
             if row != end:
                 raise pa.ArrowInvalid(f"row group {index} does not have the rows that the footer lists")
 
@@ -121,10 +125,13 @@ def _is_valid(array: pa.Array) -> bool:
     return True
 
 
-def _without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
-    if not any(kind in _VIEW_TYPES for kind in batch.schema.types):
-        return batch
-    return batch.cast(pa.schema([field.with_type(_VIEW_TYPES.get(field.type, field.type)) for field in batch.schema]))
+def _workable(kind: pa.DataType) -> pa.DataType:
+    """Most of Arrow's functions do not take views, and narrow indices overflow when dictionaries are joined."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(pa.int32(), kind.value_type, kind.ordered)
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
 def _concat(batches: list[pa.RecordBatch]) -> pa.RecordBatch:

@@ -120,5 +120,6 @@ def _read_back(file: PendingFile, schema: pa.Schema) -> Iterator[pa.RecordBatch]
     with pa.OSFile(os.fsencode(file.path)) as source:
         segment = pq.ParquetFile(source)
         for index in range(segment.num_row_groups):
-            # Parquet renames the items of lists, so the original schema is put back.
-            yield from segment.read_row_group(index, use_threads=False).cast(schema).to_batches()
+            # Parquet renames the items of lists. A cast would put that right too, but breaks on null types.
+            for batch in segment.read_row_group(index, use_threads=False).to_batches():
+                yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)

@@ -5,13 +5,12 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from riffle.formats.schema import contains_json, is_json
+from riffle.formats.schema import cast_leaves, contains_json, is_json
 
 
 def python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     """Fields stored as JSON text get their values back. Times are cut to Python's microseconds."""
-    wanted = pa.schema([field.with_type(_in_microseconds(field.type)) for field in batch.schema])
-    rows = (batch if wanted == batch.schema else batch.cast(wanted, safe=False)).to_pylist()
+    rows = cast_leaves(batch, _in_microseconds).to_pylist()
     for field in filter(contains_json, batch.schema):
         for row in rows:
             row[field.name] = _restored(field, row[field.name])
@@ -19,10 +18,6 @@ def python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
 
 
 def _in_microseconds(kind: pa.DataType) -> pa.DataType:
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_in_microseconds(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(kind.value_field.with_type(_in_microseconds(kind.value_type)))
     if getattr(kind, "unit", None) != "ns":
         return kind
     if pa.types.is_timestamp(kind):

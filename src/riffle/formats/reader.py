@@ -73,7 +73,7 @@ class PieceReader:
         if not self.is_parquet:
             parser = JsonParser(self.repairs)
             for lines in self.lines():
-                yield Batch(parser.parse(lines), lines.error)
+                yield from (Batch(rows, part.error) for rows, part in parser.parse(lines))
             return
         with self._parquet() as source:
             done = 0
@@ -111,7 +111,7 @@ class PieceReader:
                 return Peek(source.schema, True, read_notes(source.metadata))
         with contextlib.closing(self.lines(_PEEK_BYTES)) as batches:  # type: ignore[type-var]
             lines = next(batches, None)
-        return Peek(JsonParser(Counter()).parse(lines).schema if lines else pa.schema([]), False)
+        return Peek(next(JsonParser(Counter()).parse(lines))[0].schema if lines else pa.schema([]), False)
 
     @contextlib.contextmanager
     def _parquet(self) -> Iterator[ParquetPiece]:

@@ -4,7 +4,7 @@ A field whose values no Arrow type can hold is stored as JSON text and marked, s
 the values back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -141,6 +141,29 @@ def _storable_type(kind: pa.DataType) -> pa.DataType | None:
         items = _storable_type(kind.value_type)
         return None if items is None else pa.list_(kind.value_field.with_type(items))
     return kind
+
+
+def with_leaves(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The type, with `change` applied to whatever its structs and lists hold."""
+    fields = [field.with_type(with_leaves(field.type, change)) for field in _children(kind)]
+    if fields == _children(kind):
+        return change(kind)
+    if pa.types.is_struct(kind):
+        return pa.struct(fields)
+    if pa.types.is_map(kind):
+        return pa.map_(*fields[0].type)
+    return pa.large_list(fields[0]) if pa.types.is_large_list(kind) else pa.list_(fields[0])
+
+
+def cast_leaves(batch: pa.RecordBatch, change: Callable[[pa.DataType], pa.DataType]) -> pa.RecordBatch:
+    for index, field in enumerate(batch.schema):
+        if (kind := with_leaves(field.type, change)) != field.type:
+            batch = batch.set_column(index, field.with_type(kind), batch.column(index).cast(kind, safe=False))
+    return batch
+
+
+def count_leaves(schema: pa.Schema) -> int:
+    return _leaves(pa.struct(schema))
 
 
 def _children(kind: pa.DataType) -> list[pa.Field]:

@@ -17,7 +17,7 @@ from riffle.engine.options import DEFAULT_MEMORY, Options
 from riffle.engine.stage import Phase, Stage, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.engine.workspace import Workspace
-from riffle.errors import RefusedError, RiffleError
+from riffle.errors import DataError, RefusedError, RiffleError
 from riffle.formats import fields
 from riffle.formats.discovery import Input, find_input, is_passed_over
 from riffle.formats.parquet_write import PartWriter
@@ -49,6 +49,8 @@ def annotate(
     """
     options = Options.checked(workers, memory, executor, update, dry_run, progress)
     source = find_input(input)
+    if taken := next((file.name for file in source.files if Path(output, file.name).is_file()), None):
+        raise RefusedError(f"{Path(output, taken)} is a file, but its parts need that name. Choose another output.")
     settings = AnnotateSettings(load_profile(profile, tokenizer), text_field, flatten)
     return Job(annotate_stage(source, settings, peek_columns(source, settings)), Path(output), options).run()
 
@@ -90,6 +92,12 @@ def annotate_stage(source: Input, settings: AnnotateSettings, peeked: dict[Path,
     for path, names in peeked.items():
         if problem := _clash(names, settings.columns):
             raise RefusedError(f"{path}: {problem[1]}.")
+
+    # Caught here, a mistyped --text-field cannot make --update delete finished work.
+    tops = {name.partition(".")[0] for names in peeked.values() for name in names}
+    if tops and settings.text_field.partition(".")[0] not in tops:
+        path, names = next((path, names) for path, names in peeked.items() if names)
+        raise DataError(f"{path}, from its first row: {fields.no_text_field(settings.text_field, names)}.", str(path))
 
     slow = any(annotator.is_slow for annotator in settings.annotators)
     pieces = split(source.files, _SLOW_PIECE_BYTES if slow else PIECE_BYTES)
@@ -143,7 +151,7 @@ def _annotate_piece(piece: Piece, settings: AnnotateSettings, workspace: Workspa
 
 def _annotated(batch: Batch, settings: AnnotateSettings) -> pa.RecordBatch:
     texts = fields.texts(batch, settings.text_field)
-    rows = fields.flatten(batch.rows) if settings.flatten else batch.rows
+    rows = fields.flatten(batch) if settings.flatten else batch.rows
     if problem := _clash(rows.schema.names, settings.columns):
         first = pc.index(rows.column(rows.schema.names.index(problem[0])).is_valid(), True).as_py()
         raise batch.error(max(first, 0), problem[1])

@@ -78,7 +78,7 @@ def _choose_scores(source: Input, scores: str | Sequence[str] | None, weight: st
     present: dict[str, None] = {}
     candidates = set(built_in_thresholds())
     for _, peeked in peek_all(source.files):
-        present |= dict.fromkeys(part.name for field in peeked.schema for part in (field, *fields.flattened(field)))
+        present |= dict.fromkeys(fields.names_within(peeked.schema))
         candidates.update(peeked.notes.get("thresholds", ()))
         candidates.update(name for name in peeked.notes.get("annotated", ()) if name.endswith("_score"))
     if scores is None:

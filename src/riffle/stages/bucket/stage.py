@@ -16,7 +16,7 @@ from riffle.engine.records import Record
 from riffle.engine.stage import Phase, Stage, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.engine.workspace import Workspace
-from riffle.errors import RefusedError
+from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
 from riffle.formats.discovery import Input, find_input
 from riffle.formats.parquet_write import PartWriter
@@ -98,18 +98,18 @@ def choose_scores(known: Iterable[str], given: Collection[str], present: Collect
 def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selection) -> Stage:
     peeks = [(file, peeked) for file, peeked in peek_all(source.files) if len(peeked.schema)]
     known = quality.known_thresholds(peeks, given)
-    present = dict.fromkeys(name for _, peeked in peeks for name in peeked.schema.names)
+    present = dict.fromkeys(name for _, peeked in peeks for name in fields.names_within(peeked.schema))
     scores = choose_scores(known, given, present) if peeks else []
     for file, peeked in peeks:
         if problem := column_clash(peeked.schema.names, scores, selection):
             raise RefusedError(f"{file.path}: {problem}.")
-        if peeked.is_complete and not any(score in peeked.schema.names for score in scores):
-            raise RefusedError(
-                f"{file.path} has none of the scores {fields.list_names(scores)}, so all its rows would count as "
-                "Low. Annotate it first, or leave it out."
-            )
-    if peeks:
-        check_selection(selection, [*present, *added_columns(scores, selection)])
+        if peeked.is_complete and not set(scores).intersection(fields.names_within(peeked.schema)):
+            raise RefusedError(_unscored(file.path, scores))
+    if peeks and all(peeked.is_complete for _, peeked in peeks):
+        check_selection(
+            selection,
+            [*(name for _, peeked in peeks for name in peeked.schema.names), *added_columns(scores, selection)],
+        )
 
     settings = _Settings({score: known[score][0] for score in scores}, frozenset(known) - set(scores), selection)
     identity = hash_value(settings.describe())
@@ -121,6 +121,13 @@ def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selecti
         settings=settings.describe(),
         phases=[Phase(name="bucket", units=lambda _: units)],
         summarize=lambda records: {**_summarize(records["bucket"]), "scores": {s: known[s][1] for s in scores}},
+    )
+
+
+def _unscored(place: object, scores: Iterable[str]) -> str:
+    return (
+        f"{place} has none of the scores {fields.list_names(list(scores))}, so all its rows would count as Low. "
+        "Annotate it first, or leave it out."
     )
 
 
@@ -141,12 +148,15 @@ def _bucket_piece(piece: Piece, settings: _Settings, workspace: Workspace) -> di
     notes = {"thresholds": settings.thresholds}
     writers = [PartWriter(partial(workspace.create, f"{category}/{name}"), notes) for category in quality.CATEGORIES]
     reader = PieceReader(piece, workspace.advance)
-    total = 0
+    total, seen = 0, set()
     for batch in reader.batches():
         rows, categories = _with_buckets(batch, settings)
         for index, writer in enumerate(writers):
             writer.write(rows.take(np.flatnonzero(categories == index)))
         total += rows.num_rows
+        seen.update(batch.rows.schema.names)
+    if total and not any(score in seen or score.partition(".")[0] in seen for score in settings.thresholds):
+        raise DataError(_unscored(piece.label, settings.thresholds), str(piece.file.path))
     for writer in writers:
         if writer.rows:
             workspace.keep(writer.finish(), writer.rows)
