@@ -13,6 +13,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import riffle
 from benchmarks.corpus import Corpus
 from benchmarks.measure import Row, ratio
@@ -97,10 +99,9 @@ def first_batch_and_reads(corpus: Corpus, rounds: int) -> Iterator[Row]:
             lambda: theirs.map(function, remove_columns=columns, load_from_cache_file=False, **options)[:BATCH]
         )
 
-    small, large = (
-        statistics.median(_in_new_process(lambda rows=rows: lazily(rows)) for _ in range(2 * rounds + 1))
-        for rows in (ROWS, 10 * ROWS)
-    )
+    pairs = [[_in_new_process(lambda n=n: lazily(n * ROWS)) for n in (1, 10)] for _ in range(3 * rounds + 2)]
+    small, large = map(statistics.median, zip(*pairs, strict=True))
+    print(f"  first batch: {np.min(pairs, axis=0).round(3)} to {np.max(pairs, axis=0).round(3)} s")
     settings = {
         "row by row": lambda: eagerly(one),
         "batched": lambda: eagerly(many, batched=True),

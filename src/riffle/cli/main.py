@@ -58,6 +58,9 @@ def _run(words: list[str]) -> int:
 
         summary = getattr(upkeep, options.pop("function"))(**options)
     else:
+        if options.get("profile", "lite") in ("lite", "fast"):  # No user's code will run.
+            # Arrow would import pandas, where installed, only to check that no value is one of its types.
+            sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
         summary = getattr(riffle, command)(**options, progress=True)
     if as_json:
         print(json.dumps(summary))

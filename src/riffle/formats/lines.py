@@ -124,7 +124,13 @@ class LineReader:
 
     def _split(self, block: memoryview, start: int) -> Lines:
         first = self._lines_read
-        offsets = np.concatenate(([0], np.flatnonzero(np.frombuffer(block, np.uint8) == _NEWLINE) + 1))
+        data = np.frombuffer(block, np.uint8)
+        # In slices, whose masks stay in the processor's cache.
+        ends = (
+            np.flatnonzero(data[at : at + _SCAN_BYTES] == _NEWLINE) + (at + 1)
+            for at in range(0, len(data), _SCAN_BYTES)
+        )
+        offsets = np.concatenate(([0], *ends))
         self._lines_read += len(offsets) - 1
         lines = Lines(block, offsets, lambda row, problem: self._error(first + row, problem), start + offsets[:-1])
         if lines.are_braced():

@@ -25,6 +25,7 @@ from riffle.storage.processes import HOST
 # A place is a log's number, from 1, above the number of an entry in its index.
 _ENTRY_BITS = 40
 _ENTRIES_AT_ONCE = 1 << 16
+_MOST_ROWS_HELD = 1 << 20
 # Looking for other processes' rows takes at most this share of the time.
 _REFRESH_SHARE = 0.02
 _REFRESH_SECONDS = (0.02, 30.0)
@@ -35,14 +36,26 @@ def salt_of(folder: Path) -> int:
     return int(folder.name[-16:], 16)
 
 
+class _Index(ReadOnlyFile):
+    """Its first entries may be held in memory, which saves one of a row's two reads."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.held = bytearray()
+
+    def read(self, offset: int, size: int) -> bytes:
+        end = offset + size
+        return self.held[offset:end] if end <= len(self.held) else super().read(offset, size)  # type: ignore[return-value]
+
+
 class _Log:
     def __init__(self, index: Path) -> None:
-        self.index, self.data = ReadOnlyFile(index), ReadOnlyFile(index.with_suffix(".data"))
+        self.index, self.data = _Index(index), ReadOnlyFile(index.with_suffix(".data"))
         self.entries_seen = 0
 
 
 class StoredRows:
-    """Reads what is in the folder. It keeps eight bytes for each row that is in a log."""
+    """Reads what is in the folder. It keeps 8 bytes for each row in a log, or 40 in a small dataset."""
 
     def __init__(self, folder: Path, rows: int) -> None:
         self.folder, self.rows, self.salt = folder, rows, salt_of(folder)
@@ -109,6 +122,8 @@ class StoredRows:
             sound = np.flatnonzero((entries["row"] < self.rows) & (entries["size"] > 0))
             self.is_damaged |= len(sound) < len(entries)
             places[entries["row"][sound]] = (number << _ENTRY_BITS) + log.entries_seen + sound
+            if self.rows <= _MOST_ROWS_HELD and len(log.index.held) == log.entries_seen * ENTRY_BYTES:
+                log.index.held += entries.tobytes()
             log.entries_seen += len(entries)
 
     def present(self) -> NDArray[np.bool_]:
