@@ -1,5 +1,6 @@
 """What makes a new process hit or miss, and what `riffle cache why` says of it."""
 
+import argparse
 import collections
 import dataclasses
 import enum
@@ -10,6 +11,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -194,3 +196,45 @@ def test_a_cached_property_is_not_part_of_the_key():
     used = Settings(1)
     assert used.double == 2
     assert key(used) == key(Settings(1))
+
+
+def test_only_the_attributes_that_are_read_count_unless_the_object_is_passed_on():
+    def keys(rank, size):
+        args = argparse.Namespace(local_rank=rank, size=size)
+        functions = (lambda row: [text[: args.size] for text in row], lambda row: (args.size, str(args)))
+        return [fingerprint(function, {}, lenient=False, vocabularies={}) for function in functions]
+
+    assert keys(0, 3)[0] == keys(1, 3)[0] != keys(0, 4)[0]
+    assert keys(0, 3)[1] != keys(1, 3)[1]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import pydantic\nclass C(pydantic.BaseModel):\n    n: int = NUMBER\ndef f(row): return C().n",
+        "import dataclasses as d\n@d.dataclass(slots=True)\nclass C:\n    n: int = NUMBER\ndef f(row): return C().n",
+        "import dataclasses as d\n@d.dataclass\nclass C:\n    n: list = d.field(default_factory=lambda: [NUMBER])\n"
+        "def f(row): return C().n",
+        "import msgspec\nclass C(msgspec.Struct):\n    n: int = NUMBER\ndef f(row): return C().n",
+        "config.N = NUMBER\ndef cut(settings): return settings.N\ndef f(row): return cut(config)",
+        "config.step = lambda: NUMBER\nNAMES = ['step']\ndef f(row): return getattr(config, NAMES[0])()",
+        "def step(): return NUMBER\nNAME = 'step'\ndef f(row): return globals()[NAME]()",
+        "class C:\n    @property\n    def size(self): return self.n\nc = C()\nc.n = NUMBER\ndef f(row): return c.size",
+        "import pandas\ntable = pandas.DataFrame({'a': [NUMBER]})\ndef f(row): return table['a']",
+        "import numba\n@numba.njit\ndef g(): return NUMBER\ndef f(row): return g()",
+    ],
+)
+def test_values_reached_indirectly_count(source, monkeypatch):
+    def parts(number):
+        module = types.ModuleType("users_module")
+        module.config = types.ModuleType("users_config")
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        exec(compile(source.replace("NUMBER", str(number)), "users_module.py", "exec"), vars(module))
+        return fingerprint(module.f, {}, lenient=False, vocabularies={})
+
+    assert parts(1) == parts(1) != parts(2)
+
+
+def test_a_secret_is_not_written_to_the_cache():
+    api_key = "not-a-real-one"
+    assert api_key not in json.dumps(fingerprint(lambda row: api_key, {}, lenient=False, vocabularies={}))

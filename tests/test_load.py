@@ -103,6 +103,8 @@ def test_a_real_json_array(shared, monkeypatch):
         ("a.csv", b'a,b\n"x\ny",2\n1,2,3\n', "line 4: the row has 3 cells"),
         ("a.csv", b'a,b\n1,"open\n', "line 2: not valid CSV"),
         ("a.csv", b"a,b\n1,caf\xe9\n", "line 2: not valid UTF-8"),
+        ("a.csv", b"My title\nid;text\n1;hello\n", "line 1: this looks like a title"),
+        ("a.tsv", b'id\ttext\n1\t"open\n2\tmiddle\n3\tclose"\n', "line 2: a quote here encloses"),
         ("a.csv", b"a,a\n1,2\n", "2 columns named 'a'"),
         ("a.json", b'[{"a": 1},\n 2]', "line 2: expected a JSON object"),
         ("a.json", b'[{"a": 1},\n{"a": 2}', "line 2: .*cut short"),

@@ -180,15 +180,17 @@ def test_a_function_sees_the_names_as_they_were_at_map():
     assert [dataset[0]["loop"] for dataset in datasets] == [0, 1, 2]
 
 
-def test_an_object_changed_after_map_does_not_poison_the_key():
+@pytest.mark.parametrize("rows_before", [0, 1])
+def test_an_object_changed_after_map_does_not_poison_the_key(rows_before):
     def build():
         settings = {"k": 1}
         return settings, riffle.load(ROWS).map(lambda row: dict(settings)).map(lambda row: {"then": row["k"]})
 
     settings, changed = build()
+    changed[:rows_before]
     settings["k"] = 2
     with pytest.warns(riffle.CacheWarning, match="variable settings .* changed after"):
-        list(changed)
+        changed[rows_before:]
     assert build()[1]["then"] == [1] * 200
 
 
@@ -269,3 +271,40 @@ def test_warm_fills_the_cache_with_the_rows_in_view():
     assert dataset.select(range(50)).warm(workers=2).cache_info().rows_cached == 50
     assert dataset.warm(workers=3)["x"] == list(range(200))
     assert dataset.cache_info().misses == 0
+
+
+MODEL = None
+
+
+def set_up():
+    global MODEL
+    MODEL = MODEL or str.upper
+
+
+def test_a_global_that_a_helper_sets_later_is_seen():
+    assert riffle.load(ROWS).map(lambda row: set_up() or {"x": MODEL(row["text"])})[0]["x"] == "TEXT 0"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_memo_shared_by_two_maps_and_a_method_that_maps_itself_are_cached():
+    class Module:
+        def __init__(self):
+            self.memo, self.size = {}, 3
+            self.train, self.test = (riffle.load(rows).map(self.cut) for rows in (ROWS[:9], ROWS[9:]))
+
+        def cut(self, row):
+            return {"x": self.memo.setdefault(row["n"], row["text"][: self.size])}
+
+    module = Module()
+    assert module.train["x"] + module.test["x"] == ["tex"] * 200
+    assert (module.train.cache_info().rows_cached, module.test.cache_info().rows_cached) == (9, 191)
+
+
+def test_a_batched_row_does_not_take_keys_from_its_neighbours():
+    dataset = riffle.load([{"a": 1}, {"a": 2, "url": "u"}]).map(lambda rows: {"copy": list(rows["url"])}, batched=True)
+    assert dataset.__getitems__([0, 1]) == list(dataset) == [{"a": 1, "copy": None}, {"a": 2, "url": "u", "copy": "u"}]
+
+
+def test_a_batched_filter_without_the_option_is_not_taken_for_true():
+    with pytest.raises(riffle.RiffleError, match="Pass batched=True"):
+        len(riffle.load(ROWS).filter(lambda rows: [len(text) > 3 for text in rows["text"]]))

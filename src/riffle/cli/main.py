@@ -21,6 +21,14 @@ class _Terminated(KeyboardInterrupt):
     """SIGTERM, which stops a run as Ctrl-C does."""
 
 
+class _WithoutPandas:
+    """Arrow imports pandas, where it is installed, only to check that no value is one of its types."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+
 def _terminate(*_: object) -> None:
     raise _Terminated
 
@@ -59,8 +67,7 @@ def _run(words: list[str]) -> int:
         summary = getattr(upkeep, options.pop("function"))(**options)
     else:
         if options.get("profile", "lite") in ("lite", "fast"):  # No user's code will run.
-            # Arrow would import pandas, where installed, only to check that no value is one of its types.
-            sys.modules.setdefault("pandas", None)  # type: ignore[arg-type]
+            sys.meta_path.insert(0, _WithoutPandas())
         summary = getattr(riffle, command)(**options, progress=True)
     if as_json:
         print(json.dumps(summary))

@@ -13,8 +13,8 @@ from riffle.dataset.cache.entry import Parts
 from riffle.dataset.filtered import Filtered, Pass, is_held_out
 from riffle.dataset.mapped import apply_map, outermost_maps
 from riffle.dataset.orders import Order, Ordered, Repeated, Selected, Shard, Shuffled
-from riffle.dataset.rows import Rows
-from riffle.dataset.step import Row, Step, as_columns
+from riffle.dataset.rows import Row, Rows
+from riffle.dataset.step import Step, as_columns
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, require_integer
 
@@ -64,6 +64,8 @@ class Dataset:
             start = end
 
     def _position(self, index: int) -> int:
+        if isinstance(index, bool):
+            raise TypeError("rows are chosen by number, not by a mask; use filter")
         index, size = operator.index(index), len(self)
         if not -size <= index < size:
             raise IndexError(f"row {index:,} is outside a dataset of {size:,} rows")

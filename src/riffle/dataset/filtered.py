@@ -11,8 +11,8 @@ from riffle.dataset.cache.codec import encode
 from riffle.dataset.cache.entry import Entry, Parts, SharedTask, share
 from riffle.dataset.mapped import matches_key
 from riffle.dataset.orders import Order
-from riffle.dataset.rows import Rows, after
-from riffle.dataset.step import CHECKED_HITS, Row, Step, stale_error
+from riffle.dataset.rows import Row, Rows, after
+from riffle.dataset.step import CHECKED_HITS, Step, stale_error
 from riffle.errors import DataError
 
 _SMALLEST_CHUNK = 1024
@@ -33,15 +33,12 @@ class Pass:
     def flags(self) -> NDArray[np.bool_]:
         if self._flags is None:
             size = len(self._rows)
-            if self._entry and self._step.is_unchanged() and matches_key(self._rows):
-                self._flags = self._share(self._entry, size)
-            else:
-                self._flags = self._test(range(size))
+            self._flags = self._share(self._entry, size) if self._entry else self._test(range(size))
         return self._flags
 
     def _test(self, indices: Sequence[int]) -> NDArray[np.bool_]:
         batches = (indices[start : start + _ROWS_AT_ONCE] for start in range(0, len(indices), _ROWS_AT_ONCE))
-        flags = (flag for batch in batches for flag in self._step.test(batch, self._rows.get, self._rows.name_row))
+        flags = (flag for batch in batches for flag in self._step.test(batch, self._rows))
         return np.fromiter(flags, np.bool_, len(indices))
 
     def _share(self, entry: Entry, size: int) -> NDArray[np.bool_]:
@@ -67,7 +64,8 @@ class Pass:
         def build(chunk: range) -> None:
             flags[chunk.start : chunk.stop] = found = self._test(chunk)
             data = sealed(chunk, np.packbits(found).tobytes())
-            entry.store(f"{chunk.start}.flags", lambda file: file.write(data), replace=True)
+            if self._step.is_unchanged() and matches_key(self._rows):
+                entry.store(f"{chunk.start}.flags", lambda file: file.write(data), replace=True)
 
         entry.note_use()
         share([SharedTask(entry, str(chunk.start), partial(load, chunk), partial(build, chunk)) for chunk in chunks])

@@ -7,8 +7,8 @@ from typing import Any
 from riffle.dataset.cache.codec import are_same, decode, encode
 from riffle.dataset.cache.entry import Entry, Parts
 from riffle.dataset.cache.store import RowCache
-from riffle.dataset.rows import Rows, View, after
-from riffle.dataset.step import CHECKED_HITS, Row, Step, annotate, stale_error
+from riffle.dataset.rows import Row, Rows, View, after
+from riffle.dataset.step import CHECKED_HITS, Step, annotate, stale_error
 
 
 def apply_map(rows: Rows, step: Step) -> Rows:
@@ -67,24 +67,18 @@ class Mapped(Rows):
         cache = self.cache()
         if cache is None:
             self.misses += len(indices)
-            return self._step.map(indices, self._parent.get, self.name_row)
-        frames = cache.get(indices)
-        missing = (
-            list(dict.fromkeys(i for i, frame in zip(indices, frames, strict=True) if frame is None))
-            if None in frames
-            else []
-        )
-        may_store = not missing or matches_key(self)
+            return self._step.map(indices, self._parent)
+        frames: Sequence[bytes | None] = cache.get(indices) if self._step.is_unchanged() else [None] * len(indices)
         if self.hits < CHECKED_HITS:
-            self._check(
-                [(i, frame) for i, frame in zip(indices, frames, strict=True) if frame][: CHECKED_HITS - self.hits]
-            )
+            hits = [(index, frame) for index, frame in zip(indices, frames, strict=True) if frame]
+            self._check(hits[: CHECKED_HITS - self.hits])
         self.hits += len(frames) - frames.count(None)
-        if not missing:
+        if None not in frames:
             return list(map(decode, frames))  # type: ignore[arg-type]
+        missing = list(dict.fromkeys(index for index, frame in zip(indices, frames, strict=True) if frame is None))
         computed = self._compute(missing)
         self.misses += len(missing)
-        if may_store:
+        if matches_key(self):
             cache.put(missing, computed)
         # A miss is decoded too, so that a row has the same types whichever way it came.
         fresh = dict(zip(missing, computed, strict=True))
@@ -92,7 +86,7 @@ class Mapped(Rows):
 
     def _compute(self, indices: list[int]) -> list[bytes]:
         frames = []
-        for index, row in zip(indices, self._step.map(indices, self._parent.get, self.name_row), strict=True):
+        for index, row in zip(indices, self._step.map(indices, self._parent), strict=True):
             try:
                 frames.append(encode(row))
             except TypeError as error:
@@ -102,7 +96,6 @@ class Mapped(Rows):
 
     def _check(self, hits: list[tuple[int, bytes]]) -> None:
         if hits and self._entry:
-            matches_key(self)  # Before the function first runs, and perhaps changes its own state.
             for (index, frame), again in zip(hits, self._compute([index for index, _ in hits]), strict=True):
                 if frame != again and not are_same(decode(frame), decode(again)):
                     raise stale_error(self._step, self.name_row(index), self._entry.short_key)
@@ -111,7 +104,7 @@ class Mapped(Rows):
 def matches_key(rows: Rows) -> bool:
     """Whether each function that these rows go through is still as it was when its key was taken."""
     own = rows._step.is_unchanged() if isinstance(rows, Mapped) else True
-    return all([own, *map(matches_key, rows.parents())])
+    return own and all(map(matches_key, rows.parents()))
 
 
 def outermost_maps(rows: Rows) -> list[Mapped]:

@@ -11,8 +11,7 @@ from riffle import permutation
 from riffle.dataset.cache.entry import Parts
 from riffle.dataset.dataset import Dataset
 from riffle.dataset.orders import Ordered, Repeated, derived_seed
-from riffle.dataset.rows import Rows, View
-from riffle.dataset.step import Row
+from riffle.dataset.rows import Row, Rows, View
 from riffle.errors import RefusedError, require_integer
 from riffle.permutation import Permutation
 

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from riffle import permutation
 from riffle.dataset.cache.entry import Parts
-from riffle.dataset.rows import Rows, View, after
-from riffle.dataset.step import Row
+from riffle.dataset.rows import Row, Rows, View, after
 from riffle.permutation import Permutation
 from riffle.storage.identity import hash_value
 

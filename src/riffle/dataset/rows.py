@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from riffle.dataset.cache.entry import Parts
-from riffle.dataset.step import Row
+
+Row = dict[str, Any]
 
 
 class Rows(ABC):

@@ -1,16 +1,24 @@
 """A user's function with its options: how it is called, keyed and sent to other processes."""
 
+import contextlib
+import inspect
+import io
 import pickle
-import warnings
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from riffle.dataset.cache.entry import Parts
 from riffle.dataset.key.binding import bound_now
 from riffle.dataset.key.fingerprint import Vocabularies, fingerprint
-from riffle.errors import CacheWarning, RefusedError, RiffleError, require_integer
+from riffle.dataset.key.watch import Watch
+from riffle.dataset.rows import Row, Rows
+from riffle.errors import RefusedError, RiffleError, require_integer
 
-Row = dict[str, Any]
+_FromRow = Callable[[Row, Any], Any]
+_FromBatch = Callable[[Row, Any, list[Row], Row], list[Any]]
 
 CHECKED_HITS = 3
 """How many cached results each process computes again, to catch what no hash can see."""
@@ -28,8 +36,8 @@ class Step:
         cache: bool = True,
         remove_columns: Sequence[str] = (),
     ) -> None:
-        if not callable(function):
-            raise RefusedError(f"Expected a function, not {function!r}.")
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise RefusedError(f"Expected a function that is not async, not {function!r}.")
         require_integer("batch_size", batch_size, minimum=1)
         self._original, self._function, self._kwargs = function, bound_now(function), dict(fn_kwargs or {})
         self._batched, self._batch_size, self._removed = batched, batch_size, frozenset(remove_columns)
@@ -38,7 +46,8 @@ class Step:
         self._lenient = version is not None or not cache
         self._vocabularies: Vocabularies = {}
         self._function_parts: Parts | None = self._fingerprint() if cache else None
-        self._is_unchanged: bool | None = None
+        self._watch = self._function_parts and Watch(self.name, self._function_parts, self._fingerprint)
+        self._had_changed = False
         self._options = {
             "version": repr(version),
             "batched": str(batched),
@@ -54,83 +63,69 @@ class Step:
     def _fingerprint(self) -> Parts:
         return fingerprint(self._function, self._kwargs, lenient=self._lenient, vocabularies=self._vocabularies)
 
-    def is_unchanged(self) -> bool:
-        """Whether, when first needed, the function still matched its key. If not, its results are not stored."""
-        if self._is_unchanged is None and self._function_parts is not None:
-            try:
-                now = self._fingerprint()
-            except RefusedError:
-                now = {}
-            changed = [name for name, part in self._function_parts.items() if now.get(name) != part]
-            self._is_unchanged, self._vocabularies = not changed, {}
-            if changed:
-                warnings.warn(
-                    f"{changed[0]} changed after {self.name} was given to map or filter, and before its first row. "
-                    "Its results will not be cached. Finish setting things up before that call.",
-                    CacheWarning,
-                    stacklevel=2,
-                )
-        return self._is_unchanged is not False
+    def is_unchanged(self, *, look_now: bool = False) -> bool:
+        """Whether the function is still as it was when its key was taken, as far as is known."""
+        if self._watch and look_now:
+            self._watch.check()
+        return not (self._watch.saw_change if self._watch else self._had_changed)
 
     def __getstate__(self) -> dict[str, Any]:
-        import cloudpickle  # Plain pickle cannot send a lambda or a closure to a spawned worker.
-
-        self.is_unchanged()
+        # A copy's fingerprint may differ from the original's, so the copy is not watched.
+        state: dict[str, Any] = {
+            "_had_changed": not self.is_unchanged(look_now=True),
+            "_watch": None,
+            "_vocabularies": {},
+        }
         try:
-            code = cloudpickle.dumps((self._function, self._kwargs))
+            code = _dumps((self._function, self._kwargs))
         except (pickle.PicklingError, TypeError, RuntimeError):
             # The copy goes with its globals. The original goes by name, if it can be imported.
-            code = cloudpickle.dumps((self._original, self._kwargs))
-        return {**vars(self), "_original": None, "_function": code, "_kwargs": None, "_vocabularies": {}}
+            code = _dumps((self._original, self._kwargs))
+        return {**vars(self), **state, "_original": None, "_function": code, "_kwargs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._function, self._kwargs = pickle.loads(state["_function"])
         self._original = self._function
 
-    def map(
-        self, indices: Sequence[int], fetch: Callable[[Sequence[int]], list[Row]], name: Callable[[int], str]
-    ) -> list[Row]:
+    def map(self, indices: Sequence[int], source: Rows) -> list[Row]:
         """The function's columns merged into each row, as `datasets` merges them."""
-        return self._apply(indices, fetch, name, self._merge_row, self._merge_batch)
+        return self._apply(indices, source, self._merge_row, self._merge_batch)
 
-    def test(
-        self, indices: Sequence[int], fetch: Callable[[Sequence[int]], list[Row]], name: Callable[[int], str]
-    ) -> list[bool]:
-        return self._apply(indices, fetch, name, lambda _, kept: bool(kept), self._flags)
+    def test(self, indices: Sequence[int], source: Rows) -> list[bool]:
+        return self._apply(indices, source, _flag, self._flags)
 
-    def _apply(
-        self,
-        indices: Sequence[int],
-        fetch: Callable[[Sequence[int]], list[Row]],
-        name: Callable[[int], str],
-        from_row: Callable[[Row, Any], Any],
-        from_batch: Callable[[Row, Any, int], list[Any]],
-    ) -> list[Any]:
+    def _apply(self, indices: Sequence[int], source: Rows, from_row: _FromRow, from_batch: _FromBatch) -> list[Any]:
+        rows = source.get(indices)
+        with self._watch.call() if self._watch and self._watch.is_active else contextlib.nullcontext():
+            if not self._batched:
+                return self._each(indices, rows, source, from_row)
+            spans = (slice(start, start + self._batch_size) for start in range(0, len(rows), self._batch_size))
+            return [result for span in spans for result in self._batch(indices[span], rows[span], source, from_batch)]
+
+    def _each(self, indices: Sequence[int], rows: list[Row], source: Rows, finish: _FromRow) -> list[Any]:
         function, kwargs, results = self._function, self._kwargs, []
-        if not self._batched:
-            for index, row in zip(indices, fetch(indices), strict=True):
-                try:
-                    results.append(
-                        from_row(row, function(row, index, **kwargs) if self.with_indices else function(row, **kwargs))
-                    )
-                except Exception as error:
-                    annotate(error, f"in {self.name}, on {name(index)}")
-                    raise
-            return results
-        for start in range(0, len(indices), self._batch_size):
-            own = list(indices[start : start + self._batch_size])
-            batch = as_columns(fetch(own))
+        for index, row in zip(indices, rows, strict=True):
             try:
-                returned = function(batch, list(own), **kwargs) if self.with_indices else function(batch, **kwargs)
+                returned = function(row, index, **kwargs) if self.with_indices else function(row, **kwargs)
+                results.append(finish(row, returned))
             except Exception as error:
-                if len(own) > 1:  # Alone, the row at fault raises under its own name.
-                    for index in own:
-                        self._apply([index], fetch, name, from_row, from_batch)
-                annotate(error, f"in {self.name}, on {'the batch that begins with ' * (len(own) > 1)}{name(own[0])}")
+                annotate(error, f"in {self.name}, on {source.name_row(index)}")
                 raise
-            results += from_batch(batch, returned, len(own))
         return results
+
+    def _batch(self, indices: Sequence[int], rows: list[Row], source: Rows, finish: _FromBatch) -> list[Any]:
+        batch = as_columns(rows, source.known_columns() or ())
+        given = dict(batch)
+        try:
+            returned = self._function(batch, *[list(indices)] * self.with_indices, **self._kwargs)
+        except Exception as error:
+            for index in indices if len(indices) > 1 else ():  # Alone, the row at fault raises under its own name.
+                self._batch([index], source.get([index]), source, finish)
+            place = "the batch that begins with " * (len(indices) > 1) + source.name_row(indices[0])
+            annotate(error, f"in {self.name}, on {place}")
+            raise
+        return finish(batch, returned, rows, given)
 
     def _merge_row(self, row: Row, returned: Any) -> Row:
         if returned is not None and type(returned) is not dict and not isinstance(returned, Mapping):
@@ -141,15 +136,18 @@ class Step:
             merged.update(returned)
         return merged
 
-    def _merge_batch(self, batch: Row, returned: Any, rows: int) -> list[Row]:
-        columns = {
-            key: self._one_each(values, rows, f"column {key!r}")
-            for key, values in self._merge_row(batch, returned).items()
-        }
-        return [{key: values[row] for key, values in columns.items()} for row in range(rows)]
+    def _merge_batch(self, batch: Row, returned: Any, rows: list[Row], given: Row) -> list[Row]:
+        merged = self._merge_row(batch, returned)
+        columns = {key: self._one_each(values, len(rows), f"column {key!r}") for key, values in merged.items()}
+        # A None that only filled a gap must not stay, or a row would depend on its neighbours.
+        untouched = {key for key, values in merged.items() if values is given.get(key)}
+        return [
+            {key: v[i] for key, v in columns.items() if key in row or key not in untouched or v[i] is not None}
+            for i, row in enumerate(rows)
+        ]
 
-    def _flags(self, _: Row, returned: Any, rows: int) -> list[bool]:
-        return [bool(flag) for flag in self._one_each(returned, rows, "its result")]
+    def _flags(self, _: Row, returned: Any, rows: list[Row], given: Row) -> list[bool]:
+        return [bool(flag) for flag in self._one_each(returned, len(rows), "its result")]
 
     def _one_each(self, values: Any, rows: int, what: str) -> list[Any]:
         is_sequence = hasattr(values, "__len__") and not isinstance(values, str | bytes | Mapping)
@@ -162,8 +160,30 @@ class Step:
         return list(values)
 
 
-def as_columns(rows: list[Row]) -> dict[str, list[Any]]:
-    return {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+def _flag(_: Row, kept: Any) -> bool:
+    if isinstance(kept, list) and kept and all(isinstance(item, bool) for item in kept):
+        raise RiffleError("The function returned a list of booleans for one row. Pass batched=True")
+    return bool(kept)
+
+
+def as_columns(rows: list[Row], known: Sequence[str] = ()) -> dict[str, list[Any]]:
+    return {key: [row.get(key) for row in rows] for key in dict.fromkeys(chain(*rows, known))}
+
+
+def _dumps(value: object) -> bytes:
+    """Plain pickle cannot send a lambda or a closure to a spawned worker."""
+    import cloudpickle
+
+    # With the rules by which shared memory reaches a process that is being started.
+    shared = vars(ForkingPickler)["_extra_reducers"].items()
+    extra = {
+        kind: rule
+        for kind, rule in shared
+        if kind.__module__.partition(".")[0] not in ("builtins", "functools", "torch")
+    }
+    rules = ChainMap(extra, cloudpickle.Pickler.dispatch_table)
+    type("Pickler", (cloudpickle.Pickler,), {"dispatch_table": rules})(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 def annotate(error: Exception, place: str) -> None:

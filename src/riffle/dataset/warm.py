@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from riffle.dataset.mapped import matches_key, outermost_maps
+from riffle.dataset.mapped import outermost_maps
 from riffle.dataset.rows import Rows
 from riffle.engine.local import LocalExecutor
 from riffle.engine.options import granted_cpus
@@ -21,7 +21,6 @@ def warm(rows: Rows, workers: int | None) -> None:
     if not caches or all(cache.stored.present().all() for cache in caches):
         return
     workers = min(workers, len(rows))  # A filter's pass is made here, once.
-    matches_key(rows)
     if workers <= 1:
         _read_share(rows, 0, 1, lambda _: None)
         return

@@ -4,10 +4,14 @@ import dis
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from types import CodeType
 from typing import Any
 
 from riffle.storage.identity import hash_value
+
+_VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT")
+_INTROSPECTION = {"super", "locals", "globals", "vars", "eval", "exec"}
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,8 @@ class CodeFacts:
     globals_read: tuple[str, ...]
     imports: tuple[str, ...]
     """Modules that it imports, with leading dots where relative."""
-    assigns_globals: bool
+    attributes_read: dict[str, tuple[str, ...] | None]
+    """For each variable, the attributes read from it. None if it is used in any other way."""
     cells_assigned: frozenset[str]
 
 
@@ -38,9 +43,31 @@ def code_facts(code: CodeType) -> CodeFacts:
         names=tuple(dict.fromkeys([*(name for inner in codes for name in inner.co_names), *strings])),
         globals_read=operands("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"),
         imports=tuple(dict.fromkeys(imports)),
-        assigns_globals=bool(operands("STORE_GLOBAL", "DELETE_GLOBAL")),
+        attributes_read=_attributes_read(steps, code),
         cells_assigned=frozenset(operands("STORE_DEREF", "DELETE_DEREF")),
     )
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_assigned(code: CodeType) -> frozenset[str]:
+    # Disassembling is slow, and few functions have this operation.
+    codes = (inner for inner in _nested(code) if dis.opmap["STORE_GLOBAL"] in inner.co_code[::2])
+    return frozenset(s.argval for inner in codes for s in dis.get_instructions(inner) if s.opname == "STORE_GLOBAL")
+
+
+def _attributes_read(steps: list[dis.Instruction], code: CodeType) -> dict[str, tuple[str, ...] | None]:
+    found: dict[str, tuple[str, ...] | None] = {}
+    for step, following in pairwise(steps):
+        if not any(operation in step.opname for operation in _VARIABLE_LOADS):
+            continue
+        # From Python 3.13 one instruction may load two variables.
+        *others, name = step.argval if isinstance(step.argval, tuple) else [step.argval]
+        earlier = found.get(name, ())
+        is_read = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and earlier is not None
+        found[name] = (*(earlier or ()), following.argval) if is_read else None
+        found |= dict.fromkeys(others)
+    # These reach variables without loading them.
+    return found | dict.fromkeys([*found, *code.co_varnames]) if found.keys() & _INTROSPECTION else found
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

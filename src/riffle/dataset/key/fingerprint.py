@@ -9,9 +9,10 @@ import importlib.util
 import inspect
 import io
 import os
+import re
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, ItemsView, Iterable, KeysView, ValuesView
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,9 @@ import xxhash
 
 from riffle.dataset.cache.codec import encode
 from riffle.dataset.cache.entry import Parts
+from riffle.dataset.key.attributes import attribute_values, attributes_of_self
 from riffle.dataset.key.bytecode import code_facts
+from riffle.dataset.key.classes import class_members, is_compiled
 from riffle.dataset.key.libraries import PYTHON, library_version
 from riffle.dataset.key.tokenizer import is_tokenizer, tokenizer_facts
 from riffle.errors import RefusedError
@@ -29,7 +32,10 @@ from riffle.storage.identity import hash_file, hash_value
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
 _LONGEST_SHOWN = 60
-_CLASS_BOOKKEEPING = ("_abc_impl", "_is_protocol", "_hashable_values_", "_member_map_", "_value2member_map_")
+_SECRET = re.compile("key|token|secret|passw|auth|credential", re.IGNORECASE)
+_BY_COMPUTED_NAME = {"getattr", "vars", "globals", "__dict__"}
+# They differ from process to process: transformers' note of a string's hash, and a dispatcher's memo.
+_INCIDENTAL = ("_original_object_hash", "dispatch_cache", "cache_token", "_clear_cache")
 
 Vocabularies = dict[int, tuple[object, str]]
 
@@ -42,6 +48,7 @@ def fingerprint(
     walk.part("function", function)
     for name, value in sorted(kwargs.items()):
         walk.part(f"argument {name}", value)
+    walk.read_modules()
     return {"Python": PYTHON, **walk.parts}
 
 
@@ -53,14 +60,19 @@ class _Walk:
         self._lenient, self._vocabularies = lenient, vocabularies
         self._titles: dict[int, tuple[object, str]] = {}
         self._open: list[int] = []
-        self._modules_read: set[tuple[str, str]] = set()
+        self._modules: dict[str, dict[str, Any]] = {}
+        self._names: set[str] = set()
 
     def part(self, name: str, value: Any, attributes: Iterable[str] | None = None) -> None:
-        """`attributes` are the names that the code may read from the value, should it be a module."""
+        """`attributes` are all that the code reads from the value, if that is its only use of it."""
         outer, self._open = self._open, []
         try:
-            is_module = isinstance(value, types.ModuleType)
-            self.parts[name] = self._module(value, attributes) if is_module else self._text(value, name)
+            is_whole = is_tokenizer(value) or _checksum_of_dataset(value)
+            if not is_whole and (values := attribute_values(value, attributes)) is not None:
+                for attribute, found in values.items():
+                    self.part(f"{attribute} of {name}", found)
+            else:
+                self.parts[name] = self._text(value, name)
         except RecursionError:
             self.parts[name] = self._unhashable(value, name)
         finally:
@@ -70,7 +82,11 @@ class _Walk:
         """The value itself if that is short, else a checksum."""
         if type(value) in _PLAIN:
             text = hex(value) if isinstance(value, int) and abs(value) >= 1 << 64 else repr(value)
-            return text if len(text) <= _LONGEST_SHOWN else _checksum(text.encode())
+            if isinstance(value, str) and value.isidentifier():
+                self._names.add(value)
+            # Others may be able to read the cache.
+            is_secret = isinstance(value, str | bytes) and _SECRET.search(where)
+            return text if len(text) <= _LONGEST_SHOWN and not is_secret else _checksum(text.encode())
         if id(value) in self._titles:
             return self._titles[id(value)][1]
         if isinstance(value, types.FunctionType):
@@ -78,7 +94,7 @@ class _Walk:
         if isinstance(value, type):
             return self._class(value)
         if isinstance(value, types.ModuleType):
-            return self._module(value, None)
+            return self._module(value)
         if is_tokenizer(value):
             return self._tokenizer(value)
         if type(value) in (list, dict):
@@ -111,7 +127,13 @@ class _Walk:
             self.part(f"function of {title}", value.func)
             return title
         if isinstance(value, types.MethodType):
-            return each([value.__func__, value.__self__])
+            title = self._title(value, f"method {value.__name__}")
+            self.part(f"self in {title}", value.__self__, attributes_of_self(value.__func__))
+            return [title, self._text(value.__func__, where)]
+        if isinstance(value, KeysView | ValuesView | ItemsView):
+            return each(value)
+        if type(value).__module__.startswith("numba.") and hasattr(value, "py_func"):
+            return each([value.py_func])
         if isinstance(value, property):
             return each([value.fget, value.fset])
         if isinstance(value, functools.cached_property):
@@ -128,9 +150,10 @@ class _Walk:
 
     def _reduced(self, value: Any, where: str) -> Any:
         """As pickle would take the object apart."""
+        is_file = isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO)
+        if is_file or type(value).__module__.startswith("multiprocessing."):
+            return self._unhashable(value, where)
         try:
-            if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
-                raise TypeError
             reducer = copyreg.dispatch_table.get(type(value))
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         except Exception:
@@ -141,7 +164,7 @@ class _Walk:
         if isinstance(state, dict) and not isinstance(value, dict):
             # What a cached property left there is state, like a tokenizer's.
             is_cached = lambda name: isinstance(getattr(type(value), str(name), None), functools.cached_property)  # noqa: E731
-            state = {name: item for name, item in state.items() if not is_cached(name)}
+            state = {name: item for name, item in state.items() if not is_cached(name) and name not in _INCIDENTAL}
         return self._text((build, arguments, state, list(items or ()), list(pairs or ())), where)
 
     def _unhashable(self, value: Any, where: str) -> str:
@@ -178,67 +201,76 @@ class _Walk:
         facts = None if is_library and code.co_name != "<lambda>" else code_facts(code)
         if facts:
             self.parts[f"code of {title}"] = facts.checksum[:16]
-        attributes = facts.names if facts else ()
+            self._names.update(facts.names)
         # A library's own plumbing may not be hashable, but the user's function inside its wrapper is.
         lenient, self._lenient = self._lenient, self._lenient or is_library
+        reads = facts.attributes_read if facts else {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # Not assigned yet.
-                self.part(f"variable {name} in {title}", cell.cell_contents, attributes)
+                if name not in _INCIDENTAL:
+                    self.part(f"variable {name} in {title}", cell.cell_contents, reads.get(name))
         for name, value in list(vars(function).items()):
-            self.part(f"attribute {name} of {title}", value)
+            if name not in _INCIDENTAL:
+                self.part(f"attribute {name} of {title}", value)
         self._lenient = lenient
         if facts is None or is_library:
             return title
         positional = code.co_varnames[: code.co_argcount]
         defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
         for name, value in (defaults | (function.__kwdefaults__ or {})).items():
-            self.part(f"default {name} of {title}", value, attributes)
+            self.part(f"default {name} of {title}", value, reads.get(name))
         for name in facts.globals_read:
             if name in function.__globals__ and name not in ("__name__", "__file__"):
-                self.part(f"global {name} in {title}", function.__globals__[name], attributes)
+                self.part(f"global {name} in {title}", function.__globals__[name], reads.get(name))
+        if "globals" in facts.globals_read:
+            self._modules.setdefault("globals()", function.__globals__)
         for name in facts.imports:
-            self._import(name, function.__globals__.get("__package__"), attributes)
+            self._import(name, function.__globals__.get("__package__"), facts.names)
         return title
 
-    def _import(self, name: str, package: str | None, attributes: Iterable[str]) -> None:
+    def _import(self, name: str, package: str | None, members: Iterable[str]) -> None:
         with contextlib.suppress(ImportError):
             name = importlib.util.resolve_name(name, package)
             if self._library(name) is None:
                 module = importlib.import_module(name)
-                for attribute in attributes if hasattr(module, "__path__") else ():
-                    if not hasattr(module, attribute):  # As in `from package import module`.
+                for member in members if hasattr(module, "__path__") else ():
+                    if not hasattr(module, member):  # As in `from package import module`.
                         with contextlib.suppress(ImportError):
-                            importlib.import_module(f"{name}.{attribute}")
-                self._module(module, attributes)
+                            importlib.import_module(f"{name}.{member}")
+                self._module(module)
 
-    def _module(self, module: types.ModuleType, attributes: Iterable[str] | None) -> str:
-        """Of a user's module, the attributes that may be read; all its own where that is not known."""
+    def _module(self, module: types.ModuleType) -> str:
         if self._library(module.__name__) is None:
-            members = vars(module)
-            for name in [n for n in members if not n.startswith("__")] if attributes is None else attributes:
-                value = members.get(name)
-                inside = isinstance(value, types.ModuleType) and value.__name__.startswith(f"{module.__name__}.")
-                if name in members and (inside or (module.__name__, name) not in self._modules_read):
-                    self._modules_read.add((module.__name__, name))
-                    self.part(f"{module.__name__}.{name}", value, attributes)
+            self._modules[module.__name__] = vars(module)
         return f"module {module.__name__}"
+
+    def read_modules(self) -> None:
+        """Of the user's modules that were met, each member that any of the code names. That may reach more."""
+        read: set[tuple[str, str]] = set()
+        while unread := sorted(self._wanted_members() - read):
+            read.update(unread)
+            for module, name in unread:
+                self.part(f"{module}.{name}", self._modules[module][name])
+
+    def _wanted_members(self) -> set[tuple[str, str]]:
+        any_function = bool(self._names & _BY_COMPUTED_NAME)
+        return {
+            (module, name)
+            for module, members in self._modules.items()
+            for name, member in list(members.items())
+            if not name.startswith("__") and (name in self._names or (any_function and inspect.isfunction(member)))
+        }
 
     def _class(self, kind: type) -> str:
         if id(kind) in self._titles:
             return self._titles[id(kind)][1]
-        if self._library(kind.__module__) is not None and not kind.__module__.startswith("types"):
+        # `make_dataclass` and the like leave their own module's name on the user's class.
+        if is_compiled(kind) | (self._library(kind.__module__) is not None and kind.__module__ != "types"):
             return f"{kind.__module__}.{kind.__qualname__}"
         title = self._title(kind, f"class {kind.__name__}")
         self.parts[f"bases of {title}"] = ", ".join(map(self._class, kind.__bases__))
-        for name, member in list(vars(kind).items()):
-            is_special = name.startswith("__") and name.endswith("__")
-            if isinstance(member, types.FunctionType):
-                # Those that `dataclass` and the like write have no source, and follow from the rest.
-                wanted = not is_special or (name != "__annotate_func__" and not _is_generated(member))
-            else:
-                wanted = not is_special and name not in _CLASS_BOOKKEEPING and not inspect.ismemberdescriptor(member)
-            if wanted:
-                self.part(f"{kind.__name__}.{name}" if title == f"class {kind.__name__}" else f"{title}.{name}", member)
+        for name, member in class_members(kind):
+            self.part(f"{title.removeprefix('class ')}.{name}", member)
         return title
 
     def _tokenizer(self, tokenizer: Any) -> str:
@@ -255,25 +287,20 @@ class _Walk:
         return self._vocabularies[id(owner)][1]
 
 
-def _is_generated(function: types.FunctionType) -> bool:
-    return inspect.unwrap(function).__code__.co_filename == "<string>" and function.__name__ != "__call__"
-
-
 def _checksum(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def _checksum_of_data(value: Any) -> str | None:
-    """For values that pickle would describe by where they are, or slowly."""
+def _checksum_of_dataset(value: Any) -> str | None:
     if hasattr(type(value), "_riffle_parts"):
         return hash_value(value._riffle_parts())
-    if (
-        hasattr(value, "_fingerprint")
-        and (datasets := sys.modules.get("datasets"))
-        and isinstance(value, datasets.Dataset)
-    ):
-        return value._fingerprint
+    theirs = getattr(sys.modules.get("datasets"), "Dataset", None)
+    return value._fingerprint if theirs and isinstance(value, theirs) else None
+
+
+def _checksum_of_data(value: Any) -> str | None:
+    """For values that pickle would describe by where they are, or slowly."""
     is_tensor = (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor)
     if is_tensor or (type(value) is np.ndarray and value.dtype.kind not in "OVT"):
         return _checksum(encode(value))
-    return None
+    return _checksum_of_dataset(value)

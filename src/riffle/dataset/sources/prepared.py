@@ -24,7 +24,7 @@ from riffle.dataset.cache.codec import decode, encode
 from riffle.dataset.cache.entry import Entry, SharedTask
 from riffle.dataset.cache.files import ReadOnlyFile
 from riffle.dataset.cache.frames import ENTRY_BYTES, DamagedFrameError, Readable, index_entry, read_frame
-from riffle.dataset.step import Row
+from riffle.dataset.rows import Row
 from riffle.errors import DataError
 from riffle.formats.compression import Sink
 from riffle.formats.json_parse import decode_line

@@ -11,9 +11,8 @@ import xxhash
 
 from riffle.dataset.cache.codec import decode, encode
 from riffle.dataset.cache.entry import Parts, share
-from riffle.dataset.rows import Rows
+from riffle.dataset.rows import Row, Rows
 from riffle.dataset.sources.prepared import Part
-from riffle.dataset.step import Row
 from riffle.errors import DataError
 from riffle.storage.identity import hash_value
 
