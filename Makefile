@@ -20,7 +20,7 @@ test: .venv/dev.stamp
 	$(BIN)/pytest -n 2 -ra
 
 bench: .venv/bench.stamp
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(BIN)/python -m benchmarks --write $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

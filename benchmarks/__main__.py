@@ -2,15 +2,25 @@
 
 import argparse
 import os
+import platform
+import re
 from importlib.metadata import distributions
+from itertools import chain
 from pathlib import Path
+
+import psutil
 
 from benchmarks import lazy_datasets, stages
 from benchmarks.corpus import Corpus
+from benchmarks.table import HEADER, table_line, write_page
 
 BENCHMARKS = (
     *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory),
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls),
+)
+LIBRARIES = (
+    *("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars", "datasets"),
+    *("torch", "transformers", "datatrove"),
 )
 
 
@@ -22,21 +32,32 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("work/bench"), help="needs 25 times --gigabytes, and 2 GB")
     parser.add_argument("--gigabytes", type=float, default=1.0)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="put the figures into docs/performance.md")
     arguments = parser.parse_args()
     if not (arguments.data / "web").is_dir():
         parser.error(f"{arguments.data} does not hold the benchmark data; see docs/performance.md")
     corpus = Corpus(arguments.data, arguments.work.absolute(), arguments.gigabytes)
-    libraries = ("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars", "datasets")
-    installed = {package.name.replace("_", "-"): package.version for package in distributions()}
-    print(f"{len(os.sched_getaffinity(0))} cores;", ", ".join(f"{name} {installed.get(name)}" for name in libraries))
+    machine = _describe_machine()
+    print(machine)
 
-    rows = []
+    measured = {}
     for name in arguments.only:
         print(name, flush=True)
-        rows += benchmarks[name](corpus, arguments.rounds)
-    print("\n| Work | riffle | Peer | Result | Met |\n|---|---|---|---|---|")
-    for *cells, met in rows:
-        print("|", " | ".join([*cells, "yes" if met else "NO"]), "|")
+        measured[name] = [table_line(name, row) for row in benchmarks[name](corpus, arguments.rounds)]
+        print(*measured[name], sep="\n", flush=True)
+        if arguments.write:
+            write_page(machine, list(benchmarks), measured)
+    print("", *HEADER, *chain.from_iterable(measured.values()), sep="\n")
+
+
+def _describe_machine() -> str:
+    installed = {package.name.replace("_", "-"): package.version for package in distributions()}
+    versions = ", ".join(f"{name} {installed[name]}" for name in LIBRARIES if name in installed)
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"Measured on {len(os.sched_getaffinity(0))} cores ({processor[1] if processor else platform.machine()}) with "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GB of memory, Python {platform.python_version()}, {versions}."
+    )
 
 
 if __name__ == "__main__":
