@@ -10,13 +10,15 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import lazy_datasets, stages
+from benchmarks import encoders, lazy_datasets, stages
 from benchmarks.corpus import Corpus
 from benchmarks.table import HEADER, table_line, write_page
+from riffle.annotators.encoder.device import DEVICES, DTYPES
 
 BENCHMARKS = (
     *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory),
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls),
+    *(encoders.encoders, encoders.bfloat16_changes),
 )
 LIBRARIES = (
     *("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars", "datasets"),
@@ -31,12 +33,14 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="holds web/ and quality/")
     parser.add_argument("--work", type=Path, default=Path("work/bench"), help="needs 25 times --gigabytes, and 2 GB")
     parser.add_argument("--gigabytes", type=float, default=1.0)
+    parser.add_argument("--device", choices=DEVICES, default="auto", help="for the encoders")
+    parser.add_argument("--dtype", choices=DTYPES, default="auto", help="for the encoders")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="put the figures into docs/performance.md")
     arguments = parser.parse_args()
     if not (arguments.data / "web").is_dir():
         parser.error(f"{arguments.data} does not hold the benchmark data; see docs/performance.md")
-    corpus = Corpus(arguments.data, arguments.work.absolute(), arguments.gigabytes)
+    corpus = Corpus(arguments.data, arguments.work.absolute(), arguments.gigabytes, arguments.device, arguments.dtype)
     machine = _describe_machine()
     print(machine)
 

@@ -20,6 +20,8 @@ class Corpus:
     data: Path
     work: Path
     gigabytes: float
+    device: str
+    dtype: str
 
     @cached_property
     def lines(self) -> bytes:

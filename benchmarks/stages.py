@@ -14,7 +14,7 @@ from benchmarks.corpus import Corpus
 from benchmarks.measure import Row, median_seconds, peak_megabytes, ratio
 from benchmarks.peers import library_scores
 from riffle.annotators.base import load_scorer
-from riffle.annotators.models import find_model
+from riffle.annotators.models.source import find_model
 from riffle.annotators.profile import load_profile
 
 RIFFLE = (sys.executable, "-m", "riffle")

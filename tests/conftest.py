@@ -1,10 +1,12 @@
+import json
 import os
 import random
+import shutil
 from pathlib import Path
 
 import hypothesis
 import pytest
-from helpers import SHARED, make_rows, read_jsonl, write_jsonl
+from helpers import SHARED, hub_tokenizer, make_rows, read_jsonl, write_jsonl
 
 hypothesis.settings.register_profile(
     "riffle", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
@@ -13,6 +15,7 @@ hypothesis.settings.load_profile("riffle")
 
 # Kept between runs, as compiling the kernels takes a while, and apart from the user's own cache.
 os.environ["RIFFLE_CACHE"] = str(Path(__file__).parents[1] / "work/test-cache")
+os.environ.pop("PRETRAINING_MODEL_MANIFEST", None)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
@@ -55,3 +58,42 @@ def cache(tmp_path, monkeypatch):
     """An empty cache, for this process and those that it starts."""
     monkeypatch.setenv("RIFFLE_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def local_models(tmp_path_factory):
+    """A lock file that stands tiny local models in for the six of the `full` profile."""
+    from checkpoints import write_bert, write_gte
+    from test_fasttext import train_small
+
+    folder, wordpiece = tmp_path_factory.mktemp("checkpoints"), hub_tokenizer("google-bert/bert-base-uncased")
+    write_gte(folder / "topic", wordpiece, seed=1)
+    write_gte(folder / "format", wordpiece, names=[f"Format {number}" for number in range(24)], seed=2)
+    write_bert(folder / "edu", wordpiece)
+    (folder / "jais").mkdir()
+    shutil.copy(hub_tokenizer("openai-community/gpt2"), folder / "jais")
+    train_small(folder / "preselect.bin")
+    renamed = (folder / "preselect.bin").read_bytes().replace(b"__label__0\0", b"__label__hq\0")
+    (folder / "eli5.bin").write_bytes(renamed)
+    eli5 = "openhermes_reddit_eli5_vs_rw_v2_bigram_200k_train.bin"
+    lock = {
+        "WebOrganizer/TopicClassifier": {"kind": "transformers", "path": "topic"},
+        "WebOrganizer/FormatClassifier": {"kind": "transformers", "path": "format"},
+        "HuggingFaceTB/fineweb-edu-classifier": {"kind": "transformers", "path": "edu"},
+        "mlfoundations/fasttext-oh-eli5": {"kind": "fasttext", "path": "eli5.bin", "filename": eli5},
+        "hkust-nlp/preselect-fasttext-classifier": {
+            "kind": "fasttext",
+            "path": "preselect.bin",
+            "filename": "PreSelect-classifier.bin",
+        },
+        "core42/jais-13b": {"kind": "tokenizer", "path": "jais"},
+    }
+    pins = {model: {"revision": str(number) * 40, **pin} for number, (model, pin) in enumerate(lock.items())}
+    (folder / "models.lock.json").write_text(json.dumps(pins))
+    return folder / "models.lock.json"
+
+
+@pytest.fixture
+def local_lock(local_models, monkeypatch):
+    monkeypatch.setenv("PRETRAINING_MODEL_MANIFEST", str(local_models))
+    return local_models

@@ -114,11 +114,15 @@ def cli(*words, status=0, **options):
 
 
 def hub_tokenizer(repository):
+    return hub_file(repository, "tokenizer.json")
+
+
+def hub_file(repository, name):
     import huggingface_hub
 
     try:
-        cached = huggingface_hub.try_to_load_from_cache(repository, "tokenizer.json")
-        return Path(cached or huggingface_hub.hf_hub_download(repository, "tokenizer.json"))
+        cached = huggingface_hub.try_to_load_from_cache(repository, name)
+        return Path(cached or huggingface_hub.hf_hub_download(repository, name))
     except Exception as error:
         pytest.skip(f"cannot download {repository}: {type(error).__name__}")
 

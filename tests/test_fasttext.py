@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riffle
-from riffle.annotators.base import load_scorer
+from riffle.annotators.base import load_scorer, load_starter
 from riffle.annotators.fasttext.annotator import KernelAnnotator, LibraryAnnotator
 from riffle.annotators.profile import load_profile
 
@@ -156,7 +156,7 @@ def test_a_damaged_cache_is_made_again(small, tmp_path, monkeypatch):
         data = file.read_bytes()
         file.unlink()
         file.write_bytes(data[:5000] + bytes(len(data) - 5032) + data[-32:])
-    load_scorer.cache_clear()
+    load_starter.cache_clear()
     assert files
     assert np.abs(scores(profile, EXAMPLE_TEXTS)[0] - expected(model, EXAMPLE_TEXTS)).max() < 1e-5
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riffle
-from riffle.annotators.models import find_model
+from riffle.annotators.models.source import find_model
 from riffle.annotators.tokens.counter import TokenCounter
 
 GPT2 = "openai-community/gpt2"

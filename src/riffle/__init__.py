@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from riffle.dataset.sources.load import load
     from riffle.engine.summary import Summary
     from riffle.pipeline import run
-    from riffle.stages.annotate import annotate
+    from riffle.stages.annotate.stage import annotate
     from riffle.stages.bucket.stage import bucket
     from riffle.stages.calibrate import calibrate
     from riffle.stages.count import count
@@ -54,7 +54,7 @@ _LAZY = {
     "main_process_first": "riffle.dataset.first",
     "mix": "riffle.dataset.mixture",
     "Summary": "riffle.engine.summary",
-    "annotate": "riffle.stages.annotate",
+    "annotate": "riffle.stages.annotate.stage",
     "bucket": "riffle.stages.bucket.stage",
     "calibrate": "riffle.stages.calibrate",
     "count": "riffle.stages.count",

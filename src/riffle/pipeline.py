@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from riffle.annotators.profile import built_in_thresholds, load_profile
+from riffle.annotators.profile import built_in_thresholds
 from riffle.annotators.thresholds import Thresholds
 from riffle.engine.job import Job, begin
 from riffle.engine.ledger import Ledger
@@ -18,7 +18,8 @@ from riffle.engine.plan import Plan, has_plan, refusal, setting_changes
 from riffle.engine.summary import ROW_COUNTS, UNIT_COUNTS, Summary
 from riffle.errors import RefusedError, RiffleError
 from riffle.formats.discovery import find_input
-from riffle.stages.annotate import AnnotateSettings, annotate_stage, peek_columns
+from riffle.stages.annotate.settings import AnnotateSettings, settle
+from riffle.stages.annotate.stage import annotate_stage, peek_columns
 from riffle.stages.bucket.columns import Selection, parse_selection
 from riffle.stages.bucket.stage import bucket_stage, choose_scores, column_clash
 from riffle.stages.quality import read_thresholds
@@ -33,6 +34,8 @@ def run(
     tokenizer: str | os.PathLike[str] | None = None,
     text_field: str = "text",
     flatten: bool = False,
+    device: str = "auto",
+    dtype: str = "auto",
     thresholds: str | os.PathLike[str] | None = None,
     columns: str | Sequence[str] = "all",
     seed: int = 42,
@@ -57,7 +60,7 @@ def run(
     stored = open_output(root, "run", source)
     if any(source.root.resolve().is_relative_to((root / name).resolve()) for name in ("quality", "shuffled")):
         raise RefusedError(f"The input {input} lies in a folder that this run writes. Choose another output.")
-    annotating = AnnotateSettings(load_profile(profile, tokenizer), text_field, flatten)
+    annotating = settle(root / "annotated", profile, tokenizer, text_field, flatten, device, dtype)
     peeked = peek_columns(source, annotating)
     _check_bucketing(peeked, annotating, given, selection)
 
@@ -103,7 +106,7 @@ def _run_later_stages(
         return {}
     # What these stages read is riffle's own work, and any change to it was already allowed.
     options = dataclasses.replace(options, update=True)
-    with LocalExecutor(options.workers) as executor:
+    with LocalExecutor(options) as executor:
         stage = bucket_stage(find_input(root / "annotated", allow_empty=True), given, selection)
         bucketed = Job(stage, root / "quality", options, part_of=root).run(executor)
         if _is_pending(bucketed):

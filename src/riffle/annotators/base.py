@@ -1,7 +1,7 @@
 """What every kind of annotator provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -13,40 +13,73 @@ from numpy.typing import NDArray
 Column = tuple[pa.Field, pa.Array]
 Scorer = Callable[[pa.Array], list[Column]]
 """Takes large strings without nulls, and gives one column for each annotator that it was loaded for."""
+Starter = Callable[[pa.Array, Mapping[str, list[str]]], Callable[[], list[Column]]]
+"""Takes the texts and the other fields that were asked for, and gives a function that waits for the columns."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Annotator(ABC):
     """Describes one column, with its model found on disk. It is small, and is pickled to the workers."""
 
-    runs_user_code: ClassVar[bool] = False
-    is_slow: ClassVar[bool] = False
-    """Slow annotators get smaller units."""
+    needs_new_interpreter: ClassVar[bool] = False
+    """For libraries that may not survive a fork."""
 
     column: str
     thresholds: tuple[float, ...] | None = None
+
+    @property
+    def fields(self) -> list[str]:
+        """What it reads besides the text."""
+        return []
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The name of each class, if its values are classes."""
+        return ()
+
+    @property
+    def unit_bytes(self) -> float | None:
+        """If it is slow, the text that it gets through in about a minute."""
+        return None
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """Everything that affects the column's values, for the plan."""
 
     @classmethod
-    @abstractmethod
     def load(cls, annotators: Sequence[Any]) -> Scorer:
         """Load all of a profile's annotators of this class at once, so that they can share work."""
+        raise NotImplementedError
+
+    @classmethod
+    def load_starter(cls, annotators: Sequence[Any]) -> Starter:
+        """In place of `load`, for a kind that reads other fields or works in the background."""
+        score = cls.load(annotators)
+        return lambda texts, fields: score(texts).copy
 
 
 @lru_cache(maxsize=1)
-def load_scorer(annotators: tuple[Annotator, ...]) -> Scorer:
-    """One scorer for all the annotators. A worker loads it once and keeps it."""
+def load_starter(annotators: tuple[Annotator, ...]) -> Starter:
+    """One for all the annotators. A worker loads it once and keeps it."""
     kinds = dict.fromkeys(type(annotator) for annotator in annotators)
-    scorers = [kind.load([annotator for annotator in annotators if type(annotator) is kind]) for kind in kinds]
+    starters = [kind.load_starter([a for a in annotators if type(a) is kind]) for kind in kinds]
 
-    def score(texts: pa.Array) -> list[Column]:
-        columns = {field.name: (field, array) for scorer in scorers for field, array in scorer(texts)}
-        return [columns[annotator.column] for annotator in annotators]
+    def start(texts: pa.Array, fields: Mapping[str, list[str]]) -> Callable[[], list[Column]]:
+        waits = [starter(texts, fields) for starter in starters]
 
-    return score
+        def wait() -> list[Column]:
+            columns = {field.name: (field, array) for own in waits for field, array in own()}
+            return [columns[annotator.column] for annotator in annotators]
+
+        return wait
+
+    return start
+
+
+def load_scorer(annotators: tuple[Annotator, ...]) -> Scorer:
+    """For annotators that read only the text."""
+    start = load_starter(annotators)
+    return lambda texts: start(texts, {})()
 
 
 def column(name: str, values: NDArray[Any]) -> Column:

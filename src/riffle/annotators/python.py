@@ -15,16 +15,22 @@ from riffle.errors import RiffleError
 from riffle.formats.schema import column_from_values
 from riffle.storage.identity import hash_file, hash_value
 
+# Nothing is known of its speed. This suits a function that takes a few milliseconds a page.
+_UNIT_BYTES = 8 << 20
+
 
 @dataclass(frozen=True, kw_only=True)
 class PythonAnnotator(Annotator):
-    runs_user_code = True
-    is_slow = True
+    needs_new_interpreter = True
 
     function: str
     folders: tuple[str, ...]
     """Searched for the module, before the usual places."""
     source: str
+
+    @property
+    def unit_bytes(self) -> float:
+        return _UNIT_BYTES
 
     def describe(self) -> dict[str, Any]:
         return {"kind": "python", "function": self.function, "source of its module": self.source}

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 import riffle
 from riffle.cli.parser import build_parser
@@ -15,6 +16,7 @@ from riffle.cli.text import printable
 from riffle.errors import RefusedError, RiffleError
 
 _FAILED, _REFUSED = 1, 2
+_MODULE_OF_ACTIONS = {"cache": "riffle.dataset.cache.upkeep", "models": "riffle.annotators.pull"}
 
 
 class _Terminated(KeyboardInterrupt):
@@ -61,10 +63,8 @@ def _run(words: list[str]) -> int:
     if command is None:
         parser.print_help(sys.stderr)
         return _REFUSED
-    if command == "cache":
-        from riffle.dataset.cache import upkeep
-
-        summary = getattr(upkeep, options.pop("function"))(**options)
+    if command in _MODULE_OF_ACTIONS:
+        summary = getattr(import_module(_MODULE_OF_ACTIONS[command]), options.pop("function"))(**options)
     else:
         if options.get("profile", "lite") in ("lite", "fast"):  # No user's code will run.
             sys.meta_path.insert(0, _WithoutPandas())

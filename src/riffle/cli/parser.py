@@ -8,6 +8,7 @@ from riffle._version import __version__
 from riffle.errors import RefusedError
 
 _INPUT = "a file, a folder (searched recursively) or a quoted glob, of JSONL, Parquet or CSV"
+_PROFILES = "lite|fast|full|FILE.toml"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="riffle",
-        description="Take a text corpus from raw files to scored, bucketed and exactly shuffled shards.",
+        description="Take a text corpus from raw files to the first training step.",
         epilog="example:\n  riffle run corpus/ out/\n\nAfter any interruption, the same command resumes.",
     )
     parser.add_argument("--version", action="version", version=f"riffle {__version__}")
@@ -65,12 +66,30 @@ def build_parser() -> argparse.ArgumentParser:
         *(_output, _shuffling, _running),
     )
     command("count", "count the rows in each immediate subfolder", "quality/", _workers)
+    _models(commands.add_parser("models", help="download and pin models", epilog="example:\n  riffle models pull"))
     _cache(
         commands.add_parser(
             "cache", help="look after the cache of lazy datasets", epilog="example:\n  riffle cache why"
         )
     )
     return parser
+
+
+def _models(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(metavar="ACTION", title="actions", required=True)
+
+    def action(name: str, function: str, summary: str) -> argparse.ArgumentParser:
+        own = _add_command(actions, name, summary, f"riffle models {name} --profile fast")
+        own.set_defaults(function=function)
+        own.add_argument("--profile", metavar=_PROFILES, help="whose models (default: full)")
+        own.add_argument("--tokenizer", metavar="NAME", help="this tokenizer too")
+        _printing(own)
+        return own
+
+    add = action("pull", "pull", "download a profile's models, and pin their revisions in a lock file").add_argument
+    add("--lock-output", metavar="FILE", help="default: PRETRAINING_MODEL_MANIFEST, else models.lock.json")
+    add("--update", action="store_true", help="move pinned models to their latest revisions")
+    action("list", "list_models", "show which of a profile's models are pinned and on disk")
 
 
 def _cache(parser: argparse.ArgumentParser) -> None:
@@ -111,10 +130,12 @@ def _output(parser: argparse.ArgumentParser) -> None:
 
 def _annotating(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("annotating").add_argument
-    add("--profile", metavar="lite|fast|FILE.toml", help="the annotators to run (default: lite, with no download)")
+    add("--profile", metavar=_PROFILES, help="the annotators to run (default: lite, with no download)")
     add("--tokenizer", metavar="NAME", help="also count tokens, with this Hub id, folder or tokenizer.json")
     add("--text-field", metavar="FIELD", help="where the text is; a.b reaches into an object (default: text)")
     add("--flatten", action="store_true", help="turn objects into columns such as meta.url, one level deep")
+    add("--device", choices=["auto", "cpu", "cuda"], help="for transformers (default: auto, the GPUs if there are any)")
+    add("--dtype", choices=["auto", "float32", "bfloat16"], help="for transformers (default: auto, the faster one)")
 
 
 def _calibrating(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from riffle.cli import render_cache
+from riffle.cli import render_cache, render_models
 from riffle.cli.text import align, many, printable, size
 
 _Summary = Mapping[str, Any]
@@ -15,8 +15,8 @@ _REPAIRS = {
 
 def render(summary: _Summary) -> tuple[list[str], list[str]]:
     """The lines for stdout, and notes for stderr."""
-    if summary["stage"] in render_cache.BY_COMMAND:
-        return [printable(line) for line in render_cache.BY_COMMAND[summary["stage"]](summary)], []
+    if action := (render_cache.BY_COMMAND | render_models.BY_COMMAND).get(summary["stage"]):
+        return [printable(line) for line in action(summary)], []
     notes = [printable(note) for note in _notes(summary)]
     if summary["stage"] == "count":
         rows = [*summary["per_subdir"].items(), ("TOTAL", summary["TOTAL"])]
@@ -49,6 +49,7 @@ def _annotate(summary: _Summary) -> list[str]:
     return [
         _headline("Annotated", summary),
         f"Added {', '.join(summary['columns'])}.",
+        *([f"The encoders ran on {summary['device']}, in {summary['dtype']}."] if "device" in summary else []),
         _written(summary, "Parquet file"),
     ]
 

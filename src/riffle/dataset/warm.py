@@ -6,7 +6,7 @@ from functools import partial
 from riffle.dataset.mapped import outermost_maps
 from riffle.dataset.rows import Rows
 from riffle.engine.local import LocalExecutor
-from riffle.engine.options import granted_cpus
+from riffle.engine.options import Options, granted_cpus
 from riffle.engine.progress import Progress
 from riffle.errors import require_integer
 
@@ -25,7 +25,7 @@ def warm(rows: Rows, workers: int | None) -> None:
         _read_share(rows, 0, 1, lambda _: None)
         return
     tasks = [(rows.title(), partial(_read_share, rows, worker, workers)) for worker in range(workers)]
-    with LocalExecutor(workers) as executor:
+    with LocalExecutor(Options.checked(workers)) as executor:
         list(executor.run(tasks, Progress("warm", [0] * workers, shown=False)))
     for cache in caches:
         cache.refresh()

@@ -76,7 +76,7 @@ class Job:
         if self._options.dry_run:
             return self._preview()
         if executor is None:
-            with LocalExecutor(self._options.workers, may_fork=not self._stage.runs_user_code) as own:
+            with LocalExecutor(self._options, self._stage.needs) as own:
                 return self.run(own)
         if self._stored != self._plan:
             self._mark_unfinished()

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, TypeVar
 
-from riffle.engine.options import granted_cpus
+from riffle.engine.options import LIGHT, Needs, Options, granted_cpus
 from riffle.engine.progress import Progress
 from riffle.engine.worker import serve
 from riffle.errors import RiffleError
@@ -66,8 +66,9 @@ class _Worker:
 class LocalExecutor:
     """Starts workers when tasks need them, and keeps them until it is closed."""
 
-    def __init__(self, workers: int, *, may_fork: bool = True) -> None:
-        self._most_workers, self._may_fork = workers, may_fork
+    def __init__(self, options: Options, needs: Needs = LIGHT) -> None:
+        self._most_workers, self._may_fork = options.workers_here(needs), not needs.new_interpreter
+        self._gpus = needs.gpus() if needs.gpus else ()
         self._workers: list[_Worker] = []
 
     def __enter__(self) -> "LocalExecutor":
@@ -130,8 +131,13 @@ class LocalExecutor:
     def _start_worker(self) -> None:
         ours, theirs = Pipe()
         with theirs, _signals_held():
-            pid = _fork(theirs, ours) if self._can_fork() else _spawn(theirs, self._most_workers)
+            pid = _fork(theirs, ours) if self._can_fork() else _spawn(theirs, self._next_environment())
             self._workers.append(_Worker(pid, ours))
+
+    def _next_environment(self) -> dict[str, str]:
+        threads = str(max(1, granted_cpus() // self._most_workers))
+        gpu = {"CUDA_VISIBLE_DEVICES": self._gpus[len(self._workers) % len(self._gpus)]} if self._gpus else {}
+        return {"OMP_NUM_THREADS": threads, "RAYON_NUM_THREADS": threads, **os.environ, **gpu}
 
 
 def _receive(worker: _Worker, is_ready: bool, label: str) -> tuple[str, Any]:
@@ -183,11 +189,10 @@ def _fork(theirs: Connection, ours: Connection) -> int:
     return pid
 
 
-def _spawn(theirs: Connection, workers: int) -> int:
+def _spawn(theirs: Connection, environment: dict[str, str]) -> int:
     """Unlike multiprocessing, this does not import the user's script again, so that needs no guard."""
     os.set_inheritable(theirs.fileno(), True)
     search_path = json.dumps([os.fspath(folder) for folder in sys.path])
     arguments = [sys.executable, "-c", _START_WORKER, str(theirs.fileno()), str(os.getpid()), search_path]
-    threads = {"OMP_NUM_THREADS": str(max(1, granted_cpus() // workers))}
     # In a group of its own, so that what a user's function starts is stopped along with it.
-    return os.posix_spawn(sys.executable, arguments, {**threads, **os.environ}, setpgroup=0)
+    return os.posix_spawn(sys.executable, arguments, environment, setpgroup=0)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +18,24 @@ _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *((?P<prefix>[KMGT])I?)?B?", re.IGN
 
 
 @dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What one worker of a stage needs."""
+
+    new_interpreter: bool = False
+    """A user's libraries, and torch, may not survive a fork."""
+    memory: int = 0
+    """For its models, besides `--memory`."""
+    threads: int = 1
+    gpus: Callable[[], tuple[str, ...]] | None = None
+    """If it needs a GPU: lists those of the machine that it is on."""
+
+
+LIGHT = Needs()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    workers: int
+    workers: int | None
     memory: int
     update: bool
     dry_run: bool
@@ -26,15 +43,27 @@ class Options:
 
     @classmethod
     def checked(
-        cls, workers: int | None, memory: int | str, executor: str, update: bool, dry_run: bool, progress: bool
+        cls,
+        workers: int | None = None,
+        memory: int | str = DEFAULT_MEMORY,
+        executor: str = "local",
+        update: bool = False,
+        dry_run: bool = False,
+        progress: bool = False,
     ) -> "Options":
         if executor != "local":
             raise RefusedError(f"There is no executor {executor!r}. The only one is 'local'.")
         budget = _parse_size(memory)
-        if workers is None:
-            workers = max(1, min(granted_cpus(), _granted_memory() // (budget + _LIBRARY_BYTES)))
-        require_integer("--workers", workers, minimum=1)
+        if workers is not None:
+            require_integer("--workers", workers, minimum=1)
         return cls(workers=workers, memory=budget, update=update, dry_run=dry_run, progress=progress)
+
+    def workers_here(self, needs: Needs) -> int:
+        """As many as were asked for, else one for each GPU, else what this machine's CPUs and memory allow."""
+        if self.workers or needs.gpus:
+            return self.workers or max(1, len(needs.gpus() if needs.gpus else ()))
+        by_memory = _granted_memory() // (self.memory + needs.memory + _LIBRARY_BYTES)
+        return max(1, min(granted_cpus() // needs.threads, by_memory))
 
 
 def _parse_size(size: int | str) -> int:

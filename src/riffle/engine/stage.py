@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from riffle.engine.options import LIGHT, Needs
 from riffle.engine.records import Record
 from riffle.engine.workspace import Workspace
 from riffle.formats.discovery import Input, InputFile
@@ -51,8 +52,7 @@ class Stage:
     summarize: Callable[[Records], dict[str, Any]]
     warm_up: Callable[[], object] = lambda: None
     """Loads code and models before workers are forked, so that they share one copy."""
-    runs_user_code: bool = False
-    """If so, workers are new interpreters: a user's libraries may not survive a fork."""
+    needs: Needs = LIGHT
 
 
 def piece_unit(piece: Piece, settings: Any, work: Callable[[Workspace], dict[str, Any]]) -> Unit:

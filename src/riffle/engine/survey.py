@@ -18,7 +18,7 @@ def map_pieces(
     early: dict[int, _Result] = {}
     due = 0
     sizes = [piece.size for piece, _ in tasks]
-    with LocalExecutor(options.workers) as executor, Progress(title, sizes, shown=options.progress) as progress:
+    with LocalExecutor(options) as executor, Progress(title, sizes, shown=options.progress) as progress:
         for index, result in executor.run([(piece.label, task) for piece, task in tasks], progress):
             early[index] = result
             while due in early:

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from riffle.formats.reader import Batch
 from riffle.formats.schema import column_from_values, is_json, is_number, is_string
 
+URL_FIELDS = ("url", "meta.url", "metadata.url")
+
 _ABSENT = object()
 _MOST_FIELDS_LISTED = 30
 _MOST_FLATTENED_KEYS = 1000
@@ -31,6 +33,17 @@ def texts(batch: Batch, name: str) -> pa.Array:
             problem = "is missing or null" if value is None else f"is not a string ({type(value).__name__})"
             raise batch.error(row, f"the text field {name!r} {problem}. Fix or remove that row")
     return pa.array(values, pa.large_string())
+
+
+def strings(batch: Batch, name: str) -> list[str]:
+    """The field for a template: empty where it is absent or null. `url` is also looked for in the metadata."""
+    found = [""] * len(batch)
+    for place in URL_FIELDS if name == "url" else [name]:
+        column = _typed_column(batch.rows, place)
+        is_plain = column is not None and is_string(column.type)
+        values = column.to_pylist() if column is not None and is_plain else _python_values(batch.rows, place)
+        found = [old or ("" if new in (None, _ABSENT) else str(new)) for old, new in zip(found, values, strict=True)]
+    return found
 
 
 def numbers(batch: Batch, name: str) -> NDArray[np.float64]:

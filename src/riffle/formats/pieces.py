@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from riffle.errors import DataError
 from riffle.formats.compression import HEAD_BYTES, container_of, opens_array
 from riffle.formats.discovery import InputFile, table_format
 
@@ -34,6 +35,10 @@ class Piece:
     @property
     def identity(self) -> tuple[str, int, int, int]:
         return self.file.name, self.index, self.start, self.end
+
+    def changed_since_counted(self) -> DataError:
+        path = str(self.file.path)
+        return DataError(f"{path}: changed after its rows were counted. Run again with --update.", path)
 
 
 def largest_piece(piece_bytes: int = PIECE_BYTES) -> int:

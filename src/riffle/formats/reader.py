@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -30,6 +30,15 @@ class Batch:
     rows: pa.RecordBatch
     error: Callable[[int, str], DataError]
     """Builds the error for one of the rows, with its place in the file."""
+
+    def __len__(self) -> int:
+        return self.rows.num_rows
+
+    def part(self, start: int, end: int) -> "Batch":
+        return Batch(self.rows.slice(start, end - start), lambda row, problem: self.error(start + row, problem))
+
+
+_Rows = TypeVar("_Rows", Batch, Lines)
 
 
 @dataclass(frozen=True)
@@ -68,13 +77,24 @@ class PieceReader:
         )
         """Whether the file can only be read from its start, and so is one piece however large."""
 
-    def batches(self, columns: Sequence[str] | None = None) -> Iterator[Batch]:
-        """`columns` is a hint: others may be read too, and those that the file lacks are absent."""
-        if not self.is_parquet:
-            parser = JsonParser(self.repairs)
-            for lines in self.lines():
-                yield from (Batch(rows, part.error) for rows, part in parser.parse(lines))
+    def batches(self, columns: Sequence[str] | None = None, rows: range | None = None) -> Iterator[Batch]:
+        """`columns` is a hint: others may be read too, and those that the file lacks are absent.
+
+        `rows` selects among the rows of the piece.
+        """
+        if self.is_parquet:
+            yield from _within(self._parquet_batches(columns), rows)
             return
+        parser = JsonParser(self.repairs)
+        for lines in _within(self.lines(), rows):
+            yield from (Batch(parsed, part.error) for parsed, part in parser.parse(lines))
+
+    def labels(self) -> dict[str, Any]:
+        """The names of classes that the file stores, as a note for another file."""
+        notes = PieceReader(self.piece).peek().notes if self.is_parquet else {}
+        return {"labels": notes["labels"]} if "labels" in notes else {}
+
+    def _parquet_batches(self, columns: Sequence[str] | None) -> Iterator[Batch]:
         with self._parquet() as source:
             done = 0
             present = None if columns is None else [name for name in source.schema.names if name in columns]
@@ -171,6 +191,19 @@ class PieceReader:
                 cause = str(error).strip().splitlines()[0].rstrip(".")
                 problem = f"is not a whole, valid Parquet file ({cause}). Copy or download it again, or remove it."
             raise DataError(f"{self._path}: {problem}", str(self._path)) from error
+
+
+def _within(batches: Iterator[_Rows], rows: range | None) -> Iterator[_Rows]:
+    if rows is None:
+        yield from batches
+        return
+    passed = 0
+    for batch in batches:
+        if passed + len(batch) > rows.start:
+            yield batch.part(max(rows.start - passed, 0), min(rows.stop - passed, len(batch)))
+        passed += len(batch)
+        if passed >= rows.stop:
+            return
 
 
 def peek_all(files: Iterable[InputFile], *, skip_unreadable: bool = False) -> Iterator[tuple[InputFile, Peek]]:

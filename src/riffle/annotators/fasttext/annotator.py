@@ -10,7 +10,7 @@ import pyarrow as pa
 from riffle.annotators.base import Annotator, Column, Scorer, column, text_buffers
 from riffle.annotators.fasttext.collapsed import cache_path, collapse
 from riffle.annotators.fasttext.model_file import read_layout
-from riffle.annotators.models import ModelFile
+from riffle.annotators.models.files import ModelFile
 from riffle.annotators.thresholds import Thresholds
 from riffle.errors import RefusedError
 from riffle.storage.array_file import is_intact

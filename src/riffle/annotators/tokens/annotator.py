@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from riffle.annotators.base import Annotator, Scorer, column
-from riffle.annotators.models import ModelFile
+from riffle.annotators.models.files import ModelFile
 
 
 @dataclass(frozen=True, kw_only=True)

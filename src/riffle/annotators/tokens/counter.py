@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from riffle.annotators.base import text_buffers
-from riffle.annotators.models import ModelFile
+from riffle.annotators.models.files import ModelFile
 from riffle.annotators.tokens.characters import have_other_characters
 from riffle.annotators.tokens.reference import load_reference
 

@@ -145,9 +145,9 @@ def _summarize(records: list[Record]) -> dict[str, Any]:
 def _bucket_piece(piece: Piece, settings: _Settings, workspace: Workspace) -> dict[str, Any]:
     # Named after its source rather than numbered, so that a new input file renames nothing.
     name = f"part-{hash_value(piece.file.name)[:16]}-{piece.index:06}.parquet"
-    notes = {"thresholds": settings.thresholds}
-    writers = [PartWriter(partial(workspace.create, f"{category}/{name}"), notes) for category in quality.CATEGORIES]
     reader = PieceReader(piece, workspace.advance)
+    notes = {"thresholds": settings.thresholds, **reader.labels()}
+    writers = [PartWriter(partial(workspace.create, f"{category}/{name}"), notes) for category in quality.CATEGORIES]
     total, seen = 0, set()
     for batch in reader.batches():
         rows, categories = _with_buckets(batch, settings)

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from riffle.engine.workspace import Workspace
-from riffle.errors import DataError
 from riffle.formats.pieces import Piece
 from riffle.formats.reader import PieceReader
 from riffle.permutation import Permutation
@@ -40,8 +39,7 @@ class Scatter:
                 if rows <= counted:
                     runs.add(data, offsets)
             if rows != counted:
-                path = piece.file.path
-                raise DataError(f"{path}: changed after its rows were counted. Run again with --update.", str(path))
+                raise piece.changed_since_counted()
         runs.finish()
         workspace.keep(file, sum(rows for _, rows in self.pieces))
         return {}

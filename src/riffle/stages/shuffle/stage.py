@@ -14,14 +14,13 @@ from riffle.engine.job import Job
 from riffle.engine.ledger import SPILLS
 from riffle.engine.options import DEFAULT_MEMORY, Options
 from riffle.engine.records import Record
-from riffle.engine.stage import Phase, Records, Stage, Unit, piece_unit
+from riffle.engine.stage import Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, count_rows
-from riffle.engine.workspace import Workspace
 from riffle.errors import RefusedError, require_integer
 from riffle.formats.compression import SUFFIXES
 from riffle.formats.discovery import Input, find_input
 from riffle.formats.pieces import Piece, split
-from riffle.formats.reader import PieceReader
+from riffle.stages.counting import agreed_labels, count_phase
 from riffle.stages.shuffle import layout
 from riffle.stages.shuffle.gather import Gather
 from riffle.stages.shuffle.scatter import LARGEST_RUN_BYTES, Scatter
@@ -89,20 +88,16 @@ def shuffle_stage(source: Input, settings: ShuffleSettings) -> Stage:
         input=source,
         settings=settings.describe(),
         phases=[
-            Phase(name="count", units=lambda _: [piece_unit(piece, None, partial(_count, piece)) for piece in pieces]),
+            count_phase(pieces),
             Phase(name="scatter", units=lambda records: counted(records).scatter_units(), spills=True),
             Phase(name="gather", units=lambda records: counted(records).gather_units()),
         ],
-        summarize=lambda records: count_rows(records["count"], records["gather"]),
+        summarize=lambda records: {
+            **count_rows(records["count"], records["gather"]),
+            "labels": agreed_labels(records["count"]),
+        },
         warm_up=partial(_warm_up, source),
     )
-
-
-def _count(piece: Piece, workspace: Workspace) -> dict[str, Any]:
-    reader = PieceReader(piece, workspace.advance)
-    rows, size = reader.count()
-    workspace.note_read(piece.file, reader.spans)
-    return {"rows": rows, "bytes": size}
 
 
 def _warm_up(source: Input) -> None:

@@ -1,0 +1,1 @@
+"""Transformer classifiers. Only `network`, `attention`, `others` and `runner` import torch."""

@@ -1,0 +1,89 @@
+"""The files of a classifier: its config, safetensors and a tokenizer. Never code, and never a pickle."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from riffle.annotators.models.files import ModelFile
+from riffle.annotators.models.source import ModelSource
+from riffle.errors import RefusedError
+from riffle.storage.atomic import replace_file
+from riffle.storage.cache_folder import cache_folder
+from riffle.storage.identity import hash_file, hash_value
+
+_VOCABULARIES = ("vocab.txt", "vocab.json", "spiece.model", "spm.model", "sentencepiece.bpe.model", "tokenizer.model")
+_BESIDE_A_VOCABULARY = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+@dataclass(frozen=True)
+class CheckpointPaths:
+    config: Path
+    weights: list[Path]
+    tokenizer: list[Path]
+
+
+def fetch_checkpoint(source: ModelSource) -> CheckpointPaths:
+    return CheckpointPaths(source.required("config.json"), _fetch_weights(source), _fetch_tokenizer(source))
+
+
+def _fetch_weights(source: ModelSource) -> list[Path]:
+    if whole := source.optional("model.safetensors"):
+        return [whole]
+    if index := source.optional("model.safetensors.index.json"):
+        return [source.required(shard) for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+    raise RefusedError(
+        f"The model {source.local or source.name} has no model.safetensors. riffle does not load pickled weights, "
+        "which can run code. Convert them with `save_pretrained` in transformers."
+    )
+
+
+def _fetch_tokenizer(source: ModelSource) -> list[Path]:
+    if whole := source.optional("tokenizer.json"):
+        return [whole]
+    if vocabulary := next(filter(None, map(source.optional, _VOCABULARIES)), None):
+        return [vocabulary, *filter(None, map(source.optional, _BESIDE_A_VOCABULARY))]
+    raise RefusedError(f"The model {source.local or source.name} has no tokenizer.json. Save its tokenizer beside it.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise RefusedError(f"Cannot read {path} ({error}). Copy or download the model again.") from error
+    if not isinstance(value, dict):
+        raise RefusedError(f"{path} is not a JSON object. Copy or download the model again.")
+    return value
+
+
+def tensor_shapes(weights: list[Path]) -> dict[str, tuple[int, ...]]:
+    """From the headers alone."""
+    import safetensors
+
+    shapes: dict[str, tuple[int, ...]] = {}
+    for path in weights:
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        except (OSError, safetensors.SafetensorError) as error:
+            raise RefusedError(f"{path} is cut short or damaged ({error}). Copy or download it again.") from error
+    return shapes
+
+
+def tokenizer_file(paths: CheckpointPaths) -> ModelFile:
+    """An older layout is converted once, by transformers."""
+    if paths.tokenizer[0].name == "tokenizer.json":
+        return ModelFile.at(paths.tokenizer[0])
+    identity = hash_value([hash_file(path) for path in (paths.config, *paths.tokenizer)])
+    target = cache_folder("tokenizers", identity) / "tokenizer.json"
+    if not target.exists():
+        import transformers
+
+        try:
+            loaded = transformers.AutoTokenizer.from_pretrained(paths.config.parent, trust_remote_code=False)
+            converted = loaded.backend_tokenizer.to_str()
+        except Exception as error:
+            problem = f"has no tokenizer.json, and transformers cannot make one ({error})"
+            raise RefusedError(f"The model {paths.config.parent} {problem}. Save one beside it.") from error
+        replace_file(target, converted.encode())
+    return ModelFile.at(target)

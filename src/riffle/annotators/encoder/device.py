@@ -1,0 +1,62 @@
+"""Where encoders run, and in which precision."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from riffle.errors import RefusedError
+
+DEVICES = ("auto", "cpu", "cuda")
+DTYPES = ("auto", "float32", "bfloat16")
+
+_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
+_FIRST_GPU_WITH_BFLOAT16 = 8
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str = "cpu"
+    dtype: str = "float32"
+
+
+def check_choices(device: str, dtype: str) -> None:
+    for option, value, allowed in (("--device", device, DEVICES), ("--dtype", dtype, DTYPES)):
+        if value not in allowed:
+            raise RefusedError(f"{option} must be one of {', '.join(allowed)}, not {value!r}.")
+
+
+def choose_device(device: str, dtype: str, gpus_elsewhere: bool | None = None) -> Device:
+    """`gpus_elsewhere` says whether the workers have GPUs, if they run on other machines."""
+    has_gpus = device != "cpu" and (bool(visible_gpus()) if gpus_elsewhere is None else gpus_elsewhere)
+    if device == "cuda" and not has_gpus:
+        cause = "PyTorch sees none. Check `nvidia-smi` and that torch is a CUDA build"
+        if gpus_elsewhere is not None:
+            cause = "the workers would have none. Ask for them with --gpus, or add them to the cluster"
+        raise RefusedError(f"--device cuda needs a GPU, but {cause}; or pass --device cpu.")
+    if dtype == "auto":
+        is_faster = (gpus_elsewhere or _gpu_has_bfloat16()) if has_gpus else cpu_has_bfloat16()
+        dtype = "bfloat16" if is_faster else "float32"
+    return Device("cuda" if has_gpus else "cpu", dtype)
+
+
+def visible_gpus() -> tuple[str, ...]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    import torch
+
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return tuple(name.strip() for name in named.split(",")[:count]) if named else tuple(map(str, range(count)))
+
+
+def _gpu_has_bfloat16() -> bool:
+    import torch
+
+    return torch.cuda.get_device_capability()[0] >= _FIRST_GPU_WITH_BFLOAT16
+
+
+def cpu_has_bfloat16(description: Path = Path("/proc/cpuinfo")) -> bool:
+    """Without these instructions it is emulated, and slower than float32."""
+    with contextlib.suppress(OSError):
+        return not _BFLOAT16_FLAGS.isdisjoint(description.read_text().split())
+    return False

@@ -1,0 +1,74 @@
+"""Where a model's files come from: a file, a folder, or one revision on the Hub."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from riffle.annotators.models import hub
+from riffle.annotators.models.files import ModelFile
+from riffle.annotators.models.lock import Pin, selected_pins
+from riffle.errors import RefusedError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_SUFFIXES = (".bin", ".ftz", ".json")
+
+Network = Literal["never", "if needed", "for the latest"]
+
+
+class ModelSource:
+    """`model` is a path, relative to `folder` or to the current folder, or else a Hub id."""
+
+    def __init__(self, model: str, folder: Path, pin: Pin | None, network: Network = "if needed") -> None:
+        self.name, self._pin, self._network = model, pin or Pin(), network
+        self.revision = self._pin.revision
+        self.fetched: list[Path] = []
+        named = Path(self._pin.path or model).expanduser()
+        places = [named] if self._pin.path else [] if pin else [folder / named, named]
+        self.local = next((path for path in places if path.exists()), None)
+        if self.local is None and self._pin.path:
+            raise RefusedError(f'The lock file gives {named} for {model!r}, which does not exist. Mend its "path".')
+        if self.local is None and (not _HUB_ID.fullmatch(model) or model.endswith(_FILE_SUFFIXES)):
+            raise RefusedError(f"The model {folder / named} does not exist. Give a file, a folder or a Hub id.")
+
+    def single_file(self, file: str | None) -> Path:
+        """For a model that is one file. `file` names it within a folder or repository."""
+        if self.local and self.local.is_file():
+            self.fetched.append(self.local)
+            return self.local
+        if not (file := self._pin.filename or file):
+            raise RefusedError(f"The model {self.name!r} is not a file. Give its path, or name the file with `file`.")
+        return self.required(file)
+
+    def required(self, file: str) -> Path:
+        if path := self.optional(file):
+            return path
+        raise RefusedError(f"The model {self.local or self.name} has no {file}. Check its name or path.")
+
+    def optional(self, file: str) -> Path | None:
+        path = self._from_hub(file) if self.local is None else self.local / file
+        if path is None or not path.is_file():
+            return None
+        self.fetched.append(path)
+        return path
+
+    def identified(self, path: Path) -> ModelFile:
+        return ModelFile.at(path, self.revision)
+
+    def _from_hub(self, file: str) -> Path | None:
+        # A cached copy needs no network, and does not change under a job when the repository does.
+        found = (self._network == "for the latest" and not self.revision) or hub.cached(self.name, file, self.revision)
+        path = found if isinstance(found, Path) else None
+        if found is True and self._network != "never":
+            path = hub.download(self.name, file, self.revision)
+        if path:
+            self.revision = hub.commit_of(path, file)  # The model's other files come from the same one.
+        return path
+
+
+def open_model(model: str, folder: Path) -> ModelSource:
+    return ModelSource(model, folder, selected_pins().get(model))
+
+
+def find_model(model: str, file: str | None, folder: Path) -> ModelFile:
+    source = open_model(model, folder)
+    return source.identified(source.single_file(file))

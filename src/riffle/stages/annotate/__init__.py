@@ -1,0 +1,1 @@
+"""Add the columns of a profile to every document, as Parquet."""

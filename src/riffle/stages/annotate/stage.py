@@ -1,0 +1,122 @@
+"""Plan an annotation."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+
+from riffle.annotators.base import load_scorer
+from riffle.engine.job import Job
+from riffle.engine.options import DEFAULT_MEMORY, Options
+from riffle.engine.records import Record
+from riffle.engine.stage import Phase, Stage, Unit, piece_unit
+from riffle.engine.summary import Summary, count_repairs, count_rows
+from riffle.errors import DataError, RefusedError
+from riffle.formats import fields
+from riffle.formats.discovery import Input, find_input
+from riffle.formats.pieces import Piece, split
+from riffle.formats.reader import peek_all
+from riffle.stages.annotate.parts import annotate_piece, annotate_rows, clash
+from riffle.stages.annotate.settings import AnnotateSettings, settle
+from riffle.stages.counting import count_phase
+from riffle.storage.identity import hash_value
+
+
+def annotate(
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    profile: str | os.PathLike[str] = "lite",
+    tokenizer: str | os.PathLike[str] | None = None,
+    text_field: str = "text",
+    flatten: bool = False,
+    device: str = "auto",
+    dtype: str = "auto",
+    workers: int | None = None,
+    memory: int | str = DEFAULT_MEMORY,
+    executor: str = "local",
+    update: bool = False,
+    dry_run: bool = False,
+    progress: bool = False,
+) -> Summary:
+    """Write each input file's rows, with the profile's columns added, to `output/NAME/part-NNNNNN.parquet`.
+
+    `profile` is "lite", "fast", "full" or a TOML file. `tokenizer`, a Hub id or a path, adds a token count.
+    `device` and `dtype` are for transformer classifiers.
+    """
+    options = Options.checked(workers, memory, executor, update, dry_run, progress)
+    source = find_input(input)
+    if taken := next((file.name for file in source.files if Path(output, file.name).is_file()), None):
+        raise RefusedError(f"{Path(output, taken)} is a file, but its parts need that name. Choose another output.")
+    settings = settle(Path(output), profile, tokenizer, text_field, flatten, device, dtype)
+    return Job(annotate_stage(source, settings, peek_columns(source, settings)), Path(output), options).run()
+
+
+def peek_columns(source: Input, settings: AnnotateSettings) -> dict[Path, list[str]]:
+    """The columns that the start of each file shows."""
+    peeks = peek_all(source.files, skip_unreadable=True)
+    return {file.path: settings.source_columns(peeked.schema) for file, peeked in peeks}
+
+
+def annotate_stage(source: Input, settings: AnnotateSettings, peeked: dict[Path, list[str]]) -> Stage:
+    for path, names in peeked.items():
+        if problem := clash(names, settings.columns):
+            raise RefusedError(f"{path}: {problem[1]}.")
+
+    # Caught here, a mistyped --text-field cannot make --update delete finished work.
+    tops = {name.partition(".")[0] for names in peeked.values() for name in names}
+    if tops and settings.text_field.partition(".")[0] not in tops:
+        path, names = next((path, names) for path, names in peeked.items() if names)
+        raise DataError(f"{path}, from its first row: {fields.no_text_field(settings.text_field, names)}.", str(path))
+
+    for name in settings.fields:
+        if tops and name.partition(".")[0] not in tops and name not in fields.URL_FIELDS:
+            listed = fields.list_names(sorted(tops))
+            raise RefusedError(f"A template names {{{name}}}, but the input's fields are {listed}. Mend the profile.")
+
+    pieces, identity = split(source.files), hash_value(settings.describe())
+    if settings.unit_bytes:
+        slices = partial(_slices, pieces, settings, identity)
+        phases = [count_phase(pieces), Phase(name="annotate", units=lambda records: list(slices(records["count"])))]
+    else:
+        units = [piece_unit(piece, identity, partial(annotate_piece, piece, settings)) for piece in pieces]
+        phases = [Phase(name="annotate", units=lambda _: units)]
+    device = {"device": settings.device.kind, "dtype": settings.device.dtype} if settings.device else {}
+    return Stage(
+        name="annotate",
+        input=source,
+        settings=settings.describe(),
+        phases=phases,
+        summarize=lambda records: {
+            **count_rows(records["annotate"], records["annotate"]),
+            "columns": settings.columns,
+            "labels": {a.column: list(a.labels) for a in settings.annotators if a.labels},
+            "repairs": count_repairs(records["annotate"]),
+            **device,
+        },
+        warm_up=lambda: load_scorer(settings.annotators)(pa.array(["warm up"], pa.large_string())),
+        needs=settings.needs(),
+    )
+
+
+def _slices(pieces: list[Piece], settings: AnnotateSettings, identity: str, counts: list[Record]) -> Iterator[Unit]:
+    """Cut by rows, which divides a compressed file or a large row group too. Skipping to a row costs little."""
+    assert settings.unit_bytes
+    parts: Counter[str] = Counter()
+    for piece, record in zip(pieces, counts, strict=True):
+        total, size = record.result["rows"], record.result["bytes"]
+        slices = min(total, max(1, round(size / settings.unit_bytes)))
+        for number in range(slices):
+            rows = range(total * number // slices, total * (number + 1) // slices)
+            part = parts[piece.file.name]
+            parts[piece.file.name] += 1
+            yield Unit(
+                label=f"{piece.label}, part {part}",
+                identity=[identity, piece.identity, record.read[0].checksum, part, rows.start, rows.stop],
+                work=partial(annotate_rows, piece, rows, part, size // slices, settings),
+                size=size // slices,
+                inputs=(piece.file,),
+            )

@@ -1,0 +1,32 @@
+"""A first phase that counts and checks the rows of each piece, for stages that plan by rows."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from riffle.engine.records import Record
+from riffle.engine.stage import Phase, piece_unit
+from riffle.engine.workspace import Workspace
+from riffle.formats.pieces import Piece
+from riffle.formats.reader import PieceReader
+
+
+def count_phase(pieces: list[Piece]) -> Phase:
+    """Each record has `rows` and `bytes`, and the checksum of what was read."""
+    return Phase(name="count", units=lambda _: [piece_unit(piece, None, partial(_count, piece)) for piece in pieces])
+
+
+def _count(piece: Piece, workspace: Workspace) -> dict[str, Any]:
+    reader = PieceReader(piece, workspace.advance)
+    rows, size = reader.count()
+    workspace.note_read(piece.file, reader.spans)
+    return {"rows": rows, "bytes": size, **reader.labels()}
+
+
+def agreed_labels(records: Iterable[Record]) -> dict[str, list[str]]:
+    """By column, the names of its classes, where all inputs that name them agree."""
+    found: dict[str, set[tuple[str, ...]]] = {}
+    for record in records:
+        for column, names in record.result.get("labels", {}).items():
+            found.setdefault(column, set()).add(tuple(names))
+    return {column: list(*names) for column, names in found.items() if len(names) == 1}
