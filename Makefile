@@ -17,7 +17,7 @@ test: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 -ra
+	$(BIN)/pytest -n 2 --dist loadgroup -ra
 
 bench: .venv/bench.stamp
 	$(BIN)/python -m benchmarks --write $(ARGS)

@@ -1,6 +1,7 @@
 """Run the benchmarks and print one table. Nothing else should be running on the machine."""
 
 import argparse
+import compileall
 import os
 import platform
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+import riffle
 from benchmarks import encoders, lazy_datasets, stages
 from benchmarks.corpus import Corpus
 from benchmarks.table import HEADER, table_line, write_page
@@ -41,6 +43,7 @@ def main() -> None:
     if not (arguments.data / "web").is_dir():
         parser.error(f"{arguments.data} does not hold the benchmark data; see docs/performance.md")
     corpus = Corpus(arguments.data, arguments.work.absolute(), arguments.gigabytes, arguments.device, arguments.dtype)
+    compileall.compile_dir(Path(riffle.__file__).parent, quiet=1)  # As pip does on installing it, and did for the peers.
     machine = _describe_machine()
     print(machine)
 

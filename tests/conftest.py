@@ -16,6 +16,8 @@ hypothesis.settings.load_profile("riffle")
 # Kept between runs, as compiling the kernels takes a while, and apart from the user's own cache.
 os.environ["RIFFLE_CACHE"] = str(Path(__file__).parents[1] / "work/test-cache")
 os.environ.pop("PRETRAINING_MODEL_MANIFEST", None)
+# The tests start hundreds of interpreters, and each would compile riffle's source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
@@ -97,3 +99,18 @@ def local_models(tmp_path_factory):
 def local_lock(local_models, monkeypatch):
     monkeypatch.setenv("PRETRAINING_MODEL_MANIFEST", str(local_models))
     return local_models
+
+
+@pytest.fixture(scope="session")
+def built_job(tmp_path_factory):
+    from gated import GatedJob
+
+    return GatedJob.build(tmp_path_factory.mktemp("gated"))
+
+
+@pytest.fixture
+def job(built_job):
+    """A job that a test can hold in its annotator, with the bytes of an undisturbed run."""
+    built_job.reset()
+    yield built_job
+    built_job.release()

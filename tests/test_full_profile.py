@@ -16,9 +16,10 @@ import riffle
 from riffle.annotators import pull
 from riffle.annotators.base import load_starter
 from riffle.annotators.profile import built_in_thresholds, read_profile
-from riffle.engine.local import LocalExecutor
-from riffle.engine.options import Needs, Options
-from riffle.engine.progress import Progress
+from riffle.engine.executors.base import Task, Work
+from riffle.engine.executors.local import LocalExecutor
+from riffle.engine.machine import Needs
+from riffle.engine.options import Options
 
 COLUMNS = {
     **dict.fromkeys(["TopicClassifier", "FormatClassifier"], pa.int64()),
@@ -106,10 +107,9 @@ def report_gpu(advance):
 
 
 def test_each_gpu_gets_one_worker():
-    options = Options.checked()
-    with LocalExecutor(options, Needs(new_interpreter=True, gpus=two_gpus)) as executor:
-        results = executor.run([("task", report_gpu)] * 2, Progress("", [1, 1], shown=False))
-        assert sorted(gpu for _, gpu in results) == ["5", "GPU-7"]
+    work = Work("", [Task("task", 1, report_gpu)] * 2, Needs(new_interpreter=True, gpus=two_gpus))
+    with LocalExecutor(Options()) as executor:
+        assert sorted(executor.map(work)) == ["5", "GPU-7"]
 
 
 def test_without_torch_the_extra_is_named(local_lock, corpus, out, monkeypatch):

@@ -13,6 +13,7 @@ from helpers import RIFFLE, ROOT, cli, multiset, read_rows, snapshot, write_byte
 
 import riffle
 from riffle.cli.parser import build_parser
+from riffle.engine.options import Running
 
 
 def test_rows_in_equal_rows_out_on_the_real_web_folder(shared, out):
@@ -112,4 +113,6 @@ def test_each_command_takes_the_options_of_its_function():
         if name in ("cache", "models"):
             continue
         flags = {action.dest for action in parser._actions} - {"help", "json", "debug"}
-        assert flags == set(inspect.signature(getattr(riffle, name)).parameters) - {"progress"}
+        parameters = set(inspect.signature(getattr(riffle, name)).parameters)
+        parameters |= set(Running.__annotations__) if "running" in parameters else set()
+        assert flags == parameters - {"progress", "running"}

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from riffle.dataset.sampler import Sampler
     from riffle.dataset.sources.load import load
     from riffle.engine.summary import Summary
+    from riffle.inspect.status import status
+    from riffle.inspect.verify import verify
     from riffle.pipeline import run
     from riffle.stages.annotate.stage import annotate
     from riffle.stages.bucket.stage import bucket
@@ -43,6 +45,8 @@ __all__ = [
     "run",
     "sft",
     "shuffle",
+    "status",
+    "verify",
 ]
 
 # These load Arrow and numba, so they are imported on first use.
@@ -60,6 +64,8 @@ _LAZY = {
     "count": "riffle.stages.count",
     "run": "riffle.pipeline",
     "shuffle": "riffle.stages.shuffle.stage",
+    "status": "riffle.inspect.status",
+    "verify": "riffle.inspect.verify",
 }
 
 if not TYPE_CHECKING:

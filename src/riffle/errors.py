@@ -1,5 +1,6 @@
 """The errors that riffle raises, classed by what the caller should do."""
 
+import errno
 from importlib import import_module
 from types import ModuleType
 
@@ -18,6 +19,8 @@ class DataError(RiffleError):
     def __init__(self, message: str, path: str | None = None) -> None:
         super().__init__(message)
         self.path = path
+        self.paths = [path]
+        """Where the message joins the errors of several files: all of them."""
 
 
 class DamagedSpillError(RiffleError):
@@ -33,6 +36,16 @@ class DamagedSpillError(RiffleError):
 
 class CacheWarning(UserWarning):
     """The cache cannot be used as it should. That costs time, and changes no row."""
+
+
+def explain_os_error(error: OSError, work: str | None = None) -> RiffleError:
+    place = work or error.filename or "the output"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RiffleError(
+            f"The disk is full, or its quota is used up (writing {place}). Free some space, or move the shuffle's "
+            "temporary files with --scratch; then run again to continue."
+        )
+    return RiffleError(f"Failed on {place}: {error}. Mend that, then run again.")
 
 
 def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:

@@ -1,29 +1,35 @@
 """`riffle run`: annotate, bucket, and shuffle each category."""
 
-import dataclasses
+import contextlib
 import os
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from riffle.annotators.profile import built_in_thresholds
 from riffle.annotators.thresholds import Thresholds
-from riffle.engine.job import Job, begin
+from riffle.engine.call import Call
+from riffle.engine.executors.base import Executor
+from riffle.engine.job import Job, Paused, begin
+from riffle.engine.launch import launch
 from riffle.engine.ledger import Ledger
-from riffle.engine.local import LocalExecutor
-from riffle.engine.options import DEFAULT_MEMORY, Options
+from riffle.engine.options import Options, Running
 from riffle.engine.output import is_finished, mark_finished, open_output
 from riffle.engine.plan import Plan, has_plan, refusal, setting_changes
-from riffle.engine.summary import ROW_COUNTS, UNIT_COUNTS, Summary
+from riffle.engine.summary import ROW_COUNTS, UNIT_COUNTS, Summary, describe_forecast
 from riffle.errors import RefusedError, RiffleError
 from riffle.formats.discovery import find_input
+from riffle.formats.estimate import estimate_volume
 from riffle.stages.annotate.settings import AnnotateSettings, settle
 from riffle.stages.annotate.stage import annotate_stage, peek_columns
 from riffle.stages.bucket.columns import Selection, parse_selection
-from riffle.stages.bucket.stage import bucket_stage, choose_scores, column_clash
+from riffle.stages.bucket.stage import BUCKET_STEPS, bucket_stage, choose_scores, column_clash, forecast_bucket
 from riffle.stages.quality import read_thresholds
-from riffle.stages.shuffle.stage import ShuffleSettings, shuffle_stage
+from riffle.stages.shuffle.stage import SHUFFLE_STEPS, ShuffleSettings, forecast_shuffle, shuffle_stage
 
 
 def run(
@@ -41,43 +47,60 @@ def run(
     seed: int = 42,
     lines_per_shard: int = 100_000,
     compression: str = "none",
-    workers: int | None = None,
-    memory: int | str = DEFAULT_MEMORY,
-    executor: str = "local",
-    update: bool = False,
-    dry_run: bool = False,
-    progress: bool = False,
+    **running: Unpack[Running],
 ) -> Summary:
     """Write `output/annotated/`, `output/quality/CATEGORY/` and `output/shuffled/CATEGORY/`.
 
     The options are those of `annotate`, `bucket` and `shuffle`.
     """
-    started, root = time.monotonic(), Path(output)
-    options = Options.checked(workers, memory, executor, update, dry_run, progress)
+    call, options = Call.of("run", locals(), Path(output)), Options.checked(**running)
     shuffling = ShuffleSettings(seed, lines_per_shard, compression)
     given, selection = {} if thresholds is None else read_thresholds(thresholds), parse_selection(columns)
+    annotating = settle(call.output / "annotated", profile, tokenizer, text_field, flatten, device, dtype, options)
+    lead = partial(_lead, input, call.output, annotating, given, selection, shuffling)
+    return launch(call, options, [*annotating.steps(), *BUCKET_STEPS, *SHUFFLE_STEPS], lead)
+
+
+def _lead(
+    input: str | os.PathLike[str],
+    root: Path,
+    annotating: AnnotateSettings,
+    given: dict[str, Thresholds],
+    selection: Selection,
+    shuffling: ShuffleSettings,
+    executor: Executor,
+) -> Summary:
+    started, dry_run = time.monotonic(), executor.options.dry_run
     source = find_input(input)
     stored = open_output(root, "run", source)
     if any(source.root.resolve().is_relative_to((root / name).resolve()) for name in ("quality", "shuffled")):
         raise RefusedError(f"The input {input} lies in a folder that this run writes. Choose another output.")
-    annotating = settle(root / "annotated", profile, tokenizer, text_field, flatten, device, dtype)
-    peeked = peek_columns(source, annotating)
+    peeked = peek_columns(source, annotating, executor)
     _check_bucketing(peeked, annotating, given, selection)
 
     # The first stage guards its own settings and the input. This plan guards those of the later ones.
-    first = Job(annotate_stage(source, annotating, peeked), root / "annotated", options, part_of=root)
+    annotation = annotate_stage(source, annotating, peeked)
+    first = Job(annotation, root / "annotated", executor, part_of=root)
     plan = Plan.of("run", {"--thresholds": given, "--columns": selection, **shuffling.describe()})
     changes = list(setting_changes(stored.settings, plan.settings)) if stored and not first.is_false_start else []
-    if changes and not update:
+    if changes and not executor.options.update:
         raise refusal(root, changes)
 
     if not dry_run and stored != plan:
         begin(root, plan)
     stages = {"annotate": first.run()}
-    stages |= _run_later_stages(root, stages["annotate"], given, selection, shuffling, options)
+    stages |= _run_later_stages(root, stages["annotate"], given, selection, shuffling, executor)
     counts = _add_up(stages, changes) if dry_run else _reconcile(stages)
-    if not dry_run and not is_finished(root, plan):
-        mark_finished(root, plan, {"summary": {key: counts[key] for key in ROW_COUNTS}})
+    if dry_run:
+        volume = estimate_volume(source.files)
+        annotated = annotation.forecast(volume)
+        bucketed = forecast_bucket(annotated.files, volume)
+        forecasts = [annotated, bucketed, forecast_shuffle(bucketed.files, shuffling, volume)]
+        counts |= describe_forecast(forecasts, root, executor.options.scratch)
+        counts["up_to_date"] = counts["next_phase"] is None and is_finished(root, plan)
+    elif not is_finished(root, plan):
+        parts = ["annotated", "quality", *(f"shuffled/{name}" for name in stages["shuffle"]["categories"])]
+        mark_finished(root, plan, {"summary": {key: counts[key] for key in ROW_COUNTS}, "parts": parts})
     return Summary.of("run", source, root, started, **counts, stages=stages)
 
 
@@ -99,29 +122,32 @@ def _run_later_stages(
     given: dict[str, Thresholds],
     selection: Selection,
     shuffling: ShuffleSettings,
-    options: Options,
+    executor: Executor,
 ) -> dict[str, Summary]:
     """In a dry run, a stage is left out if its input is not ready."""
     if _is_pending(annotated):
         return {}
+    options = executor.options
     # What these stages read is riffle's own work, and any change to it was already allowed.
-    options = dataclasses.replace(options, update=True)
-    with LocalExecutor(options) as executor:
-        stage = bucket_stage(find_input(root / "annotated", allow_empty=True), given, selection)
-        bucketed = Job(stage, root / "quality", options, part_of=root).run(executor)
-        if _is_pending(bucketed):
-            return {"bucket": bucketed}
-        executor.close()  # The next workers are forked with the shuffle's kernels already loaded.
+    job = partial(Job, executor=executor, part_of=root, update=True)
+    executor.stop_workers()  # Frees their models.
+    stage = bucket_stage(find_input(root / "annotated", allow_empty=True), given, selection, executor)
+    bucketed = job(stage, root / "quality").run()
+    if _is_pending(bucketed):
+        return {"bucket": bucketed}
+    executor.stop_workers()  # The next are forked with the shuffle's kernels already loaded.
 
-        shuffles = {}
-        for category, rows in bucketed["categories"].items():
-            target = root / "shuffled" / category
-            if rows:
-                stage = shuffle_stage(find_input(root / "quality" / category), shuffling)
-                job = Job(stage, target, options, part_of=root, title=f"shuffle {category}")
-                shuffles[category] = job.run(executor)
-            elif has_plan(target) and not options.dry_run:
-                Ledger(target, []).remove_output()
+    shuffles = {}
+    for category, rows in bucketed["categories"].items():
+        target = root / "shuffled" / category
+        if rows:
+            stage = shuffle_stage(find_input(root / "quality" / category), shuffling)
+            with contextlib.suppress(Paused):  # One SLURM array does its phase for every category.
+                shuffles[category] = job(stage, target, title=f"shuffle {category}").run()
+        elif has_plan(target) and not options.dry_run:
+            Ledger(target, []).remove_output()
+    if options.until in [step.name for step in SHUFFLE_STEPS]:
+        raise Paused
     summed = (*UNIT_COUNTS, *ROW_COUNTS, "files_out", "bytes_out", "seconds", *["units_to_run"] * options.dry_run)
     totals = {key: round(sum(part.get(key, 0) for part in shuffles.values()), 3) for key in summed}
     totals |= {"not_yet_planned": ["shuffle"]} if any(s.get("not_yet_planned") for s in shuffles.values()) else {}
@@ -155,8 +181,17 @@ def _reconcile(stages: dict[str, Summary]) -> dict[str, Any]:
 def _add_up(stages: dict[str, Summary], changes: list[str]) -> dict[str, Any]:
     """The counts of a dry run."""
     unplanned = [name for name in ("bucket", "shuffle") if name not in stages or stages[name].get("not_yet_planned")]
+    jobs = [
+        job
+        for summary in stages.values()
+        for job in (summary["categories"].values() if summary["stage"] == "shuffle" else [summary])
+    ]
+    pending = [job["next_phase"] for job in jobs if _is_pending(job)]
     return {
         "dry_run": True,
+        "next_phase": min(pending, key=[step.name for step in SHUFFLE_STEPS].index)
+        if len(pending) > 1
+        else next(iter(pending), None),
         **{key: sum(summary[key] for summary in stages.values()) for key in ("units_to_run", "units_reused")},
         "not_yet_planned": unplanned,
         "changes": [*changes, *stages["annotate"]["changes"]],

@@ -6,7 +6,7 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 import riffle
@@ -37,12 +37,17 @@ def _terminate(*_: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    return guarded(lambda: _run(words), words)
+
+
+def guarded(command: Callable[[], int], words: list[str]) -> int:
+    """Run it, and turn each way of failing into a message and an exit status."""
     signal.signal(signal.SIGTERM, _terminate)
     # Libraries make many lasting objects. Searching them for garbage, on import and at exit, costs half a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
-        return _run(words)
+        return command()
     except BrokenPipeError:  # As in `riffle count . | head -1`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
@@ -63,20 +68,24 @@ def _run(words: list[str]) -> int:
     if command is None:
         parser.print_help(sys.stderr)
         return _REFUSED
+    # Ray prints its news from a thread, at any time. Only the summary may reach stdout.
+    stdout = sys.stdout
+    if options.get("executor") == "ray":
+        sys.stdout = sys.stderr
     if command in _MODULE_OF_ACTIONS:
         summary = getattr(import_module(_MODULE_OF_ACTIONS[command]), options.pop("function"))(**options)
     else:
         if options.get("profile", "lite") in ("lite", "fast"):  # No user's code will run.
             sys.meta_path.insert(0, _WithoutPandas())
-        summary = getattr(riffle, command)(**options, progress=True)
+        summary = getattr(riffle, command)(**options, **({} if command == "status" else {"progress": True}))
     if as_json:
-        print(json.dumps(summary))
+        print(json.dumps(summary), file=stdout)
     else:
         lines, notes = render(summary)
         print(*(f"Note: {note}" for note in notes), sep="\n", end="\n" if notes else "", file=sys.stderr)
-        print(*lines, sep="\n")
-    sys.stdout.flush()
-    return 0
+        print(*lines, sep="\n", file=stdout)
+    stdout.flush()
+    return 0 if summary.get("complete", True) and summary.get("ok", True) else _FAILED
 
 
 def _fail(words: list[str], message: str, status: int) -> int:
@@ -86,5 +95,5 @@ def _fail(words: list[str], message: str, status: int) -> int:
         traceback.print_exc()
     print("riffle:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
     if "--json" in words:
-        print(json.dumps({"error": message, "exit_status": status}))
+        print(json.dumps({"error": message, "exit_status": status}), file=sys.__stdout__)
     return status

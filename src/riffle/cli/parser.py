@@ -66,6 +66,14 @@ def build_parser() -> argparse.ArgumentParser:
         *(_output, _shuffling, _running),
     )
     command("count", "count the rows in each immediate subfolder", "quality/", _workers)
+    for name, summary, groups in (
+        ("status", "show what is done, running, failed and missing", ()),
+        ("verify", "read an output again, and flag damaged files for the next run", (_workers,)),
+    ):
+        own = _add_command(commands, name, summary, f"riffle {name} out/")
+        own.add_argument("output", metavar="OUTPUT", help="the output folder of a stage or of `riffle run`")
+        for add in (*groups, _printing):
+            add(own)
     _models(commands.add_parser("models", help="download and pin models", epilog="example:\n  riffle models pull"))
     _cache(
         commands.add_parser(
@@ -166,9 +174,20 @@ def _running(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("running")
     _workers(group)
     group.add_argument("--memory", metavar="SIZE", help="the data that one worker may hold (default: 1GB)")
-    group.add_argument("--executor", choices=["local"], help="where the work runs (default: local)")
+    group.add_argument("--executor", choices=["local", "slurm", "ray"], help="where the work runs (default: local)")
+    group.add_argument(
+        "--scratch", metavar="FOLDER", help="for temporary files, seen by all nodes (default: in OUTPUT)"
+    )
     group.add_argument("--update", action="store_true", help="accept changed settings or inputs; redo what they affect")
     group.add_argument("--dry-run", action="store_true", help="check everything and show the work, but do none")
+    add = parser.add_argument_group("with --executor slurm").add_argument
+    add("--tasks", type=int, metavar="N", help="tasks in each job array, each with --workers CPUs (default: 8)")
+    add("--partition", metavar="NAME")
+    add("--time", metavar="LIMIT", help="of each task, as sbatch takes it")
+    add("--gpus", type=int, metavar="N", help="for each task that runs transformers")
+    add("--account", metavar="NAME")
+    add("--sbatch", action="append", metavar="OPTIONS", help="others for sbatch, as in --sbatch='--qos=high --mem=8G'")
+    add("--detach", action="store_true", help="return once the jobs are submitted; see `riffle status`")
 
 
 def _printing(parser: argparse.ArgumentParser) -> None:

@@ -1,9 +1,10 @@
 """Summaries as text for people."""
 
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from riffle.cli import render_cache, render_models
+from riffle.cli import render_cache, render_models, render_state
 from riffle.cli.text import align, many, printable, size
 
 _Summary = Mapping[str, Any]
@@ -15,8 +16,10 @@ _REPAIRS = {
 
 def render(summary: _Summary) -> tuple[list[str], list[str]]:
     """The lines for stdout, and notes for stderr."""
-    if action := (render_cache.BY_COMMAND | render_models.BY_COMMAND).get(summary["stage"]):
+    if action := (render_cache.BY_COMMAND | render_models.BY_COMMAND | render_state.BY_COMMAND).get(summary["stage"]):
         return [printable(line) for line in action(summary)], []
+    if summary.get("detached"):
+        return [printable(line) for line in _detached(summary)], []
     notes = [printable(note) for note in _notes(summary)]
     if summary["stage"] == "count":
         rows = [*summary["per_subdir"].items(), ("TOTAL", summary["TOTAL"])]
@@ -91,7 +94,27 @@ def _dry_run(summary: _Summary) -> list[str]:
     ]
     if summary["not_yet_planned"]:
         lines.append(f"Then comes what depends on them: {', '.join(summary['not_yet_planned'])}.")
+    return lines + (_forecast(summary) if "forecast" in summary else [])
+
+
+def _forecast(summary: _Summary) -> list[str]:
+    forecast, free, in_scratch = summary["forecast"], summary["free_bytes"], summary["scratch_free_bytes"]
+    spills = forecast["spill_bytes"]
+    disks = [("the output's disk", forecast["bytes"] + (spills if in_scratch is None else 0), free)]
+    disks += [("--scratch", spills, in_scratch)] * (in_scratch is not None)
+    lines = [
+        f"The whole job, estimated: {many(forecast['units'], 'unit')}, {many(forecast['files'], 'file')}, "
+        f"{size(forecast['bytes'])}" + (f", and {size(spills)} of temporary files." if spills else ".")
+    ]
+    for disk, needed, available in disks:
+        warning = " That may not be enough." * (needed > available and not summary["units_reused"])
+        lines.append(f"It needs up to {size(needed)} on {disk}, which has {size(available)} free.{warning}")
     return lines
+
+
+def _detached(summary: _Summary) -> list[str]:
+    jobs = [f"SLURM job {job}: {phase}" for job, phase in zip(summary["slurm_jobs"], summary["phases"], strict=True)]
+    return [*jobs, f"Logs: {summary['logs']}", f"Follow it with: riffle status {shlex.quote(summary['output'])}"]
 
 
 _BY_STAGE = {"run": _run, "annotate": _annotate, "bucket": _bucket, "shuffle": _shuffle, "calibrate": _calibrate}

@@ -5,9 +5,10 @@ from functools import partial
 
 from riffle.dataset.mapped import outermost_maps
 from riffle.dataset.rows import Rows
-from riffle.engine.local import LocalExecutor
-from riffle.engine.options import Options, granted_cpus
-from riffle.engine.progress import Progress
+from riffle.engine.executors.base import Task, Work
+from riffle.engine.executors.local import LocalExecutor
+from riffle.engine.machine import granted_cpus
+from riffle.engine.options import Options
 from riffle.errors import require_integer
 
 _ROWS_AT_ONCE = 256
@@ -24,9 +25,9 @@ def warm(rows: Rows, workers: int | None) -> None:
     if workers <= 1:
         _read_share(rows, 0, 1, lambda _: None)
         return
-    tasks = [(rows.title(), partial(_read_share, rows, worker, workers)) for worker in range(workers)]
-    with LocalExecutor(Options.checked(workers)) as executor:
-        list(executor.run(tasks, Progress("warm", [0] * workers, shown=False)))
+    tasks = [Task(rows.title(), 0, partial(_read_share, rows, worker, workers)) for worker in range(workers)]
+    with LocalExecutor(Options(workers=workers)) as executor:
+        list(executor.run(Work("warm", tasks)))
     for cache in caches:
         cache.refresh()
 

@@ -1,13 +1,15 @@
 """Bring an output up to date with a stage: refuse, resume or update it."""
 
 import dataclasses
+import errno
 import os
 import time
 from pathlib import Path
 
+from riffle.engine.activity import ActivityWriter
+from riffle.engine.call import Step
+from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.ledger import Ledger
-from riffle.engine.local import LocalExecutor
-from riffle.engine.options import Options
 from riffle.engine.output import (
     is_finished,
     mark_finished,
@@ -17,16 +19,21 @@ from riffle.engine.output import (
     sweep_temporaries,
 )
 from riffle.engine.plan import Plan, refusal, setting_changes
-from riffle.engine.progress import Progress
 from riffle.engine.records import Record
+from riffle.engine.spills import place_spills
 from riffle.engine.stage import Phase, Records, Stage, Unit
-from riffle.engine.summary import Summary
+from riffle.engine.summary import Summary, describe_forecast
 from riffle.engine.workspace import UnitTask
-from riffle.errors import DamagedSpillError, DataError, RefusedError, RiffleError
+from riffle.errors import DamagedSpillError, DataError, RefusedError, RiffleError, explain_os_error
+from riffle.formats.estimate import estimate_volume
+
+
+class Paused(Exception):
+    """The phase after which a SLURM task is to stop is done."""
 
 
 @dataclasses.dataclass(frozen=True)
-class _Work:
+class _Survey:
     phase: Phase
     units: list[Unit]
     records: list[Record | None]
@@ -40,21 +47,30 @@ class Job:
     """Creating a job makes every check that can refuse it, and writes nothing."""
 
     def __init__(
-        self, stage: Stage, output: Path, options: Options, *, part_of: Path | None = None, title: str | None = None
+        self,
+        stage: Stage,
+        output: Path,
+        executor: Executor,
+        *,
+        part_of: Path | None = None,
+        title: str | None = None,
+        update: bool = False,
     ) -> None:
         """`part_of` is an output around this one, which is unfinished whenever this one is."""
-        self._stage, self._output, self._options, self._part_of = stage, output, options, part_of
+        self._stage, self._output, self._executor, self._part_of = stage, output, executor, part_of
+        self._options = options = executor.options
+        self._units: dict[str, int | None] = dict.fromkeys(phase.name for phase in stage.phases)
         self._title = title or stage.name
         self._started = time.monotonic()
         self._units_run: set[tuple[str, str]] = set()
         self._plan = Plan.of(stage.name, stage.settings, stage.input.files)
-        self._ledger = Ledger(output, stage.input.files)
+        self._ledger = Ledger(output, stage.input.files, executor)
         require_finished(stage.input, within=part_of)
         self._stored = open_output(output, stage.name, stage.input)
         # After a false start, such as a wrong --text-field, there is nothing to protect.
         self.is_false_start = self._stored is not None and self._ledger.is_blank()
         self._changes = self._find_changes(self._stored) if self._stored and not self.is_false_start else []
-        if self._changes and not options.update:
+        if self._changes and not (update or options.update):
             raise refusal(output, self._changes)
 
     def _find_changes(self, stored: Plan) -> list[str]:
@@ -71,44 +87,43 @@ class Job:
             *(f"input file {name} is gone" for name in sorted(old.keys() - kept)),
         ]
 
-    def run(self, executor: LocalExecutor | None = None) -> Summary:
-        """Do what is missing. Jobs that share an executor share its workers."""
+    def run(self) -> Summary:
+        """Do what is missing."""
         if self._options.dry_run:
             return self._preview()
-        if executor is None:
-            with LocalExecutor(self._options, self._stage.needs) as own:
-                return self.run(own)
         if self._stored != self._plan:
             self._mark_unfinished()
             begin(self._output, self._plan)
         try:
-            return self._finish(*self._run_with_one_retry(executor))
+            summary = self._finish(self._run_with_one_retry())
+        except Paused:
+            raise
         except BaseException as error:
-            executor.close()
+            self._executor.stop_workers()
             sweep_temporaries(self._output)
             if isinstance(error, RiffleError):
-                path = error.path if isinstance(error, DataError) else None
-                self._ledger.note_failure({file.name for file in self._stage.input.files if str(file.path) == path})
+                paths = error.paths if isinstance(error, DataError) else ()
+                self._ledger.note_failure({f.name for f in self._stage.input.files if str(f.path) in paths}, str(error))
             raise
+        self._pause_after(self._stage.phases[-1])
+        return summary
 
-    def _run_with_one_retry(self, executor: LocalExecutor) -> tuple[Records, int]:
+    def _run_with_one_retry(self) -> Records:
         try:
-            return self._run_phases(executor)
+            return self._run_phases()
         except RiffleError as error:
             if isinstance(error, DamagedSpillError):
                 self._remove_spills(only=error.path)
             elif not is_finished(self._output, self._plan):
                 raise
             # Otherwise a twin of this job finished first, and tidied away the files in use here.
-        return self._run_phases(executor)
+        return self._run_phases()
 
-    def _run_phases(self, executor: LocalExecutor) -> tuple[Records, int]:
+    def _run_phases(self) -> Records:
         done: dict[str, list[Record]] = {}
-        spilling: list[_Work] = []
-        units = 0
+        spilling: list[_Survey] = []
         for phase in self._stage.phases:
             work = self._survey(phase, done)
-            units += len(work.units)
             keys = [unit.key for unit in work.units]
             if work.missing and not phase.spills:
                 self._mark_unfinished()
@@ -116,32 +131,46 @@ class Job:
             if phase.spills:
                 spilling.append(work)
                 continue
-            for needed in (*spilling, work) if work.missing else ():
-                self._run_missing(needed, executor)
+            if spilling and work.missing:
+                place_spills(self._output, self._options.scratch)
+                spilling = [self._survey(earlier.phase, done) for earlier in spilling]
+                for earlier in spilling:
+                    valid = dict(zip((unit.key for unit in earlier.units), earlier.records, strict=True))
+                    self._ledger.remove_outdated(earlier.phase.name, valid)
+            for needed in (*spilling, work):
+                if work.missing:
+                    self._run_missing(needed)
+                if needed.phase is not self._stage.phases[-1]:
+                    self._pause_after(needed.phase)
             done[phase.name], spilling = list(filter(None, work.records)), []
-        return done, units
+        return done
+
+    def _pause_after(self, phase: Phase) -> None:
+        if self._options.until == Step(self._stage.name, phase.name).name:
+            raise Paused
 
     def _mark_unfinished(self) -> None:
         for output in filter(None, (self._part_of, self._output)):
             mark_unfinished(output)
 
-    def _survey(self, phase: Phase, done: Records) -> _Work:
+    def _survey(self, phase: Phase, done: Records) -> _Survey:
         units = phase.units(done)
-        return _Work(phase, units, self._ledger.find(phase.name, [unit.key for unit in units]))
+        self._units[phase.name] = len(units)
+        return _Survey(phase, units, self._ledger.find(phase.name, [unit.key for unit in units]))
 
-    def _run_missing(self, work: _Work, executor: LocalExecutor) -> None:
+    def _run_missing(self, work: _Survey) -> None:
         phase, missing = work.phase, work.missing
         if not missing:
             return
         sweep_temporaries(self._output)
         units = [work.units[index] for index in missing]
         title = self._title if len(self._stage.phases) == 1 else f"{self._title}: {phase.name}"
-        with Progress(title, [unit.size for unit in units], shown=self._options.progress) as progress:
-            if executor.will_fork:
-                self._stage.warm_up()
-            for index, record in executor.run([(unit.label, self._task(phase, unit)) for unit in units], progress):
-                work.records[missing[index]] = record
-                self._units_run.add((phase.name, units[index].key))
+        tasks = [Task(unit.label, unit.size, self._task(phase, unit)) for unit in units]
+        watch = ActivityWriter(self._output, self._plan.id, self._units, phase.name, [unit.label for unit in units])
+        listed = Work(title, tasks, phase.needs, self._stage.warm_up, str(self._output))
+        for index, record in self._executor.run(listed, watch):
+            work.records[missing[index]] = record
+            self._units_run.add((phase.name, units[index].key))
 
     def _task(self, phase: Phase, unit: Unit) -> UnitTask:
         return UnitTask(
@@ -155,17 +184,25 @@ class Job:
             durable=not phase.spills,
         )
 
-    def _finish(self, records: Records, units: int) -> Summary:
-        counts = self._stage.summarize(records)
+    def _finish(self, records: Records) -> Summary:
+        counts, units = self._stage.summarize(records), sum(filter(None, self._units.values()))
         if not is_finished(self._output, self._plan):
             files = [dataclasses.asdict(file) for done in records.values() for r in done for file in r.written]
-            mark_finished(self._output, self._plan, {"summary": counts, "files": files})
+            mark_finished(
+                self._output,
+                self._plan,
+                {"summary": counts, "units": self._units, "spill_phases": self._spill_phases, "files": files},
+            )
         self._remove_spills()
         self._ledger.tidy()
         return self._summary(units_run=len(self._units_run), units_reused=units - len(self._units_run), **counts)
 
+    @property
+    def _spill_phases(self) -> list[str]:
+        return [phase.name for phase in self._stage.phases if phase.spills]
+
     def _remove_spills(self, only: str | None = None) -> None:
-        self._ledger.remove_spills([phase.name for phase in self._stage.phases if phase.spills], only)
+        self._ledger.remove_spills(self._spill_phases, only)
 
     def _preview(self) -> Summary:
         """What a run would do. The units after an unfinished phase depend on it, and are not counted."""
@@ -177,8 +214,12 @@ class Job:
                 break
             done[phase.name] = list(filter(None, works[-1].records))
         to_run = sum(len(work.missing) for work in works) if works[-1].missing else 0
+        first = next((work.phase.name for work in works if work.missing and to_run), self._stage.phases[-1].name)
+        forecast = self._stage.forecast(estimate_volume(self._stage.input.files))
         return self._summary(
             dry_run=True,
+            next_phase=Step(self._stage.name, first).name,
+            **describe_forecast([forecast], self._output, self._options.scratch),
             up_to_date=not to_run
             and not self._changes
             and bool(self._stored and is_finished(self._output, self._stored)),
@@ -199,5 +240,7 @@ def begin(output: Path, plan: Plan) -> None:
         mark_unfinished(output)
         plan.save(output)
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise explain_os_error(error, str(output)) from error
         reason = os.strerror(error.errno) if error.errno else error
         raise RefusedError(f"Cannot write to {output} ({reason}). Choose another output folder.") from error

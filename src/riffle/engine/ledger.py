@@ -3,18 +3,24 @@
 import contextlib
 import dataclasses
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from riffle.engine.activity import remove_activity
+from riffle.engine.executors.base import Advance, Executor, Task, Work
 from riffle.engine.output import mark_unfinished, sweep_temporaries
 from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.records import FORMAT, Read, Record, Written, load_record
+from riffle.engine.spills import remove_spill_folder
 from riffle.formats.discovery import InputFile
 from riffle.storage.atomic import replace_file
 from riffle.storage.identity import hash_file
 
-SPILLS = f"{BOOKKEEPING}/spills"
+_LOST = ".lost.intent"
 
 
 def records_folder(output: Path, phase: str) -> Path:
@@ -23,8 +29,9 @@ def records_folder(output: Path, phase: str) -> Path:
 
 
 class Ledger:
-    def __init__(self, output: Path, inputs: Iterable[InputFile]) -> None:
-        self._output = output
+    def __init__(self, output: Path, inputs: Iterable[InputFile], executor: Executor | None = None) -> None:
+        """The executor hashes inputs that were touched."""
+        self._output, self._executor = output, executor
         self._inputs = {file.name: file for file in inputs}
         self._failure = output / BOOKKEEPING / "failure.json"
         self._compared: dict[tuple[str, str], bool] = {}
@@ -32,7 +39,9 @@ class Ledger:
     def find(self, phase: str, keys: list[str]) -> list[Record | None]:
         """For each unit, its record, if what it read is unchanged and what it wrote is still there."""
         folder = records_folder(self._output, phase)
-        records = (load_record(folder / f"{key}.json") for key in keys)
+        present = set(os.listdir(folder)) if folder.is_dir() else set()
+        records = [load_record(folder / f"{key}.json") if f"{key}.json" in present else None for key in keys]
+        self._compare(read for record in records if record for read in record.read)
         return [record if record and self._is_valid(record) else None for record in records]
 
     def remove_outdated(self, phase: str, valid: dict[str, Record | None]) -> None:
@@ -49,14 +58,32 @@ class Ledger:
             if not record or not still_wanted:
                 self._remove(path, record)
             elif path.suffix == ".json" and not all(map(self._is_there, record.written)):
-                # As an intent it lets the unit run again, keep its sound files and replace the others.
-                with contextlib.suppress(FileNotFoundError):
-                    path.rename(path.with_suffix(".lost.intent"))
+                _void(path)
+
+    def flag(self, names: set[str], units: dict[str, int] | None) -> None:
+        """Have the units that wrote these files run again. `units` is from the manifest, which is about to go."""
+        for path in self._paths("*"):
+            record = load_record(path)
+            if record and path.suffix == ".json" and any(file.name in names for file in record.written):
+                _void(path)
+        self.note_failure(
+            set(), f"`riffle verify` found {min(names)} missing or damaged ({len(names):,} in all).", units
+        )
+
+    def recorded_files(self) -> list[Written]:
+        """Flagged files too."""
+        paths = (path for path in self._paths("*") if path.name.endswith((".json", _LOST)))
+        return list({f.name: f for record in filter(None, map(load_record, paths)) for f in record.written}.values())
+
+    def count_whole(self, phase: str) -> int:
+        records = (load_record(path) for path in self._paths(phase) if path.suffix == ".json")
+        return sum(1 for record in records if record and all(map(self._is_there, record.written)))
 
     def changed_files(self, names: set[str]) -> set[str]:
         """Those of the named inputs whose bytes differ from what finished units read."""
         records = filter(None, map(load_record, self._paths("*"))) if names else ()
-        reads = (read for record in records for read in record.read if read.name in names)
+        reads = [read for record in records for read in record.read if read.name in names]
+        self._compare(reads)
         return {read.name for read in reads if not self._is_unchanged(read)}
 
     def is_blank(self) -> bool:
@@ -64,32 +91,44 @@ class Ledger:
         records = filter(None, map(load_record, self._paths("*")))
         return self._failure.exists() and not any(record.written or record.read for record in records)
 
-    def note_failure(self, blamed: set[str]) -> None:
-        failure = {"format": FORMAT, "inputs": sorted(blamed | self.blamed_inputs())}
+    def note_failure(self, blamed: set[str], message: str, units: dict[str, int] | None = None) -> None:
+        inputs = sorted(blamed | self.blamed_inputs())
+        failure = {"format": FORMAT, "inputs": inputs, "error": message, "units": units or self.units()}
         with contextlib.suppress(OSError):  # The failure may be a full disk.
             replace_file(self._failure, json.dumps(failure).encode())
 
     def blamed_inputs(self) -> set[str]:
         """Files that failed runs told the user to mend."""
+        return set(self._last_failure().get("inputs", ()))
+
+    def last_error(self) -> str | None:
+        return self._last_failure().get("error")
+
+    def units(self) -> dict[str, int]:
+        """By phase, of an output that was finished until `verify` flagged it."""
+        return self._last_failure().get("units", {})
+
+    def _last_failure(self) -> dict[str, Any]:
         try:
-            return set(json.loads(self._failure.read_bytes())["inputs"])
-        except (FileNotFoundError, ValueError, KeyError):
-            return set()
+            return json.loads(self._failure.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
 
     def remove_spills(self, phases: Iterable[str], only: str | None = None) -> None:
         if only:
             Path(only).unlink(missing_ok=True)
             return
-        for folder in (*(records_folder(self._output, phase) for phase in phases), self._output / SPILLS):
-            shutil.rmtree(folder, ignore_errors=True)
+        for phase in phases:
+            shutil.rmtree(records_folder(self._output, phase), ignore_errors=True)
+        remove_spill_folder(self._output)
 
     def tidy(self) -> None:
         """Remove what a finished output has no use for."""
         if self._failure.exists():  # A finished output may be read-only.
             self._failure.unlink(missing_ok=True)
-        for path in self._paths("*"):
-            if path.suffix == ".intent":
-                path.unlink(missing_ok=True)
+        remove_activity(self._output)
+        for path in records_folder(self._output, "").glob("*/*.intent"):
+            path.unlink(missing_ok=True)
         sweep_temporaries(self._output, even_if_live=True)
 
     def remove_output(self) -> None:
@@ -98,6 +137,7 @@ class Ledger:
         for path in self._paths("*"):
             self._remove(path, load_record(path))
         sweep_temporaries(self._output, even_if_live=True)
+        remove_spill_folder(self._output)
         shutil.rmtree(self._output / BOOKKEEPING)
         with contextlib.suppress(OSError):
             self._output.rmdir()
@@ -119,10 +159,24 @@ class Ledger:
         file = self._inputs.get(read.name)
         if file is None or read.is_untouched(file):
             return file is not None
-        question = read.name, f"{read.spans} {read.checksum}"
-        if question not in self._compared:
-            self._compared[question] = read.has_same_bytes(file)
-        return self._compared[question]
+        self._compare([read])
+        return self._compared[_question(read)]
+
+    def _compare(self, reads: Iterable[Read]) -> None:
+        """Find out which of them have the same bytes in a file with another size or time."""
+        touched = (r for r in reads if r.name in self._inputs and not r.is_untouched(self._inputs[r.name]))
+        unknown = {_question(read): read for read in touched if _question(read) not in self._compared}
+        tasks = [
+            Task(
+                read.name, sum(end - start for start, end in read.spans), partial(_same, read, self._inputs[read.name])
+            )
+            for read in unknown.values()
+        ]
+        if self._executor and len(tasks) > 1:
+            self._compared.update(zip(unknown, list(self._executor.map(Work("compare inputs", tasks))), strict=True))
+            self._executor.stop_workers()
+        else:
+            self._compared.update(zip(unknown, (task.run(lambda size: None) for task in tasks), strict=True))
 
     def _note_new_times(self, path: Path, record: Record) -> None:
         """Spare the next run from hashing an input that was only touched or copied."""
@@ -138,9 +192,23 @@ class Ledger:
         for file in record.written if record else ():
             target = self._output / file.name
             # An intent does not prove that its writer got the name.
-            if path.suffix == ".json" or (self._is_there(file) and hash_file(target) == file.checksum):
+            if path.name.endswith((".json", _LOST)) or (self._is_there(file) and hash_file(target) == file.checksum):
                 target.unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 for folder in Path(file.name).parents[:-1]:
                     (self._output / folder).rmdir()
         path.unlink(missing_ok=True)
+
+
+def _void(record: Path) -> None:
+    """As an intent it lets the unit run again, keep its sound files and replace the others."""
+    with contextlib.suppress(FileNotFoundError):
+        record.rename(record.with_suffix(_LOST))
+
+
+def _question(read: Read) -> tuple[str, str]:
+    return read.name, f"{read.spans} {read.checksum}"
+
+
+def _same(read: Read, file: InputFile, advance: Advance) -> bool:
+    return read.has_same_bytes(file)

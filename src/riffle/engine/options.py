@@ -1,100 +1,119 @@
 """The options that every stage takes. None of them affects what is written."""
 
-import contextlib
-import math
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypedDict
 
+from riffle.engine.rank import Rank, find_rank
 from riffle.errors import RefusedError, require_integer
 
-DEFAULT_MEMORY = "1GB"
+EXECUTORS = ("local", "slurm", "ray")
 
 _SMALLEST_MEMORY = 1 << 20
-_LIBRARY_BYTES = 300 << 20
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *((?P<prefix>[KMGT])I?)?B?", re.IGNORECASE)
+_FOR_SLURM = ("tasks", "partition", "time", "gpus", "account", "sbatch", "detach")
+# Each would break the chain of arrays, or hide its logs.
+_SBATCH_OF_OUR_OWN = re.compile(r"--(array|dependency|output|error|wrap|wait|test-only|clusters)(=.*)?|-[adoeWM].*")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Needs:
-    """What one worker of a stage needs."""
+class Running(TypedDict, total=False):
+    """How a stage runs. Each is also a flag."""
 
-    new_interpreter: bool = False
-    """A user's libraries, and torch, may not survive a fork."""
-    memory: int = 0
-    """For its models, besides `--memory`."""
-    threads: int = 1
-    gpus: Callable[[], tuple[str, ...]] | None = None
-    """If it needs a GPU: lists those of the machine that it is on."""
-
-
-LIGHT = Needs()
+    workers: int | None
+    memory: int | str
+    executor: str
+    scratch: str | os.PathLike[str] | None
+    update: bool
+    dry_run: bool
+    progress: bool
+    tasks: int | None
+    partition: str | None
+    time: str | None
+    gpus: int | None
+    account: str | None
+    sbatch: str | Sequence[str] | None
+    detach: bool
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    workers: int | None
-    memory: int
-    update: bool
-    dry_run: bool
-    progress: bool
+    workers: int | None = None
+    memory: int = 1 << 30
+    executor: str = "local"
+    scratch: Path | None = None
+    update: bool = False
+    dry_run: bool = False
+    progress: bool = False
+    tasks: int | None = None
+    partition: str | None = None
+    time: str | None = None
+    gpus: int = 0
+    account: str | None = None
+    sbatch: tuple[str, ...] = ()
+    detach: bool = False
+    rank: Rank = field(default_factory=Rank)
+    keep_going: bool = False
+    """After a unit has failed, run the others all the same."""
+    until: str | None = None
+    """In a SLURM task: the step after which it stops."""
+    tally: Counter[str] | None = None
+    """In a SLURM task: gets the units that it ran, by output."""
 
     @classmethod
-    def checked(
-        cls,
-        workers: int | None = None,
-        memory: int | str = DEFAULT_MEMORY,
-        executor: str = "local",
-        update: bool = False,
-        dry_run: bool = False,
-        progress: bool = False,
-    ) -> "Options":
-        if executor != "local":
-            raise RefusedError(f"There is no executor {executor!r}. The only one is 'local'.")
-        budget = _parse_size(memory)
-        if workers is not None:
-            require_integer("--workers", workers, minimum=1)
-        return cls(workers=workers, memory=budget, update=update, dry_run=dry_run, progress=progress)
+    def checked(cls, **given: Any) -> "Options":
+        """From the keywords of `Running`."""
+        private = {name: given.pop(f"_{name}") for name in ("until", "tally", "keep_going") if f"_{name}" in given}
+        if unknown := given.keys() - Running.__annotations__.keys():
+            raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
+        given = {name: value for name, value in given.items() if value is not None}
+        executor = given.get("executor", "local")
+        if executor not in EXECUTORS:
+            raise RefusedError(f"--executor must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
+        if executor != "slurm" and not private and (name := next(filter(given.get, _FOR_SLURM), None)):
+            raise RefusedError(f"--{name} is for SLURM. Add --executor slurm, or leave it out.")
+        for name, minimum in (("workers", 1), ("tasks", 1), ("gpus", 0)):
+            require_integer(f"--{name}", given.get(name, minimum), minimum=minimum)
+        for name, parse in (("memory", _parse_memory), ("scratch", Path), ("sbatch", _parse_sbatch)):
+            given |= {name: parse(given[name])} if name in given else {}
+        # A command that submits work may itself run inside a job.
+        return cls(**given, **private, rank=find_rank(os.environ) if executor == "local" else Rank())
 
-    def workers_here(self, needs: Needs) -> int:
-        """As many as were asked for, else one for each GPU, else what this machine's CPUs and memory allow."""
-        if self.workers or needs.gpus:
-            return self.workers or max(1, len(needs.gpus() if needs.gpus else ()))
-        by_memory = _granted_memory() // (self.memory + needs.memory + _LIBRARY_BYTES)
-        return max(1, min(granted_cpus() // needs.threads, by_memory))
+    def for_slurm_tasks(self) -> dict[str, Any]:
+        scratch = self.scratch and str(self.scratch)
+        return {
+            "workers": self.workers,
+            "memory": self.memory,
+            "scratch": scratch,
+            "update": self.update,
+            "gpus": self.gpus,
+        }
 
 
-def _parse_size(size: int | str) -> int:
+def parse_size(option: str, size: int | str, smallest: int) -> int:
     match = _SIZE.fullmatch(str(size).strip())
     if match:
         value = int(float(match["number"]) * 1024 ** " KMGT".index((match["prefix"] or " ").upper()))
-        if value >= _SMALLEST_MEMORY:
+        if value >= smallest:
             return value
-    raise RefusedError(f"--memory must be a size of at least 1MB, such as 512MB or 2GB, not {size!r}.")
+    raise RefusedError(f"{option} must be a size of at least {smallest >> 20}MB, such as 512MB or 2GB, not {size!r}.")
 
 
-def granted_cpus() -> int:
-    """SLURM grants CPUs by affinity and containers by quota, while every core stays visible."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [math.ceil(quota / period) for quota, period in _cgroup_limits("", "cpu.max")]
-    return min([cpus, *quotas])
+def _parse_memory(size: int | str) -> int:
+    return parse_size("--memory", size, _SMALLEST_MEMORY)
 
 
-def _granted_memory() -> int:
-    limits = _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit for (limit,) in limits)])
-
-
-def _cgroup_limits(controller: str, name: str) -> list[list[int]]:
-    """The numbers in that file of this process's control group and of each group above it."""
-    limits = []
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            for folder in (Path(group), *Path(group).parents) if controllers == controller else ():
-                with contextlib.suppress(OSError, ValueError):  # No such file, or the word "max".
-                    text = Path("/sys/fs/cgroup", controller, *folder.parts[1:], name).read_text()
-                    limits.append([int(word) for word in text.split()])
-    return limits
+def _parse_sbatch(given: str | Sequence[str]) -> tuple[str, ...]:
+    try:
+        words = tuple(word for part in ([given] if isinstance(given, str) else given) for word in shlex.split(part))
+    except ValueError as error:
+        raise RefusedError(f"--sbatch is not valid ({error}). Give it as in --sbatch='--qos=high --mem=8G'.") from error
+    if words and not words[0].startswith("-"):
+        raise RefusedError(f"--sbatch takes options with their dashes, as in --sbatch=--qos=high, not {words[0]!r}.")
+    if taken := next(filter(_SBATCH_OF_OUR_OWN.fullmatch, words), None):
+        raise RefusedError(f"riffle sets {taken.partition('=')[0]} itself. Leave it out of --sbatch.")
+    return words

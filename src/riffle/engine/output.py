@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from riffle._version import __version__
-from riffle.engine.plan import BOOKKEEPING, Plan, has_plan, load_plan
+from riffle.engine.plan import BOOKKEEPING, Plan, has_plan, load_plan, stage_of
 from riffle.engine.records import FORMAT
+from riffle.engine.spills import SPILLS
 from riffle.errors import RefusedError
 from riffle.formats.discovery import Input
 from riffle.storage.atomic import remove_temporaries, replace_file
@@ -29,7 +30,7 @@ def open_output(output: Path, stage: str, source: Input) -> Plan | None:
         raise RefusedError(f"Cannot write to {output}: {nearest} is not a folder. Choose another output.")
     stored = load_plan(output)
     if stored is None:
-        foreign = next((path for path in _files_below(output) if _PART_NAME.fullmatch(path.name)), None)
+        foreign = next(part_files(output), None)
         if foreign and not has_plan(output):  # A twin of this job may have begun meanwhile.
             raise RefusedError(f"{output} holds parts from elsewhere, such as {foreign}. Use a new output folder.")
     elif stored.stage != stage:
@@ -52,7 +53,7 @@ def require_finished(source: Input, *, within: Path | None = None) -> None:
         # A user's own files may lie in a folder that is an output too.
         if sizes and not any(_PART_NAME.fullmatch(path.name) and path.is_relative_to(folder) for path in sizes):
             continue
-        manifest = _load_manifest(folder, plan)
+        manifest = load_manifest(folder, plan)
         if manifest is None:
             raise RefusedError(
                 f"{folder} is an unfinished output of `riffle {plan.stage}`, so rows may be missing. "
@@ -71,7 +72,7 @@ def _manifest_path(output: Path) -> Path:
     return output / BOOKKEEPING / "manifest.json"
 
 
-def _load_manifest(output: Path, plan: Plan) -> dict[str, Any] | None:
+def load_manifest(output: Path, plan: Plan) -> dict[str, Any] | None:
     try:
         manifest = json.loads(_manifest_path(output).read_bytes())
         return manifest if manifest["plan"] == plan.id else None
@@ -80,7 +81,7 @@ def _load_manifest(output: Path, plan: Plan) -> dict[str, Any] | None:
 
 
 def is_finished(output: Path, plan: Plan) -> bool:
-    return _load_manifest(output, plan) is not None
+    return load_manifest(output, plan) is not None
 
 
 def mark_unfinished(output: Path) -> None:
@@ -93,7 +94,29 @@ def mark_finished(output: Path, plan: Plan, contents: dict[str, Any]) -> None:
 
 
 def sweep_temporaries(output: Path, *, even_if_live: bool = False) -> None:
-    remove_temporaries(_files_below(output), even_if_live=even_if_live)
+    """Those of ranks and SLURM tasks that are talking to each other are left alone."""
+    own = tuple(str(output / BOOKKEEPING / name) for name in ("ranks", "slurm"))
+    files = (path for path in _files_below(output) if not str(path).startswith(own))
+    scratch = _files_below(output / SPILLS) if (output / SPILLS).is_symlink() else ()
+    remove_temporaries((*files, *scratch), even_if_live=even_if_live)
+
+
+def part_files(folder: Path) -> Iterator[Path]:
+    """The files below it that are named as riffle names its data."""
+    return (path for path in _files_below(folder) if _PART_NAME.fullmatch(path.name))
+
+
+def outputs_within(folder: Path, depth: int = 2) -> list[Path]:
+    """The folder if it is an output, and the outputs of stages that it holds, as that of `run` does."""
+    own = [folder] if has_plan(folder) else []
+    if not depth or not folder.is_dir() or (own and stage_of(folder) != "run"):
+        return own
+    inner = sorted((path for path in folder.iterdir() if not path.name.startswith(".")), key=_place_in_a_run)
+    return own + [output for path in inner for output in outputs_within(path, depth - 1)]
+
+
+def _place_in_a_run(path: Path) -> tuple[bool, str]:
+    return path.name != "deduped", path.name
 
 
 def _files_below(folder: Path) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """The plan of an output: the settings that affect its results, and the identity of each input."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -55,18 +56,27 @@ def load_plan(output: Path) -> Plan | None:
         if stored["format"] > FORMAT:
             raise RefusedError(f"{output} was written by a newer riffle. Upgrade riffle to use it.")
         return Plan(stored["stage"], stored["settings"], stored["inputs"])
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, KeyError, TypeError) as error:
         raise RefusedError(f"{path} is damaged. Restore it, or use a new output folder.") from error
 
 
 def plan_stands(output: Path, plan_id: str) -> bool:
+    return plan_id.encode() in _plan_head(output)
+
+
+def stage_of(output: Path) -> str | None:
+    found = re.search(rb'"stage": "(\w+)"', _plan_head(output))
+    return found[1].decode() if found else None
+
+
+def _plan_head(output: Path) -> bytes:
     try:
         with open(_plan_path(output), "rb") as file:
-            return plan_id.encode() in file.read(128)
+            return file.read(128)
     except FileNotFoundError:
-        return False
+        return b""
 
 
 def setting_changes(old: dict[str, Any], new: dict[str, Any], within: str = "") -> Iterator[str]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from riffle.engine.options import LIGHT, Needs
+from riffle.engine.machine import LIGHT, Needs
 from riffle.engine.records import Record
 from riffle.engine.workspace import Workspace
 from riffle.formats.discovery import Input, InputFile
+from riffle.formats.estimate import Volume
 from riffle.formats.pieces import Piece
 from riffle.storage.identity import hash_value
 
@@ -40,6 +41,17 @@ class Phase:
     """Lists the units, from the records of earlier phases other than those that spill."""
     spills: bool = False
     """Its files serve only the next phase. It runs if that has work left, and they go at the end."""
+    needs: Needs = LIGHT
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What a whole job will make, roughly."""
+
+    units: int
+    files: int
+    bytes: int
+    spill_bytes: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +62,9 @@ class Stage:
     """What affects the results, under names that a user will recognize in a refusal."""
     phases: list[Phase]
     summarize: Callable[[Records], dict[str, Any]]
-    warm_up: Callable[[], object] = lambda: None
+    forecast: Callable[[Volume], Forecast]
+    warm_up: Callable[[], object] | None = None
     """Loads code and models before workers are forked, so that they share one copy."""
-    needs: Needs = LIGHT
 
 
 def piece_unit(piece: Piece, settings: Any, work: Callable[[Workspace], dict[str, Any]]) -> Unit:

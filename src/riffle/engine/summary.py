@@ -1,5 +1,7 @@
 """What a stage returns, and what `--json` prints."""
 
+import dataclasses
+import shutil
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -7,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from riffle.engine.records import Record
+from riffle.engine.stage import Forecast
 from riffle.formats.discovery import Input
 
 UNIT_COUNTS = ("units_run", "units_reused")
@@ -35,6 +38,33 @@ class Summary(dict[str, Any]):
             **describe_input(source),
             seconds=round(time.monotonic() - started, 3),
         )
+
+
+def with_units_run(summary: dict[str, Any], ran: Counter[str]) -> dict[str, Any]:
+    """The summary and those within it, with `units_run` as `ran` has it by output, and the others as reused."""
+    changed = {
+        key: with_units_run(value, ran) if _holds_summaries(key, value) else value for key, value in summary.items()
+    }
+    if not isinstance(summary.get("units_run"), int) or not isinstance(summary.get("output"), str):
+        return changed
+    total = summary["units_run"] + summary["units_reused"]
+    own = min(total, sum(count for output, count in ran.items() if Path(output).is_relative_to(summary["output"])))
+    return Summary(changed, units_run=own, units_reused=total - own)
+
+
+def _holds_summaries(key: str, value: Any) -> bool:
+    return isinstance(value, dict) and (key in ("stages", "categories") or "units_run" in value)
+
+
+def describe_forecast(forecasts: Iterable[Forecast], output: Path, scratch: Path | None) -> dict[str, Any]:
+    """Stages run one after another, so their spills do not add up."""
+    listed = [dataclasses.asdict(forecast) for forecast in forecasts]
+    totals = {key: (max if key == "spill_bytes" else sum)(one[key] for one in listed) for key in listed[0]}
+    return {"forecast": totals, "free_bytes": _free(output), "scratch_free_bytes": scratch and _free(scratch)}
+
+
+def _free(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
 
 
 def describe_input(source: Input) -> dict[str, Any]:

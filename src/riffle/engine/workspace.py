@@ -10,6 +10,7 @@ from typing import Any
 from riffle.engine.ledger import records_folder
 from riffle.engine.plan import plan_stands
 from riffle.engine.records import Read, Record, Written, load_record
+from riffle.engine.spills import require_spills_in_reach
 from riffle.errors import DataError, RiffleError
 from riffle.formats.discovery import InputFile
 from riffle.storage.atomic import PendingFile, replace_file
@@ -59,6 +60,7 @@ class UnitTask:
 
     def __call__(self, advance: Callable[[int], None]) -> Record:
         workspace = Workspace(self.output, self.memory, advance, durable=self.durable)
+        require_spills_in_reach(self.output)
         try:
             result = self.work(workspace)
             self._check_plan()

@@ -14,6 +14,8 @@ from riffle.formats.schema import is_string, storable, unify
 from riffle.storage.atomic import PendingFile
 
 NOTES_VERSION = 1
+SHARE_OF_JSONL = 0.62
+"""The size of parts beside that of the same web pages as JSONL."""
 
 _NOTES_KEY = b"riffle"
 _ROW_GROUP_BYTES = 8 << 20

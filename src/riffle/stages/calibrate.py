@@ -1,5 +1,6 @@
 """Take each quality score's thresholds from a corpus."""
 
+import dataclasses
 import json
 import math
 import os
@@ -11,18 +12,22 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Unpack
 
 from riffle.annotators.profile import built_in_thresholds
 from riffle.annotators.thresholds import CUTS
-from riffle.engine.options import DEFAULT_MEMORY, Options
+from riffle.engine.call import Call, Step
+from riffle.engine.executors.base import Executor, Task, Work
+from riffle.engine.launch import launch
+from riffle.engine.options import Options, Running
 from riffle.engine.output import require_finished
 from riffle.engine.summary import Summary
-from riffle.engine.survey import map_pieces
 from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
 from riffle.formats.discovery import Input, find_input
 from riffle.formats.pieces import Piece, split
-from riffle.formats.reader import Batch, PieceReader, peek_all
+from riffle.formats.reader import Batch, PieceReader
+from riffle.stages.peeking import peek_files
 from riffle.stages.quantiles import Histogram, QuantileSearch
 from riffle.storage.atomic import replace_file
 
@@ -33,51 +38,62 @@ def calibrate(
     *,
     weight: str = "rows",
     scores: str | Sequence[str] | None = None,
-    workers: int | None = None,
-    memory: int | str = DEFAULT_MEMORY,
-    executor: str = "local",
-    update: bool = False,
-    dry_run: bool = False,
-    progress: bool = False,
+    **running: Unpack[Running],
 ) -> Summary:
     """Write to `file` the cuts that put 5% of the rows, or of the column `weight`, in each bucket.
 
     They are exact quantiles of the finite scores. `scores` names the columns; by default they are the
     quality scores that riffle knows, and the `*_score` columns that `annotate` added.
     """
-    started, target = time.monotonic(), Path(file)
-    options = Options.checked(workers, memory, executor, update, dry_run, progress)
+    call = Call.of("calibrate", locals(), Path(file), Path(file).parent / f".riffle-{Path(file).name}")
+    lead = partial(calibrate_with, input, Path(file), weight, scores)
+    return launch(call, Options.checked(**running), [Step("calibrate", "calibrate")], lead)
+
+
+def calibrate_with(
+    input: str | os.PathLike[str], target: Path, weight: str, scores: str | Sequence[str] | None, executor: Executor
+) -> Summary:
+    started = time.monotonic()
     source = find_input(input)
     require_finished(source)
     if target.is_dir():
         raise RefusedError(f"{target} is a folder. Give the name of a JSON file to write.")
     if source.would_read(target):
         raise RefusedError(f"{target} lies inside the input, where it would be read as data. Choose another place.")
-    names = _choose_scores(source, scores, weight)
+    names = _choose_scores(source, scores, weight, executor)
     pieces = split(source.files)
     summary = partial(Summary.of, "calibrate", source, target, started, weight=weight)
-    if dry_run:
-        return summary(dry_run=True, units_to_run=len(pieces), not_yet_planned=[], changes=[])
+    if executor.options.dry_run:
+        return summary(
+            dry_run=True,
+            up_to_date=False,
+            next_phase="calibrate",
+            units_to_run=len(pieces),
+            not_yet_planned=[],
+            changes=[],
+        )
 
     searches = dict.fromkeys(names, QuantileSearch(CUTS + 1))
     rows = passes = 0
     while open_searches := {name: search for name, search in searches.items() if search.found is None}:
         passes += 1
-        rows, histograms = _observe_all(pieces, open_searches, weight, options, f"calibrate: pass {passes}")
+        rows, histograms = _observe_all(
+            pieces, open_searches, weight, executor, Work(f"calibrate: pass {passes}", [], output=str(target))
+        )
         for name, histogram in histograms.items():
             if not len(histogram.bins):
                 raise DataError(f"No row of {input} has a finite {name!r} and a weight above 0. Annotate it first.")
             searches[name] = searches[name].narrow(histogram)
 
     thresholds = {name: _increasing(search.found or ()) for name, search in searches.items()}
-    _write(target, thresholds, update)
+    _write(target, thresholds, executor.options.update)
     return summary(units_run=passes * len(pieces), rows_in=rows, rows_out=rows, thresholds=thresholds)
 
 
-def _choose_scores(source: Input, scores: str | Sequence[str] | None, weight: str) -> list[str]:
+def _choose_scores(source: Input, scores: str | Sequence[str] | None, weight: str, executor: Executor) -> list[str]:
     present: dict[str, None] = {}
     candidates = set(built_in_thresholds())
-    for _, peeked in peek_all(source.files):
+    for _, peeked in peek_files(source.files, executor):
         present |= dict.fromkeys(fields.names_within(peeked.schema))
         candidates.update(peeked.notes.get("thresholds", ()))
         candidates.update(name for name in peeked.notes.get("annotated", ()) if name.endswith("_score"))
@@ -95,12 +111,16 @@ def _choose_scores(source: Input, scores: str | Sequence[str] | None, weight: st
 
 
 def _observe_all(
-    pieces: list[Piece], searches: dict[str, QuantileSearch], weight: str, options: Options, title: str
+    pieces: list[Piece],
+    searches: dict[str, QuantileSearch],
+    weight: str,
+    executor: Executor,
+    work: Work[tuple[int, dict[str, Histogram]]],
 ) -> tuple[int, dict[str, Histogram]]:
     rows, totals = 0, dict.fromkeys(searches, Histogram.empty())
-    tasks = [(piece, partial(_observe, piece, searches, weight)) for piece in pieces]
+    tasks = [Task(piece.label, piece.size, partial(_observe, piece, searches, weight)) for piece in pieces]
     # In the order of the pieces, so that sums of floats do not depend on the workers.
-    for found, histograms in map_pieces(title, tasks, options):
+    for found, histograms in executor.map(dataclasses.replace(work, tasks=tasks)):
         rows, totals = rows + found, {name: totals[name] + histograms[name] for name in totals}
     return rows, totals
 

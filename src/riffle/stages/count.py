@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable
 from functools import partial
 
+from riffle.engine.executors.base import Task, Work
+from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.options import Options
 from riffle.engine.output import require_finished
 from riffle.engine.summary import Summary, describe_input
-from riffle.engine.survey import map_pieces
 from riffle.formats.discovery import find_input, is_passed_over
 from riffle.formats.pieces import Piece, split
 from riffle.formats.reader import PieceReader
@@ -15,13 +16,14 @@ from riffle.formats.reader import PieceReader
 
 def count(input: str | os.PathLike[str], *, workers: int | None = None, progress: bool = False) -> Summary:
     """Rows under `per_subdir`, by name, and under `TOTAL`. Files in `input` itself count under "."."""
-    options = Options.checked(workers, "64MB", "local", False, False, progress)
+    options = Options.checked(workers=workers, memory="64MB", progress=progress)
     source = find_input(input)
     require_finished(source)
     folders = os.scandir(input) if os.path.isdir(input) else ()
     rows = {folder.name: 0 for folder in folders if folder.is_dir() and not is_passed_over(folder.name)}
     pieces = split(source.files)
-    counts = map_pieces("count", [(piece, partial(_count, piece)) for piece in pieces], options)
+    with LocalExecutor(options) as executor:
+        counts = list(executor.map(Work("count", [Task(p.label, p.size, partial(_count, p)) for p in pieces])))
     for piece, found in zip(pieces, counts, strict=True):
         folder, slash, _ = piece.file.name.partition("/")
         name = folder if slash else "."

@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -31,7 +32,7 @@ class PendingFile:
     reading and can be made again.
     """
 
-    def __init__(self, target: Path, *, durable: bool = True) -> None:
+    def __init__(self, target: Path, *, durable: bool = True, mode: int = 0o666) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         self.target = target
         self.path = temporary_path(target.parent)
@@ -39,7 +40,7 @@ class PendingFile:
         self._durable = durable
         self._written_back = 0
         self._hash = xxhash.xxh3_128()
-        self._file = open(self.path, "xb")  # noqa: SIM115 - closed by seal() or discard()
+        self._file = open(self.path, "xb", opener=partial(os.open, mode=mode))  # noqa: SIM115 - see seal()
 
     def __enter__(self) -> "PendingFile":
         return self

@@ -17,6 +17,9 @@ from riffle.storage.processes import HOST, has_died
 _DEFAULT_TIMEOUT = 90.0
 _GIVEN_UP = -1
 
+HEARTBEAT_THREAD = "riffle-heartbeat"
+"""Such a thread holds no lock that a forked child could need."""
+
 
 def claim_timeout() -> float:
     setting = os.environ.get("RIFFLE_CLAIM_TIMEOUT") or _DEFAULT_TIMEOUT
@@ -47,6 +50,7 @@ class Claim:
         self._generation = 0
         self._watched: _Holder | None = None
         self._watched_since = 0.0
+        self._own: _Holder | None = None
 
     def poll(self) -> Literal["ours", "held", "finished"]:
         """Take the claim if it is free or stale. "finished" means that the holder seen before has succeeded."""
@@ -59,26 +63,48 @@ class Claim:
                 if self._create():
                     return "ours"
                 holder = self._read() or _Holder("", 0, "", 0)
-            # Only this host's clock is used: the holder is stale when its counter stops moving.
-            if holder != watched:
-                self._watched, self._watched_since = holder, time.monotonic()
-            stalled = time.monotonic() - self._watched_since > self._timeout
-            if not (stalled or holder.beats == _GIVEN_UP or has_died(holder.host, holder.pid)):
+            if not self._is_stale(holder):
                 return "held"
             self._generation, self._watched = self._generation + 1, None
+
+    def _is_stale(self, holder: _Holder) -> bool:
+        # Only this host's clock is used: the holder is stale when its counter stops moving.
+        if holder != self._watched:
+            self._watched, self._watched_since = holder, time.monotonic()
+        stalled = time.monotonic() - self._watched_since > self._timeout
+        return stalled or holder.beats == _GIVEN_UP or has_died(holder.host, holder.pid)
+
+    def revoke_if_stale(self) -> bool:
+        """For a claim that nobody takes over. Returns whether it is gone."""
+        holder = self._read()
+        if holder and not self._is_stale(holder):
+            return False
+        self._path(self._generation).unlink(missing_ok=True)
+        return True
+
+    @property
+    def holder(self) -> str:
+        """A name for whoever held the claim at the last poll, which no later holder has."""
+        holder = self._own or self._watched
+        return holder.token if holder else ""
+
+    def is_lost(self) -> bool:
+        """Whether a claim that was ours has been revoked or taken over."""
+        stored = self._read()
+        return stored is None or stored.token not in (self.holder, "") or self._path(self._generation + 1).exists()
 
     def __enter__(self) -> None:
         """Hold a claim that `poll` gave as "ours". An exception leaves the work to another process."""
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
-        if os.getpid() != self._own.pid:  # A forked child is leaving its parent's block.
+        if self._own is None or os.getpid() != self._own.pid:  # A forked child is leaving its parent's block.
             return
         self._released.set()
         self._heart.join()
         if error_type:
             self._write(_GIVEN_UP)
         os.close(self._descriptor)
-        for generation in () if error_type else range(self._generation + 1):
+        for generation in () if error_type or self.is_lost() else range(self._generation + 1):
             with contextlib.suppress(OSError):
                 self._path(generation).unlink()
 
@@ -95,14 +121,14 @@ class Claim:
             return _Holder("", 0, "", 0) if os.path.lexists(self._path(self._generation)) else None
 
     def _create(self) -> bool:
-        self._own = _Holder(HOST, os.getpid(), secrets.token_hex(8), 0)
+        own = _Holder(HOST, os.getpid(), secrets.token_hex(8), 0)
         with PendingFile(self._path(self._generation), durable=False) as file:
-            file.write(self._own.encode(0))
+            file.write(own.encode(0))
             if not file.publish():
                 return False
-        self._descriptor = os.open(file.target, os.O_WRONLY)
+            self._own, self._descriptor = own, os.open(file.target, os.O_WRONLY)
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heart = threading.Thread(target=self._beat, name=HEARTBEAT_THREAD, daemon=True)
         self._heart.start()
         return True
 
@@ -113,11 +139,23 @@ class Claim:
             self._write(beats)
 
     def _write(self, beats: int) -> None:
+        assert self._own
         with contextlib.suppress(OSError):
             os.pwrite(self._descriptor, self._own.encode(beats), 0)
             os.fsync(self._descriptor)  # Or NFS would keep it on this host.
 
 
-def pause(waited: float) -> None:
+def claim_names(folder: Path) -> set[str]:
+    try:
+        return {name.rsplit(".", 2)[0] for name in os.listdir(folder) if name.endswith(".claim")}
+    except FileNotFoundError:
+        return set()
+
+
+def pause_seconds(waited: float) -> float:
     """Between polls: short at first, and longer in a long wait, to spare a shared file system."""
-    time.sleep(min(2.0, 0.005 + waited / 20))
+    return min(2.0, 0.005 + waited / 20)
+
+
+def pause(waited: float) -> None:
+    time.sleep(pause_seconds(waited))

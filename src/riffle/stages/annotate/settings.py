@@ -13,7 +13,10 @@ from riffle.annotators.base import Annotator
 from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.annotators.encoder.device import Device, check_choices, choose_device, visible_gpus
 from riffle.annotators.profile import load_profile
-from riffle.engine.options import Needs
+from riffle.engine.call import Step
+from riffle.engine.launch import gpus_elsewhere
+from riffle.engine.machine import Needs
+from riffle.engine.options import Options
 from riffle.engine.plan import load_plan
 from riffle.formats import fields
 from riffle.formats.pieces import largest_piece
@@ -74,6 +77,11 @@ class AnnotateSettings:
         gpus = visible_gpus if self.device.kind == "cuda" else None
         return Needs(new_interpreter=True, memory=_ENCODER_BYTES + weights, threads=_ENCODER_THREADS, gpus=gpus)
 
+    def steps(self) -> list[Step]:
+        needs = self.needs()
+        scoring = Step("annotate", "annotate", needs.gpus is not None, needs.threads, needs.memory)
+        return [*[Step("annotate", "count")] * bool(self.unit_bytes), scoring]
+
     def source_columns(self, schema: pa.Schema) -> list[str]:
         return [part.name for field in schema for part in (fields.flattened(field) if self.flatten else [field])]
 
@@ -86,13 +94,16 @@ def settle(
     flatten: bool,
     device: str,
     dtype: str,
+    options: Options,
 ) -> AnnotateSettings:
     """What an earlier run chose for `output` is chosen again, so that the job can move to other hardware."""
     check_choices(device, dtype)
     annotators = load_profile(profile, tokenizer)
     earlier = plan.settings if output.is_dir() and (plan := load_plan(output)) else {}
     if any(isinstance(annotator, EncoderAnnotator) for annotator in annotators):
-        chosen = choose_device(device, earlier.get("--dtype", dtype) if dtype == "auto" else dtype)
+        chosen = choose_device(
+            device, earlier.get("--dtype", dtype) if dtype == "auto" else dtype, gpus_elsewhere(options)
+        )
         annotators = tuple(
             dataclasses.replace(a, device=chosen) if isinstance(a, EncoderAnnotator) else a for a in annotators
         )

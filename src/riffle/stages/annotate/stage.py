@@ -7,21 +7,27 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
+from typing_extensions import Unpack
 
 from riffle.annotators.base import load_scorer
+from riffle.engine.call import Call
+from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job
-from riffle.engine.options import DEFAULT_MEMORY, Options
+from riffle.engine.launch import launch
+from riffle.engine.options import Options, Running
 from riffle.engine.records import Record
-from riffle.engine.stage import Phase, Stage, Unit, piece_unit
+from riffle.engine.stage import Forecast, Phase, Stage, Unit, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
 from riffle.formats.discovery import Input, find_input
-from riffle.formats.pieces import Piece, split
-from riffle.formats.reader import peek_all
+from riffle.formats.estimate import Volume
+from riffle.formats.parquet_write import SHARE_OF_JSONL
+from riffle.formats.pieces import Piece, largest_piece, split
 from riffle.stages.annotate.parts import annotate_piece, annotate_rows, clash
 from riffle.stages.annotate.settings import AnnotateSettings, settle
 from riffle.stages.counting import count_phase
+from riffle.stages.peeking import peek_files
 from riffle.storage.identity import hash_value
 
 
@@ -35,30 +41,32 @@ def annotate(
     flatten: bool = False,
     device: str = "auto",
     dtype: str = "auto",
-    workers: int | None = None,
-    memory: int | str = DEFAULT_MEMORY,
-    executor: str = "local",
-    update: bool = False,
-    dry_run: bool = False,
-    progress: bool = False,
+    **running: Unpack[Running],
 ) -> Summary:
     """Write each input file's rows, with the profile's columns added, to `output/NAME/part-NNNNNN.parquet`.
 
     `profile` is "lite", "fast", "full" or a TOML file. `tokenizer`, a Hub id or a path, adds a token count.
     `device` and `dtype` are for transformer classifiers.
     """
-    options = Options.checked(workers, memory, executor, update, dry_run, progress)
-    source = find_input(input)
-    if taken := next((file.name for file in source.files if Path(output, file.name).is_file()), None):
-        raise RefusedError(f"{Path(output, taken)} is a file, but its parts need that name. Choose another output.")
-    settings = settle(Path(output), profile, tokenizer, text_field, flatten, device, dtype)
-    return Job(annotate_stage(source, settings, peek_columns(source, settings)), Path(output), options).run()
+    call, options = Call.of("annotate", locals(), Path(output)), Options.checked(**running)
+    settings = settle(call.output, profile, tokenizer, text_field, flatten, device, dtype, options)
+
+    def lead(executor: Executor) -> Summary:
+        source = find_input(input)
+        if taken := next((file.name for file in source.files if Path(output, file.name).is_file()), None):
+            raise RefusedError(f"{Path(output, taken)} is a file, but its parts need that name. Choose another output.")
+        return Job(
+            annotate_stage(source, settings, peek_columns(source, settings, executor)), call.output, executor
+        ).run()
+
+    return launch(call, options, settings.steps(), lead)
 
 
-def peek_columns(source: Input, settings: AnnotateSettings) -> dict[Path, list[str]]:
+def peek_columns(source: Input, settings: AnnotateSettings, executor: Executor) -> dict[Path, list[str]]:
     """The columns that the start of each file shows."""
-    peeks = peek_all(source.files, skip_unreadable=True)
-    return {file.path: settings.source_columns(peeked.schema) for file, peeked in peeks}
+    peeks = peek_files(source.files, executor, skip_unreadable=True)
+    names = {key: settings.source_columns(peeked.schema) for key, peeked in {id(p): p for _, p in peeks}.items()}
+    return {file.path: names[id(peeked)] for file, peeked in peeks}
 
 
 def annotate_stage(source: Input, settings: AnnotateSettings, peeked: dict[Path, list[str]]) -> Stage:
@@ -80,10 +88,13 @@ def annotate_stage(source: Input, settings: AnnotateSettings, peeked: dict[Path,
     pieces, identity = split(source.files), hash_value(settings.describe())
     if settings.unit_bytes:
         slices = partial(_slices, pieces, settings, identity)
-        phases = [count_phase(pieces), Phase(name="annotate", units=lambda records: list(slices(records["count"])))]
+        phases = [
+            count_phase(pieces),
+            Phase(name="annotate", units=lambda records: list(slices(records["count"])), needs=settings.needs()),
+        ]
     else:
         units = [piece_unit(piece, identity, partial(annotate_piece, piece, settings)) for piece in pieces]
-        phases = [Phase(name="annotate", units=lambda _: units)]
+        phases = [Phase(name="annotate", units=lambda _: units, needs=settings.needs())]
     device = {"device": settings.device.kind, "dtype": settings.device.dtype} if settings.device else {}
     return Stage(
         name="annotate",
@@ -97,9 +108,18 @@ def annotate_stage(source: Input, settings: AnnotateSettings, peeked: dict[Path,
             "repairs": count_repairs(records["annotate"]),
             **device,
         },
-        warm_up=lambda: load_scorer(settings.annotators)(pa.array(["warm up"], pa.large_string())),
-        needs=settings.needs(),
+        warm_up=None if settings.needs().new_interpreter else partial(_warm_up, settings),
+        forecast=partial(_forecast, len(pieces), settings.unit_bytes),
     )
+
+
+def _warm_up(settings: AnnotateSettings) -> None:
+    load_scorer(settings.annotators)(pa.array(["warm up"], pa.large_string()))
+
+
+def _forecast(pieces: int, unit_bytes: int | None, volume: Volume) -> Forecast:
+    parts = max(pieces, volume.bytes // (unit_bytes or largest_piece()))
+    return Forecast(units=pieces + parts * bool(unit_bytes), files=parts, bytes=int(volume.bytes * SHARE_OF_JSONL))
 
 
 def _slices(pieces: list[Piece], settings: AnnotateSettings, identity: str, counts: list[Record]) -> Iterator[Unit]:

@@ -8,26 +8,34 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from typing_extensions import Unpack
 
 from riffle.annotators.thresholds import Thresholds
+from riffle.engine.call import Call, Step
+from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job
-from riffle.engine.options import DEFAULT_MEMORY, Options
+from riffle.engine.launch import launch
+from riffle.engine.options import Options, Running
 from riffle.engine.records import Record
-from riffle.engine.stage import Phase, Stage, piece_unit
+from riffle.engine.stage import Forecast, Phase, Stage, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.engine.workspace import Workspace
 from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
 from riffle.formats.discovery import Input, find_input
-from riffle.formats.parquet_write import PartWriter
+from riffle.formats.estimate import Volume
+from riffle.formats.parquet_write import SHARE_OF_JSONL, PartWriter
 from riffle.formats.pieces import Piece, split
-from riffle.formats.reader import Batch, PieceReader, peek_all
+from riffle.formats.reader import Batch, PieceReader
 from riffle.stages import quality
 from riffle.stages.bucket.columns import TRAINING_SCORES, Selection, check_selection, parse_selection, select
+from riffle.stages.peeking import peek_files
 from riffle.storage.identity import hash_value
 
 # Parts that `annotate` wrote stay whole, so that five categories do not become many more files.
 _PIECE_BYTES = 128 << 20
+
+BUCKET_STEPS = [Step("bucket", "bucket")]
 
 
 def bucket(
@@ -36,20 +44,20 @@ def bucket(
     *,
     thresholds: str | os.PathLike[str] | None = None,
     columns: str | Sequence[str] = "all",
-    workers: int | None = None,
-    memory: int | str = DEFAULT_MEMORY,
-    executor: str = "local",
-    update: bool = False,
-    dry_run: bool = False,
-    progress: bool = False,
+    **running: Unpack[Running],
 ) -> Summary:
     """Write each row to `output/CATEGORY/part-*.parquet`, by the best of its quality scores.
 
     `thresholds` is a JSON file, as `calibrate` writes it. `columns` is "all", "training" or names.
     """
-    options = Options.checked(workers, memory, executor, update, dry_run, progress)
+    call, options = Call.of("bucket", locals(), Path(output)), Options.checked(**running)
     given = {} if thresholds is None else quality.read_thresholds(thresholds)
-    return Job(bucket_stage(find_input(input), given, parse_selection(columns)), Path(output), options).run()
+    selection = parse_selection(columns)
+
+    def lead(executor: Executor) -> Summary:
+        return Job(bucket_stage(find_input(input), given, selection, executor), call.output, executor).run()
+
+    return launch(call, options, BUCKET_STEPS, lead)
 
 
 @dataclass(frozen=True)
@@ -95,8 +103,8 @@ def choose_scores(known: Iterable[str], given: Collection[str], present: Collect
     return scores
 
 
-def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selection) -> Stage:
-    peeks = [(file, peeked) for file, peeked in peek_all(source.files) if len(peeked.schema)]
+def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selection, executor: Executor) -> Stage:
+    peeks = [(file, peeked) for file, peeked in peek_files(source.files, executor) if len(peeked.schema)]
     known = quality.known_thresholds(peeks, given)
     present = dict.fromkeys(name for _, peeked in peeks for name in fields.names_within(peeked.schema))
     scores = choose_scores(known, given, present) if peeks else []
@@ -121,7 +129,12 @@ def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selecti
         settings=settings.describe(),
         phases=[Phase(name="bucket", units=lambda _: units)],
         summarize=lambda records: {**_summarize(records["bucket"]), "scores": {s: known[s][1] for s in scores}},
+        forecast=partial(forecast_bucket, len(pieces)),
     )
+
+
+def forecast_bucket(pieces: int, volume: Volume) -> Forecast:
+    return Forecast(units=pieces, files=pieces * len(quality.CATEGORIES), bytes=int(volume.bytes * SHARE_OF_JSONL))
 
 
 def _unscored(place: object, scores: Iterable[str]) -> str:

@@ -5,8 +5,7 @@ from numpy.typing import NDArray
 
 from riffle.kernels.jit import inline, kernel
 from riffle.kernels.operations import as_int, copy_bytes, load_byte, load_word, store_word
-
-HEADER_BYTES = 24
+from riffle.stages.shuffle.layout import FRAME_HEADER_BYTES as HEADER_BYTES
 
 _Bytes = NDArray[np.uint8]
 _Integers = NDArray[np.int64]

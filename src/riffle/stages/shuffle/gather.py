@@ -27,13 +27,28 @@ _AMPLE_WINDOW_BYTES = 32 << 20
 _Integers = NDArray[np.int64]
 
 
+@dataclass(frozen=True)
+class Spills:
+    """The names of all the spills, without a list of them in each of many thousand units."""
+
+    prefix: str
+    count: int
+
+    @staticmethod
+    def name(prefix: str, number: int) -> str:
+        return f"{prefix}-{number}.runs"
+
+    def __iter__(self) -> Iterator[str]:
+        return (self.name(self.prefix, number) for number in range(self.count))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Gather:
     shards: range
     lines_per_shard: int
     total_rows: int
     compression: str
-    spills: list[str]
+    spills: Spills
     size: int
     """Its share of the progress bar."""
 
@@ -84,6 +99,10 @@ class Gather:
             yield partial(workspace.keep, file, rows)
 
 
+def window_bytes(memory: int, runs: int) -> int:
+    return min(memory * 3 // 4, max(_AMPLE_WINDOW_BYTES, _AMPLE_READ_BYTES * runs))
+
+
 class _Runs:
     """All the runs of a shuffle. One file is open at a time, however many there are."""
 
@@ -96,7 +115,7 @@ class _Runs:
     def windows(self, positions: range, memory: int) -> Iterator[tuple[_Integers, _Integers]]:
         """The addresses and sizes of the lines at `positions`. A window's lines last until the next."""
         blocks = self._blocks
-        limit = min(memory * 3 // 4, max(_AMPLE_WINDOW_BYTES, _AMPLE_READ_BYTES * self._count))
+        limit = window_bytes(memory, self._count)
         at_once = max(1, memory // 8 // (8 * self._count))
         end_block = -(-positions.stop // blocks.rows)
         for base in range(positions.start // blocks.rows, end_block, at_once):

@@ -15,6 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 VERSION = 1
+FRAME_HEADER_BYTES = 24
 MAGIC = int.from_bytes(b"rifrun%02d" % VERSION, "little")
 
 # Enough blocks that a window can follow --memory closely, and few enough that directories stay small.

@@ -10,10 +10,8 @@ from riffle.engine.workspace import Workspace
 from riffle.formats.pieces import Piece
 from riffle.formats.reader import PieceReader
 from riffle.permutation import Permutation
-from riffle.stages.shuffle.layout import MAGIC, Blocks, scratch, spans_within
+from riffle.stages.shuffle.layout import FRAME_HEADER_BYTES, MAGIC, Blocks, scratch, spans_within
 from riffle.storage.atomic import PendingFile
-
-LARGEST_RUN_BYTES = 256 << 20
 
 # Its position, address and size, and the temporaries of the permutation and the sort.
 _BYTES_PER_ROW = 80
@@ -31,7 +29,7 @@ class Scatter:
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
         file = workspace.create(self.spill)
         permutation = Permutation(self.total_rows, self.seed)
-        runs = _RunWriter(file, permutation, self.first_row, min(workspace.memory // 2, LARGEST_RUN_BYTES))
+        runs = _RunWriter(file, permutation, self.first_row, run_bytes(workspace.memory))
         for piece, counted in self.pieces:
             rows = 0
             for data, offsets in PieceReader(piece, workspace.advance).json_lines():
@@ -43,6 +41,10 @@ class Scatter:
         runs.finish()
         workspace.keep(file, sum(rows for _, rows in self.pieces))
         return {}
+
+
+def run_bytes(memory: int) -> int:
+    return memory // 2
 
 
 class _RunWriter:
@@ -71,7 +73,7 @@ class _RunWriter:
         positions = self._permutation.positions(np.arange(self._next_row, self._next_row + len(sizes)))
         order = np.argsort(positions)
         positions, addresses, sizes = positions[order], addresses[order], sizes[order]
-        framed = sizes + frames.HEADER_BYTES
+        framed = sizes + FRAME_HEADER_BYTES
         offsets = np.concatenate(([0], np.cumsum(framed))) + self._file.size
         for start, end, size in spans_within(framed):
             chunk = scratch(size)

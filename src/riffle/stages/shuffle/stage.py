@@ -1,5 +1,6 @@
 """Plan the shuffle's three phases."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,28 +9,38 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+from typing_extensions import Unpack
 
 from riffle import permutation
+from riffle.engine.call import Call, Step
+from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job
-from riffle.engine.ledger import SPILLS
-from riffle.engine.options import DEFAULT_MEMORY, Options
+from riffle.engine.launch import launch
+from riffle.engine.options import Options, Running
 from riffle.engine.records import Record
-from riffle.engine.stage import Phase, Records, Stage, Unit
+from riffle.engine.spills import SPILLS
+from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, count_rows
 from riffle.errors import RefusedError, require_integer
 from riffle.formats.compression import SUFFIXES
 from riffle.formats.discovery import Input, find_input
+from riffle.formats.estimate import Volume
 from riffle.formats.pieces import Piece, split
 from riffle.stages.counting import agreed_labels, count_phase
 from riffle.stages.shuffle import layout
-from riffle.stages.shuffle.gather import Gather
-from riffle.stages.shuffle.scatter import LARGEST_RUN_BYTES, Scatter
+from riffle.stages.shuffle.gather import Gather, Spills
+from riffle.stages.shuffle.scatter import Scatter
 from riffle.storage.identity import hash_value
 
-# Units grow with the corpus: small ones keep all workers busy, large ones make fewer, larger reads.
+SHUFFLE_STEPS = [Step("shuffle", phase) for phase in ("count", "scatter", "gather")]
+
 _UNITS_BEFORE_GROWING = 64
 _SMALLEST_UNIT_BYTES = 16 << 20
+_USUAL_UNIT_BYTES = 256 << 20
+_SMALLEST_READ_BYTES = 256 << 10
 _MOST_SHARDS_IN_UNIT = 256
+# Of web text.
+_COMPRESSED_SHARE = {"none": 1.0, "gzip": 0.41, "zstd": 0.39}
 
 
 def shuffle(
@@ -39,21 +50,20 @@ def shuffle(
     seed: int = 42,
     lines_per_shard: int = 100_000,
     compression: str = "none",
-    workers: int | None = None,
-    memory: int | str = DEFAULT_MEMORY,
-    executor: str = "local",
-    update: bool = False,
-    dry_run: bool = False,
-    progress: bool = False,
+    **running: Unpack[Running],
 ) -> Summary:
     """Shuffle all rows of `input` into `output/part-NNNNNN.jsonl`.
 
     The order depends only on the seed and on the rows, with files taken in sorted order. While it runs,
-    the output folder also holds one uncompressed copy of the rows.
+    the output folder or `scratch` also holds one uncompressed copy of the rows.
     """
-    options = Options.checked(workers, memory, executor, update, dry_run, progress)
+    call, options = Call.of("shuffle", locals(), Path(output)), Options.checked(**running)
     settings = ShuffleSettings(seed, lines_per_shard, compression)
-    return Job(shuffle_stage(find_input(input), settings), Path(output), options).run()
+
+    def lead(executor: Executor) -> Summary:
+        return Job(shuffle_stage(find_input(input), settings), call.output, executor).run()
+
+    return launch(call, options, SHUFFLE_STEPS, lead)
 
 
 @dataclass(frozen=True)
@@ -80,8 +90,8 @@ class ShuffleSettings:
 def shuffle_stage(source: Input, settings: ShuffleSettings) -> Stage:
     pieces = split(source.files)
 
-    def counted(records: Records) -> _Counted:
-        return _Counted(pieces, records["count"], settings)
+    def counted(records: Records) -> Counted:
+        return Counted(pieces, records["count"], settings)
 
     return Stage(
         name="shuffle",
@@ -96,21 +106,38 @@ def shuffle_stage(source: Input, settings: ShuffleSettings) -> Stage:
             **count_rows(records["count"], records["gather"]),
             "labels": agreed_labels(records["count"]),
         },
-        warm_up=partial(_warm_up, source),
+        warm_up=partial(_warm_up, any(file.name.endswith(".parquet") for file in source.files)),
+        forecast=partial(forecast_shuffle, len(pieces), settings),
     )
 
 
-def _warm_up(source: Input) -> None:
+def forecast_shuffle(pieces: int, settings: ShuffleSettings, volume: Volume) -> Forecast:
+    shards, groups = -(-volume.rows // settings.lines_per_shard), -(-volume.bytes // _unit_bytes(volume.bytes))
+    return Forecast(
+        units=pieces + min(pieces, groups) + min(shards, groups),
+        files=shards,
+        bytes=int(volume.bytes * _COMPRESSED_SHARE[settings.compression]),
+        spill_bytes=volume.bytes + layout.FRAME_HEADER_BYTES * volume.rows,
+    )
+
+
+def _unit_bytes(total: int) -> int:
+    """Small units keep all workers busy. But each gather reads from each scatter, so they grow with the corpus."""
+    usual = min(max(total // _UNITS_BEFORE_GROWING, _SMALLEST_UNIT_BYTES), _USUAL_UNIT_BYTES)
+    return max(usual, math.isqrt(total * _SMALLEST_READ_BYTES))
+
+
+def _warm_up(has_parquet: bool) -> None:
     from riffle.stages.shuffle import frames
 
     frames.warm_up()
-    if any(file.name.endswith(".parquet") for file in source.files):
+    if has_parquet:
         from riffle.formats.json_encode import encode_rows
 
         encode_rows(pa.RecordBatch.from_arrays([pa.nulls(1)], names=[""]))
 
 
-class _Counted:
+class Counted:
     """Plans the later phases, once the rows of each piece are known."""
 
     def __init__(self, pieces: list[Piece], records: list[Record], settings: ShuffleSettings) -> None:
@@ -118,16 +145,17 @@ class _Counted:
         self._settings = settings
         self._rows = sum(record.result["rows"] for record in records)
         self._bytes = sum(record.result["bytes"] for record in records)
-        self._unit_bytes = min(max(self._bytes // _UNITS_BEFORE_GROWING, _SMALLEST_UNIT_BYTES), LARGEST_RUN_BYTES)
+        self._unit_bytes = _unit_bytes(self._bytes)
         contents = [(piece.identity, record.read[0].checksum) for piece, record in self._pieces]
         self._order = hash_value([contents, settings.seed, permutation.VERSION])
+        self._spill_prefix = f"{SPILLS}/{hash_value([self._order, layout.VERSION, self._unit_bytes])}"
 
     @cached_property
     def _scatters(self) -> list[Scatter]:
-        scatters, first_row = [], 0
+        scatters, first_row = list[Scatter](), 0
         for pieces in self._groups():
             rows = sum(rows for _, rows in pieces)
-            spill = f"{SPILLS}/{hash_value([self._order, layout.VERSION, first_row, rows])}.runs"
+            spill = Spills.name(self._spill_prefix, len(scatters))
             scatters.append(
                 Scatter(
                     pieces=pieces, first_row=first_row, total_rows=self._rows, seed=self._settings.seed, spill=spill
@@ -163,7 +191,7 @@ class _Counted:
         lines, compression = self._settings.lines_per_shard, self._settings.compression
         shards = -(-self._rows // lines)
         step = max(1, min(self._unit_bytes * shards // max(self._bytes, 1), _MOST_SHARDS_IN_UNIT))
-        spills = [scatter.spill for scatter in self._scatters]
+        spills = Spills(self._spill_prefix, len(self._scatters))
         units = []
         for first in range(0, shards, step):
             end = min(first + step, shards)

@@ -1,6 +1,5 @@
 """A worker process: it takes tasks from a connection and sends back progress and results."""
 
-import errno
 import os
 import pickle
 import signal
@@ -11,9 +10,18 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from riffle.errors import RiffleError
+from riffle.errors import RiffleError, explain_os_error
 
 _PARENT_CHECK_SECONDS = 0.1
+
+
+class WorkerTraceback(Exception):
+    """Carries a worker's traceback, as the cause of the error that it raised."""
+
+
+def with_traceback(error: RiffleError, text: str) -> RiffleError:
+    error.__cause__ = WorkerTraceback("\n" + text)
+    return error
 
 
 def serve(connection: Connection, parent: int) -> NoReturn:
@@ -29,7 +37,7 @@ def serve(connection: Connection, parent: int) -> NoReturn:
             try:
                 reply = "done", pickle.loads(task)(lambda size: connection.send(("advance", size)))
             except BaseException as error:
-                reply = "failed", (_explain(label, error), traceback.format_exc())
+                reply = "failed", (explain(label, error), traceback.format_exc())
             sys.stdout.flush()
             connection.send(reply)
     finally:
@@ -44,15 +52,13 @@ def _exit_with(parent: int) -> None:
     os._exit(1)
 
 
-def _explain(label: str, error: BaseException) -> RiffleError:
+def explain(label: str, error: BaseException) -> RiffleError:
     if isinstance(error, RiffleError):
         return error
     if isinstance(error, MemoryError):
         return RiffleError(f"Ran out of memory on {label}. Lower --workers or --memory, then run again.")
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return RiffleError(f"The disk is full (writing {label}). Free some space, then run again.")
     if isinstance(error, OSError):
-        return RiffleError(f"Failed on {label}: {error}. Mend that, then run again.")
+        return explain_os_error(error, label)
     return RiffleError(f"Failed on {label}: {type(error).__name__}: {error}. Pass --debug for the traceback.")
 
 

@@ -1,0 +1,43 @@
+"""What each task of an array that riffle submitted runs: python -m riffle.cli.slurm_task FOLDER STEP."""
+
+import os
+import socket
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import riffle
+from riffle.cli.main import guarded
+from riffle.engine.executors.slurm import commands
+from riffle.engine.executors.slurm.submission import Submission
+from riffle.errors import RefusedError, RiffleError
+
+
+def run_task(submission: Submission, step: int) -> int:
+    call, steps, task = submission.call(), submission.steps(), os.environ.get("SLURM_ARRAY_TASK_ID", "0")
+    print(f"{time.strftime('%F %T')} {steps[step].name}, task {task} on {socket.gethostname()}", flush=True)
+    if submission.summary(step) is not None:
+        print("The other tasks have done this phase.")
+        return 0
+    if step and submission.refreshed().summary(step - 1) is None:
+        print("The phase before did not finish, so this one and those after it are cancelled.", flush=True)
+        commands.cancel(submission.jobs()[step + 1 :])
+        commands.cancel(submission.jobs()[step : step + 1], only_pending=True)
+        return 1
+    ran, until = Counter[str](), steps[step].name if step + 1 < len(steps) else None
+    try:
+        summary = getattr(riffle, call["function"])(**call["arguments"], progress=True, _until=until, _tally=ran)
+    except RiffleError as error:
+        submission.note_failure(step, str(error), submission.log(step, task), refused=isinstance(error, RefusedError))
+        commands.cancel(submission.jobs()[step:], only_pending=True)
+        raise
+    finally:
+        submission.note_ran(step, ran)
+    submission.note_done(step, summary)
+    print(f"Done. This task ran {ran.total():,} units.")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(guarded(lambda: run_task(Submission(Path(sys.argv[1])), int(sys.argv[2])), ["--debug"]))

@@ -1,0 +1,56 @@
+"""A command as plain data, so that other processes can recognize it or repeat it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from riffle._version import __version__
+from riffle.engine.options import Options
+from riffle.storage.identity import hash_value
+
+
+@dataclass(frozen=True)
+class Step:
+    """A phase of a stage, as one SLURM array runs it."""
+
+    stage: str
+    phase: str
+    needs_gpus: bool = False
+    threads: int = 1
+    memory: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.stage if self.stage == self.phase else f"{self.stage}: {self.phase}"
+
+
+@dataclass(frozen=True)
+class Call:
+    function: str
+    """Its name in `riffle`."""
+    arguments: dict[str, Any]
+    """As JSON, without the options of running."""
+    output: Path
+    bookkeeping: Path
+
+    @classmethod
+    def of(cls, function: str, parameters: dict[str, Any], output: Path, bookkeeping: Path | None = None) -> "Call":
+        """`parameters` is the function's `locals()`, taken before it has any others."""
+        arguments = {name: _plain(value) for name, value in parameters.items() if name != "running"}
+        return cls(function, arguments, output, bookkeeping or output / ".riffle")
+
+    def identity(self, options: Options) -> str:
+        """Processes for which this is equal can do each other's work."""
+        shared = [options.update, options.until]
+        return hash_value([__version__, os.getuid(), self.function, self.arguments, shared])[:16]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, str | int | float | None) else repr(value)

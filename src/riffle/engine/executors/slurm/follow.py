@@ -1,0 +1,104 @@
+"""Wait for a submission, show its progress, and say why it failed."""
+
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from riffle.engine.activity import load_activity
+from riffle.engine.executors.slurm import commands
+from riffle.engine.executors.slurm.submission import Submission
+from riffle.engine.output import outputs_within
+from riffle.engine.progress import Progress
+from riffle.errors import RefusedError, RiffleError
+
+_NEVER_STARTS = re.compile(
+    r"DependencyNeverSatisfied|Partition(Config|TimeLimit|NodeLimit)|BadConstraints|Invalid(Account|QOS)"
+    r"|(QOS|Assoc)M(ax|in).*PerJob.*|QOSMin.*|QOSNotAllowed|AccountNotAllowed|JobHoldMaxRequeue|.*requeued.held"
+)
+_SQUEUE_PATIENCE_SECONDS = 600
+_LOG_LINES = 8
+
+
+def refuse_if_stuck(submission: Submission, tasks: list[commands.Queued]) -> None:
+    for task in tasks:
+        if task.state == "PENDING" and _NEVER_STARTS.fullmatch(task.reason):
+            commands.cancel(submission.jobs())
+            raise RefusedError(
+                f"SLURM job {task.job} can never start ({task.reason}), so it and the others were cancelled. "
+                "Check --partition, --time, --gpus, --account and --workers against the site's limits."
+            )
+
+
+def follow(submission: Submission, output: Path, *, shown: bool) -> dict[str, Any]:
+    """The summary of the last step. However this ends, none of the jobs is left in the queue."""
+    jobs, steps = submission.jobs(), submission.steps()
+    try:
+        with _Display(output, shown) as display:
+            for number, (job, step) in enumerate(zip(jobs, steps, strict=False)):
+                if shown:
+                    print(f"SLURM job {job}: {step.name}", file=sys.stderr, flush=True)
+                _wait_for(submission, number, display)
+    finally:
+        commands.cancel(jobs)
+    return submission.summary(len(steps) - 1) or {}
+
+
+def _wait_for(submission: Submission, step: int, display: "_Display") -> None:
+    job = submission.jobs()[step]
+    started = answered = time.monotonic()
+    while True:
+        try:
+            tasks = commands.queued([job])
+            answered = time.monotonic()
+        except RiffleError:  # A busy controller times out now and then.
+            if time.monotonic() - answered > _SQUEUE_PATIENCE_SECONDS:
+                raise
+        else:
+            refuse_if_stuck(submission, tasks)
+            is_done = submission.refreshed().summary(step) is not None
+            if not tasks and not is_done:
+                raise failure_of(submission, step)
+            if not tasks:
+                return
+            if is_done and all(task.state == "PENDING" for task in tasks):
+                commands.cancel([job], only_pending=True)  # They would start only to find nothing left.
+        display.show()
+        time.sleep(min(15.0, 0.2 + (time.monotonic() - started) / 30))
+
+
+def failure_of(submission: Submission, step: int) -> RiffleError:
+    which = f"SLURM job {submission.jobs()[step]} ({submission.steps()[step].name})"
+    if failure := submission.failure(step):
+        kind = RefusedError if failure["refused"] else RiffleError
+        return kind(f"{which} failed: {failure['message']}\nIts log: {submission.folder / failure['log']}")
+    logs = sorted(submission.folder.glob(submission.log(step, "*").name), key=lambda log: log.stat().st_mtime_ns)
+    resume = "Finished work is kept; run the same command to resume."
+    if not logs:
+        return RiffleError(f"{which} was cancelled before it wrote a log to {submission.folder}. {resume}")
+    tail = "".join(f"\n  {line}" for line in logs[-1].read_text(errors="replace").splitlines()[-_LOG_LINES:])
+    return RiffleError(f"{which} was cancelled or killed before it finished. {resume}\nIts log: {logs[-1]}{tail}")
+
+
+class _Display:
+    """Shows the progress that the leading task notes in the output."""
+
+    def __init__(self, output: Path, shown: bool) -> None:
+        self._output, self._shown = output, shown
+        self._progress: Progress | None = None
+
+    def __enter__(self) -> "_Display":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._progress:
+            self._progress.close()
+
+    def show(self) -> None:
+        activities = map(load_activity, outputs_within(self._output) if self._shown else ())
+        for activity in (activity for activity in activities if activity and activity.is_open):
+            if self._progress is None or self._progress.title != activity.title:
+                self._progress = Progress(activity.title, [activity.bytes_total], shown=True)
+            self._progress.advance(0, activity.bytes_done - self._progress.done)
+            self._progress.refresh()

@@ -1,0 +1,83 @@
+"""The folder of one submission: what its tasks are to run, their logs, and the mark of each step that is done."""
+
+import contextlib
+import dataclasses
+import json
+import secrets
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from riffle.engine.call import Step
+from riffle.engine.records import FORMAT
+from riffle.storage.atomic import PendingFile, replace_file
+
+
+@dataclass(frozen=True)
+class Submission:
+    folder: Path
+
+    @classmethod
+    def new(cls, bookkeeping: Path) -> "Submission":
+        return cls(bookkeeping.absolute() / "slurm" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+    @classmethod
+    def all_in(cls, bookkeeping: Path) -> list["Submission"]:
+        """The latest first."""
+        files = sorted(bookkeeping.absolute().glob("slurm/*/jobs.json"), key=lambda file: -file.stat().st_mtime_ns)
+        return [cls(file.parent) for file in files]
+
+    def describe(self, identity: str, function: str, arguments: dict[str, Any], steps: list[Step]) -> None:
+        listed = [dataclasses.asdict(step) for step in steps]
+        self._save("call.json", identity=identity, function=function, arguments=arguments, steps=listed)
+
+    def call(self) -> dict[str, Any]:
+        return self._load("call.json") or {}
+
+    def steps(self) -> list[Step]:
+        return [Step(**step) for step in self.call().get("steps", ())]
+
+    def note_jobs(self, jobs: list[str]) -> None:
+        self._save("jobs.json", jobs=jobs)
+
+    def jobs(self) -> list[str]:
+        return (self._load("jobs.json") or {}).get("jobs", [])
+
+    def note_done(self, step: int, summary: dict[str, Any]) -> None:
+        self._save(f"{step}.done.json", summary=summary)
+
+    def summary(self, step: int) -> dict[str, Any] | None:
+        """None unless the step is done."""
+        return (self._load(f"{step}.done.json") or {}).get("summary")
+
+    def note_failure(self, step: int, message: str, log: Path, *, refused: bool) -> None:
+        self._save(f"{step}.failed.json", message=message, log=log.name, refused=refused)
+
+    def failure(self, step: int) -> dict[str, Any] | None:
+        return self._load(f"{step}.failed.json")
+
+    def note_ran(self, step: int, ran: Counter[str]) -> None:
+        self._save(f"{step}.ran-{secrets.token_hex(6)}.json", ran=ran)
+
+    def ran(self) -> Counter[str]:
+        return sum((Counter((self._load(f.name) or {}).get("ran")) for f in self.folder.glob("*.ran-*")), Counter())
+
+    def refreshed(self) -> "Submission":
+        """NFS remembers that a file was absent, until its folder is seen to change."""
+        with contextlib.suppress(OSError):
+            PendingFile(self.folder / "refresh").discard()
+        return self
+
+    def log(self, step: int, task: str) -> Path:
+        return self.folder / f"{self.steps()[step].name.replace(': ', '-')}-{task}.log"
+
+    def _save(self, name: str, **content: Any) -> None:
+        replace_file(self.folder / name, json.dumps({"format": FORMAT, **content}).encode())
+
+    def _load(self, name: str) -> dict[str, Any] | None:
+        try:
+            return json.loads((self.folder / name).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None

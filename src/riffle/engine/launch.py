@@ -1,0 +1,101 @@
+"""Run a command where its options say: here, among ranks, through SLURM or on Ray."""
+
+import dataclasses
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from riffle.engine.call import Call, Step
+from riffle.engine.executors.base import Executor
+from riffle.engine.executors.local import LocalExecutor
+from riffle.engine.job import Paused
+from riffle.engine.options import Options
+from riffle.engine.summary import Summary, with_units_run
+from riffle.errors import RefusedError, explain_os_error
+
+Lead = Callable[[Executor], Summary]
+
+
+def launch(call: Call, options: Options, steps: list[Step], lead: Lead) -> Summary:
+    """`lead` plans the job and has the executor run it. Of several ranks, only one calls it."""
+    try:
+        if options.executor == "slurm" and not options.dry_run:
+            return _through_slurm(call, options, steps, lead)
+        if options.executor == "ray" and not options.dry_run:
+            from riffle.engine.executors.ray import RayExecutor
+
+            with RayExecutor(options) as executor:
+                return lead(executor)
+        if (
+            (options.rank.world > 1 or options.tally is not None)
+            and not options.dry_run
+            and _can_write(call.bookkeeping)
+        ):
+            return _among_ranks(call, options, lead)
+        return _here(options, lead)
+    except OSError as error:
+        raise explain_os_error(error) from error
+
+
+def gpus_elsewhere(options: Options) -> bool | None:
+    """Whether the workers have GPUs, if this machine is no guide to that."""
+    if options.executor == "ray":
+        from riffle.engine.executors.ray import cluster_has_gpus
+
+        return cluster_has_gpus()
+    return bool(options.gpus) if options.executor == "slurm" or options.gpus else None
+
+
+def _here(options: Options, lead: Lead) -> Summary:
+    with LocalExecutor(options) as executor:
+        return lead(executor)
+
+
+def _can_write(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
+def _among_ranks(call: Call, options: Options, lead: Lead) -> Summary:
+    from riffle.engine.executors.ranks.team import work_together
+
+    def lead_until_paused(executor: Executor) -> Summary:
+        try:
+            return lead(executor)
+        except Paused:
+            return Summary(stage=call.function, output=str(call.output), paused=True)
+
+    ran, started = Counter[str]() if options.tally is None else options.tally, time.monotonic()
+    summary = work_together(call.bookkeeping / "ranks" / call.identity(options), options, lead_until_paused, ran)
+    return Summary(with_units_run(summary, ran), seconds=round(time.monotonic() - started, 3), rank=options.rank.number)
+
+
+def _through_slurm(call: Call, options: Options, steps: list[Step], lead: Lead) -> Summary:
+    from riffle.engine.executors.slurm import commands, follow
+    from riffle.engine.executors.slurm.submission import Submission
+    from riffle.engine.executors.slurm.submit import submit
+
+    started, here = time.monotonic(), dataclasses.replace(options, workers=options.workers or 1, progress=False)
+    # The same command, started again, follows the jobs that it submitted before.
+    earlier = [s for s in Submission.all_in(call.bookkeeping)[:1] if s.call().get("identity") == call.identity(options)]
+    submission = next((s for s in earlier if len(s.jobs()) == len(s.steps()) and commands.queued(s.jobs())), None)
+    if submission is None:
+        # Whatever can be refused is refused now, not after hours in the queue.
+        preview = _here(dataclasses.replace(here, dry_run=True), lead)
+        if preview["up_to_date"]:
+            return _here(here, lead)
+        if not _can_write(call.bookkeeping):
+            raise RefusedError(f"Cannot write to {call.output}. Choose another output.")
+        names = [step.name for step in steps]
+        first = names.index(preview["next_phase"]) if preview["next_phase"] in names else len(steps) - 1
+        submission = submit(call, steps[first:], options, preview["units_to_run"] or 1)
+    jobs = {"slurm_jobs": submission.jobs(), "logs": str(submission.folder)}
+    if options.detach:
+        follow.refuse_if_stuck(submission, commands.queued(submission.jobs()))
+        phases = [step.name for step in submission.steps()]
+        return Summary(stage=call.function, output=str(call.output), detached=True, phases=phases, **jobs)
+    summary = follow.follow(submission, call.output, shown=options.progress)
+    summary.pop("rank", None)
+    return Summary(with_units_run(summary, submission.ran()), seconds=round(time.monotonic() - started, 3), **jobs)

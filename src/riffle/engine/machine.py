@@ -1,0 +1,78 @@
+"""What a worker needs, and how many such workers this machine has room for."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from riffle.engine.options import Options
+from riffle.errors import RiffleError
+
+_LIBRARY_BYTES = 300 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What one worker of a stage needs."""
+
+    new_interpreter: bool = False
+    """A user's libraries, and torch, may not survive a fork."""
+    memory: int = 0
+    """For its models, besides `--memory`."""
+    threads: int = 1
+    gpus: Callable[[], tuple[str, ...]] | None = None
+    """If it needs a GPU: lists those of the machine that it is on."""
+
+
+LIGHT = Needs()
+
+
+@dataclass(frozen=True)
+class Share:
+    """This rank's part of the machine."""
+
+    workers: int
+    threads: int
+    gpus: tuple[str, ...]
+
+    @classmethod
+    def of(cls, options: Options, needs: Needs) -> "Share":
+        """As many workers as were asked for, else one for each GPU, else what the CPUs and memory allow."""
+        rank, gpus = options.rank, needs.gpus() if needs.gpus else ()
+        if needs.gpus and not gpus:
+            raise RiffleError("This job runs on GPUs, but PyTorch sees none on this node. Start it on nodes with GPUs.")
+        gpus = gpus[rank.local_number % len(gpus) :: rank.local_world] if gpus else ()
+        # A launcher that binds its ranks has divided the CPUs already.
+        cpus = max(1, min(granted_cpus(), max(os.cpu_count() or 1, granted_cpus()) // rank.local_world))
+        by_memory = _granted_memory() // rank.local_world // (options.memory + needs.memory + _LIBRARY_BYTES)
+        workers = options.workers or len(gpus) or max(1, min(cpus // needs.threads, by_memory))
+        return cls(workers, max(1, cpus // workers), gpus)
+
+
+def granted_cpus() -> int:
+    """SLURM grants CPUs by affinity and containers by quota, while every core stays visible."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [math.ceil(quota / period) for quota, period in _cgroup_limits("", "cpu.max")]
+    # A site need not enforce what it grants.
+    granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return max(1, min([cpus, *quotas, *([int(granted)] if granted.isdecimal() else [])]))
+
+
+def _granted_memory() -> int:
+    limits = _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit for (limit,) in limits)])
+
+
+def _cgroup_limits(controller: str, name: str) -> list[list[int]]:
+    """The numbers in that file of this process's control group and of each group above it."""
+    limits = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            for folder in (Path(group), *Path(group).parents) if controllers == controller else ():
+                with contextlib.suppress(OSError, ValueError):  # No such file, or the word "max".
+                    text = Path("/sys/fs/cgroup", controller, *folder.parts[1:], name).read_text()
+                    limits.append([int(word) for word in text.split()])
+    return limits

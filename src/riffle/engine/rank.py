@@ -1,0 +1,68 @@
+"""Which of several processes this is, by the variables that launchers set."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from riffle.errors import RefusedError
+
+_ARRAY = tuple(f"SLURM_ARRAY_TASK_{name}" for name in ("ID", "COUNT", "MIN", "MAX", "STEP"))
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int = 0
+    world: int = 1
+    local_number: int = 0
+    local_world: int = 1
+    """The ranks that share this machine's CPUs and GPUs, as far as is known."""
+
+
+def find_rank(variables: Mapping[str, str]) -> Rank:
+    """RANK and WORLD_SIZE, else a SLURM array, the tasks of `srun`, or both."""
+    if variables.get("RANK") or variables.get("WORLD_SIZE"):
+        here = _pair(variables, "LOCAL_RANK", "LOCAL_WORLD_SIZE") if "LOCAL_WORLD_SIZE" in variables else (0, 1)
+        return Rank(*_pair(variables, "RANK", "WORLD_SIZE"), *here)
+    task, tasks = _array(variables)
+    # Without a step, these variables describe the allocation, and only one process runs.
+    if not variables.get("SLURM_STEP_ID", "").isdecimal() or not variables.get("SLURM_PROCID"):
+        return Rank(task, tasks)
+    size = "SLURM_STEP_NUM_TASKS" if variables.get("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+    process, processes = _pair(variables, "SLURM_PROCID", size)
+    per_node = re.match(r"\d+", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    local = _integer(variables, "SLURM_LOCALID") if variables.get("SLURM_LOCALID") else 0
+    return Rank(
+        task * processes + process, tasks * processes, local, max(int(per_node[0]) if per_node else 1, local + 1)
+    )
+
+
+def _array(variables: Mapping[str, str]) -> tuple[int, int]:
+    if not variables.get(_ARRAY[0]):
+        return 0, 1
+    task, count, first, last, step = (_integer({_ARRAY[-1]: "1", **variables}, name) for name in _ARRAY)
+    given = ", ".join(f"{name}={variables[name]}" for name in _ARRAY if name in variables)
+    if step < 1 or (last - first) / step + 1 != count:
+        raise RefusedError(
+            f"This SLURM array is sparse ({given}), so its tasks have no ranks. Use an even range such as --array=0-7; "
+            "any size resumes the job."
+        )
+    if not first <= task <= last or (task - first) % step:
+        raise RefusedError(f"{_ARRAY[0]} is not one of its array's tasks ({given}). Mend or unset these variables.")
+    return (task - first) // step, count
+
+
+def _pair(variables: Mapping[str, str], number: str, size: str) -> tuple[int, int]:
+    for present, absent in ((number, size), (size, number)):
+        if not variables.get(absent):
+            raise RefusedError(f"{present} is set, but {absent} is not. Set both, or neither.")
+    values = _integer(variables, number), _integer(variables, size)
+    if values[0] >= values[1]:
+        raise RefusedError(f"{number} is {values[0]}, but {size} is {values[1]}. Ranks count from 0, below {size}.")
+    return values
+
+
+def _integer(variables: Mapping[str, str], name: str) -> int:
+    value = variables.get(name, "").strip()
+    if not value.isdecimal():
+        raise RefusedError(f"{name} must be a whole number from 0 up, not {variables.get(name)!r}. Mend or unset it.")
+    return int(value)

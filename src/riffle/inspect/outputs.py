@@ -1,0 +1,37 @@
+"""The outputs of stages that lie in a folder which the user names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from riffle.engine.ledger import Ledger
+from riffle.engine.output import load_manifest, outputs_within
+from riffle.engine.plan import Plan, load_plan
+from riffle.errors import RefusedError
+
+
+@dataclass(frozen=True)
+class Part:
+    """The output of one stage, or that of `run`, which holds others."""
+
+    folder: Path
+    plan: Plan
+    manifest: dict[str, Any] | None
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.folder, [])
+
+    def lost_parts(self) -> list[Path]:
+        listed = (self.folder / name for name in (self.manifest or {}).get("parts", ()))
+        return [folder for folder in listed if load_plan(folder) is None]
+
+
+def find_parts(output: Path) -> list[Part]:
+    plans = ((folder, load_plan(folder)) for folder in outputs_within(output))
+    return [Part(folder, plan, load_manifest(folder, plan)) for folder, plan in plans if plan]
+
+
+def not_an_output(output: Path) -> RefusedError:
+    problem = "holds no records of riffle's" if output.exists() else "does not exist"
+    return RefusedError(f"{output} {problem}. Give the OUTPUT folder of a stage or of `riffle run`.")

@@ -1,0 +1,98 @@
+"""What is done, running, failed and missing in an output."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from riffle.engine.activity import is_alive, load_activity
+from riffle.engine.executors.slurm import commands, follow
+from riffle.engine.executors.slurm.submission import Submission
+from riffle.engine.plan import BOOKKEEPING
+from riffle.engine.summary import Summary
+from riffle.errors import RiffleError
+from riffle.inspect.outputs import Part, find_parts, not_an_output
+
+_STATES = ("done", "running", "failed", "missing")
+
+
+def status(output: str | os.PathLike[str]) -> Summary:
+    """Reads the records and the sizes of files, and changes nothing. `complete` says whether the output is whole."""
+    root = Path(output)
+    parts, submissions = find_parts(root), Submission.all_in(root / BOOKKEEPING)
+    if not parts and not submissions:
+        raise not_an_output(root)
+    phases, errors = [], []
+    for part in parts:
+        rows, failures = _describe(part)
+        phases += [{"output": str(part.folder), "stage": part.plan.stage, **row} for row in rows]
+        errors += failures
+    complete = bool(parts) and not errors and all(part.manifest for part in parts)
+    complete = complete and not any(phase["missing"] for phase in phases)
+    jobs: list[dict[str, Any]] = []
+    if submissions:
+        jobs, failures = _slurm_jobs(submissions[0])
+        complete = complete and not any(job["pending"] and not job["done"] for job in jobs)
+        errors += [] if complete or errors else failures
+    totals = {f"units_{state}": sum(phase[state] or 0 for phase in phases) for state in _STATES}
+    return Summary(
+        stage="status", output=str(root), complete=complete, **totals, phases=phases, errors=errors, slurm_jobs=jobs
+    )
+
+
+def _describe(part: Part) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    activity = load_activity(part.folder)
+    activity = activity if activity and activity.plan == part.plan.id and not part.manifest else None
+    units = part.manifest.get("units", {}) if part.manifest else activity.units if activity else part.ledger.units()
+    errors: list[dict[str, Any]] = [{"unit": str(lost), "error": f"{lost} is gone."} for lost in part.lost_parts()]
+    rows = []
+    for name, total in units.items():
+        done = min(part.ledger.count_whole(name), total or 0)
+        # A finished stage has deleted its spills, and their records.
+        done = (total or 0) if part.manifest and name in part.manifest["spill_phases"] else done
+        running = failed = 0
+        if activity and activity.phase == name:
+            running, failed = activity.running * is_alive(part.folder, activity), activity.failed
+            errors += msgspec.to_builtins(activity.failures)
+        running = min(running, max((total or 0) - done - failed, 0))
+        missing = None if total is None else max(total - done - running - failed, 0)
+        rows.append(
+            {"phase": name, "units": total, "done": done, "running": running, "failed": failed, "missing": missing}
+        )
+    if (
+        not errors
+        and not part.manifest
+        and (message := part.ledger.last_error())
+        and not any(r["running"] for r in rows)
+    ):
+        errors.append({"unit": None, "error": message})
+    return rows, errors
+
+
+def _slurm_jobs(submission: Submission) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The arrays that are in the queue, or else why the submission ended early."""
+    steps = list(enumerate(zip(submission.jobs(), submission.steps(), strict=False)))
+    unfinished = [number for number, _ in steps if submission.summary(number) is None]
+    if not unfinished:
+        return [], []
+    try:
+        tasks = commands.queued(submission.jobs())
+    except RiffleError:  # This is not a machine of the cluster.
+        return [], []
+    if not tasks:
+        return [], [{"unit": None, "error": str(follow.failure_of(submission, unfinished[0]))}]
+    states = Counter((task.job, task.state == "PENDING") for task in tasks)
+    reasons = {task.job: task.reason for task in tasks if task.state == "PENDING"}
+    return [
+        {
+            "job": job,
+            "phase": step.name,
+            "done": number not in unfinished,
+            "running": states[job, False],
+            "pending": states[job, True],
+            "reason": reasons.get(job),
+        }
+        for number, (job, step) in steps
+    ], []

@@ -1,0 +1,33 @@
+"""Look at the start of every input file. Many files are shared out among the workers."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from riffle.engine.executors.base import Advance, Executor, Task, Work
+from riffle.formats.discovery import InputFile
+from riffle.formats.reader import Peek, peek_all
+
+_FILES_IN_TASK = 256
+
+
+def peek_files(
+    files: Sequence[InputFile], executor: Executor, *, skip_unreadable: bool = False
+) -> list[tuple[InputFile, Peek]]:
+    if len(files) <= _FILES_IN_TASK:
+        return _peek(files, skip_unreadable, lambda size: None)
+    groups = [files[start : start + _FILES_IN_TASK] for start in range(0, len(files), _FILES_IN_TASK)]
+    tasks = [
+        Task(f"the files from {group[0].path}", sum(f.size for f in group), partial(_peek, group, skip_unreadable))
+        for group in groups
+    ]
+    peeks = [pair for pairs in executor.map(Work("look at the files", tasks)) for pair in pairs]
+    executor.stop_workers()  # The next are forked with their models already loaded.
+    return peeks
+
+
+def _peek(files: Sequence[InputFile], skip_unreadable: bool, advance: Advance) -> list[tuple[InputFile, Peek]]:
+    """Files that look alike share one object, so that a million of them take little memory."""
+    pairs: list[tuple[InputFile, Peek]] = []
+    for file, peeked in peek_all(files, skip_unreadable=skip_unreadable):
+        pairs.append((file, pairs[-1][1] if pairs and pairs[-1][1] == peeked else peeked))
+    return pairs

@@ -1,0 +1,137 @@
+"""On a real SLURM."""
+
+import json
+import re
+import shlex
+import signal
+import time
+
+import psutil
+import pytest
+from clusters import ARRAY_LIMIT, slurm_cluster
+from helpers import RIFFLE, snapshot, wait_until, without_locks, write_bytes
+
+import riffle
+
+pytestmark = pytest.mark.xdist_group("slurm")
+SUBMIT = ("--executor", "slurm", "--tasks", 2)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm_cluster() as place:
+        yield place
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    try:
+        wait_until(lambda: not queue(cluster), seconds=20)
+    finally:
+        cluster.run("scancel", "--user=root")
+
+
+def queue(cluster):
+    return cluster.run("squeue", "--noheader", "--array", "--format=%i %T %j").stdout.splitlines()
+
+
+@pytest.mark.parametrize(
+    ("array", "launcher", "locks"),
+    [("0-2", [], "ignore"), ("0-2%1", [], "fail"), ("0-1", ["srun"], None)],
+    ids=["array", "throttled", "srun in an array"],
+)
+def test_an_array_that_the_user_submits_does_the_job_once(slurm, job, out, tmp_path, array, launcher, locks):
+    command = "--wrap", shlex.join(map(str, [*launcher, *without_locks(locks), *job.command(out)]))
+    submit = "sbatch", f"--array={array}", f"--ntasks={len(launcher) + 1}", f"--output={tmp_path}/%a.json"
+    slurm.run(*submit, "--error=/dev/null", *command)
+    wait_until(lambda: time.sleep(0.2) or not queue(slurm))
+    job.check(out)
+    done = [json.loads(line) for log in tmp_path.glob("*.json") for line in log.read_text().splitlines()]
+    assert sorted(summary["rank"] for summary in done) == list(range(4 if launcher else 3))
+    assert sum(summary["units_run"] for summary in done) == job.units
+
+
+def test_run_is_one_command_whatever_the_path_and_the_array_limit(slurm, job, tmp_path):
+    folder = tmp_path / 'it\'s "a" $(touch pwned) `x` $HOME %j;'
+    folder.mkdir()
+    command = job.command("o u't", "--executor", "slurm", "--tasks", 50, "--time", 10, "--sbatch=--comment='a b'")
+    # As when it is submitted from inside a job.
+    parent = {"SLURM_ARRAY_TASK_ID": "9", "SLURM_CPUS_PER_TASK": "64", "RANK": "5"}
+    summary = json.loads(slurm.run(*without_locks("fail"), *command, cwd=folder, env=parent).stdout)
+    job.check(folder / "o u't")
+    assert (summary["units_run"], summary["units_reused"], summary["rows_out"]) == (job.units, 0, 320)
+    assert summary["stages"]["annotate"]["units_run"] == 16 and len(summary["slurm_jobs"]) == 6
+    shown = slurm.run("scontrol", "show", "job", summary["slurm_jobs"][1]).stdout
+    assert "TimeLimit=00:10:00" in shown and "Comment=a b" in shown and f"ArrayTaskId={ARRAY_LIMIT} " not in shown
+    assert [path.name for path in tmp_path.iterdir()] == [folder.name] and len(list(folder.iterdir())) == 1
+    assert "slurm_jobs" not in json.loads(slurm.run(*command, cwd=folder).stdout)
+
+
+def test_a_detached_job_survives_a_requeue_and_a_cancelled_task(slurm, job, out):
+    job.hold()
+    command = job.command(out, *SUBMIT)
+    jobs = json.loads(slurm.run(*command, "--detach").stdout)["slurm_jobs"]
+    job.wait_for_workers(2)
+    assert f"SLURM job {jobs[2]}, bucket: 0 running, 2 pending" in slurm.run(*RIFFLE, "status", out, status=1).stdout
+    slurm.run("scontrol", "requeue", f"{jobs[1]}_0")
+    slurm.run("scancel", f"{jobs[1]}_1")
+    wait_until(lambda: f"{jobs[1]}_0 PENDING riffle-annotate" in queue(slurm))
+    slurm.run("scontrol", "update", f"job={jobs[1]}_0", "StartTime=now")
+    job.release()
+    assert json.loads(slurm.run(*command).stdout)["slurm_jobs"] == jobs
+    job.check(out)
+
+
+def test_a_failed_job_is_reported_with_its_log_and_the_rerun_continues(slurm, corpus, out, tmp_path):
+    write_bytes(corpus / "z.jsonl", b"{}\nnope\n")
+    errors = slurm.run(*RIFFLE, "shuffle", corpus, out, *SUBMIT, status=1).stderr
+    assert "z.jsonl, line 2" in errors and "Traceback" not in errors
+    assert "z.jsonl, line 2" in (tmp_path / errors.rpartition("Its log: ")[2].strip()).read_text()
+    write_bytes(corpus / "z.jsonl", b"{}\n")
+    command = *RIFFLE, "shuffle", corpus, out, *SUBMIT, "--scratch", tmp_path / "scratch", "--json"
+    assert json.loads(slurm.run(*without_locks("ignore"), *command).stdout)["units_reused"] == 3
+    riffle.shuffle(corpus, tmp_path / "local")
+    assert snapshot(out) == snapshot(tmp_path / "local")
+
+
+@pytest.mark.parametrize("how", ["followed", "detached", "interrupted"])
+def test_a_cancelled_job_is_reported_and_leaves_nothing_pending(slurm, job, out, how):
+    job.hold()
+    process = slurm.start(*job.command(out, "--executor", "slurm", "--tasks", 1, *["--detach"] * (how == "detached")))
+    job.wait_for_workers(1)
+    if how == "interrupted":
+        psutil.Process(process.pid).children()[0].send_signal(signal.SIGINT)
+    else:
+        slurm.run("scancel", "--name=riffle-annotate")
+    errors = process.communicate()[1]
+    wait_until(lambda: not queue(slurm))
+    if how == "detached":
+        errors = slurm.run(*RIFFLE, "status", out, status=1).stdout
+    assert process.returncode == {"followed": 1, "detached": 0, "interrupted": 130}[how]
+    assert how == "interrupted" or ("cancelled" in errors and "annotate-0.log" in errors)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        (["--partition", "nowhere"], "partition"),
+        (["--partition", "brief", "--time", "60"], "can never start"),
+        (["--partition", "brief", "--time", "60", "--detach"], "can never start"),
+        (["--workers", "99"], "CPU|PartitionConfig|configuration"),
+        (["--sbatch=--array=0-9"], "sets --array itself"),
+    ],
+)
+def test_a_job_that_can_never_start_is_refused(slurm, corpus, out, options, named):
+    assert re.search(named, slurm.run(*RIFFLE, "shuffle", corpus, out, *SUBMIT, *options, status=2).stderr)
+
+
+def test_a_changed_plan_is_refused_before_anything_is_submitted(slurm, corpus, out):
+    riffle.shuffle(corpus, out)
+    assert "--seed was 42" in slurm.run(*RIFFLE, "shuffle", corpus, out, *SUBMIT, "--seed", 1, status=2).stderr
+    assert not (out / ".riffle/slurm").exists()
+
+
+def test_options_of_slurm_need_its_executor(corpus, out):
+    with pytest.raises(riffle.RefusedError, match="--partition is for SLURM"):
+        riffle.shuffle(corpus, out, partition="main")
