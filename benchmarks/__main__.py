@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 import riffle
-from benchmarks import encoders, lazy_datasets, stages
+from benchmarks import cluster, encoders, lazy_datasets, stages
 from benchmarks.corpus import Corpus
 from benchmarks.table import HEADER, table_line, write_page
 from riffle.annotators.encoder.device import DEVICES, DTYPES
@@ -21,6 +21,7 @@ BENCHMARKS = (
     *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory),
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls),
     *(encoders.encoders, encoders.bfloat16_changes),
+    *(cluster.kills, cluster.workers, cluster.planning),
 )
 LIBRARIES = (
     *("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars", "datasets"),
@@ -43,7 +44,9 @@ def main() -> None:
     if not (arguments.data / "web").is_dir():
         parser.error(f"{arguments.data} does not hold the benchmark data; see docs/performance.md")
     corpus = Corpus(arguments.data, arguments.work.absolute(), arguments.gigabytes, arguments.device, arguments.dtype)
-    compileall.compile_dir(Path(riffle.__file__).parent, quiet=1)  # As pip does on installing it, and did for the peers.
+    compileall.compile_dir(
+        Path(riffle.__file__).parent, quiet=1
+    )  # As pip does on installing it, and did for the peers.
     machine = _describe_machine()
     print(machine)
 

@@ -50,10 +50,18 @@ def fasttext_scoring(corpus: Corpus, rounds: int) -> Iterator[Row]:
     yield ratio("fastText scoring, one core", ours, "fastText", theirs, 10)
 
 
+def _gpt2() -> Path:
+    return find_model("openai-community/gpt2", "tokenizer.json", Path()).path
+
+
+def annotate_command(corpus: Corpus, output: Path, command: str = "annotate") -> list[object]:
+    profile = _profile(corpus, corpus.fasttext_models())
+    return [*RIFFLE, command, corpus.jsonl(), output, "--profile", profile, "--tokenizer", _gpt2()]
+
+
 def annotate(corpus: Corpus, rounds: int) -> Iterator[Row]:
     source, models, output = corpus.jsonl(), corpus.fasttext_models(), corpus.work / "out"
-    gpt2 = find_model("openai-community/gpt2", "tokenizer.json", Path()).path
-    ours = [*RIFFLE, "annotate", source, output, "--profile", _profile(corpus, models), "--tokenizer", gpt2]
+    gpt2, ours = _gpt2(), annotate_command(corpus, output)
     median_seconds({"riffle, filling its cache": ours}, output, 1)
     seconds = median_seconds(
         {"riffle": ours, "loop": [*PEER, "annotate_loop", source, output, gpt2, *models]}, output, rounds
