@@ -11,6 +11,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from riffle.annotators.profile import built_in_thresholds
+from riffle.annotators.quality import read_thresholds
 from riffle.annotators.thresholds import Thresholds
 from riffle.engine.call import Call
 from riffle.engine.executors.base import Executor
@@ -28,7 +29,6 @@ from riffle.stages.annotate.settings import AnnotateSettings, settle
 from riffle.stages.annotate.stage import annotate_stage, peek_columns
 from riffle.stages.bucket.columns import Selection, parse_selection
 from riffle.stages.bucket.stage import BUCKET_STEPS, bucket_stage, choose_scores, column_clash, forecast_bucket
-from riffle.stages.quality import read_thresholds
 from riffle.stages.shuffle.stage import SHUFFLE_STEPS, ShuffleSettings, forecast_shuffle, shuffle_stage
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from typing_extensions import Unpack
 
+from riffle.annotators import quality
 from riffle.annotators.thresholds import Thresholds
 from riffle.engine.call import Call, Step
 from riffle.engine.executors.base import Executor
@@ -27,7 +28,6 @@ from riffle.formats.estimate import Volume
 from riffle.formats.parquet_write import SHARE_OF_JSONL, PartWriter
 from riffle.formats.pieces import Piece, split
 from riffle.formats.reader import Batch, PieceReader
-from riffle.stages import quality
 from riffle.stages.bucket.columns import TRAINING_SCORES, Selection, check_selection, parse_selection, select
 from riffle.stages.peeking import peek_files
 from riffle.storage.identity import hash_value
