@@ -1,0 +1,27 @@
+"""The names behind class ids."""
+
+from collections.abc import Mapping
+
+_TOPICS = (
+    "Adult", "Art & Design", "Software Dev.", "Crime & Law", "Education & Jobs", "Hardware", "Entertainment",
+    "Social Life", "Fashion & Beauty", "Finance & Business", "Food & Dining", "Games", "Health", "History",
+    "Home & Hobbies", "Industrial", "Literature", "Politics", "Religion", "Science & Tech.", "Software",
+    "Sports & Fitness", "Transportation", "Travel",
+)  # fmt: skip
+_FORMATS = (
+    "Academic Writing", "Content Listing", "Creative Writing", "Customer Support", "Comment Section", "FAQ",
+    "Truncated", "Knowledge Article", "Legal Notices", "Listicle", "News Article", "Nonfiction Writing",
+    "About (Org.)", "News (Org.)", "About (Pers.)", "Personal Blog", "Product Page", "Q&A Forum", "Spam / Ads",
+    "Structured Data", "Documentation", "Audio Transcript", "Tutorial", "User Review",
+)  # fmt: skip
+
+BUILT_IN_LABELS: dict[str, tuple[str, ...]] = {"TopicClassifier": _TOPICS, "FormatClassifier": _FORMATS}
+"""WebOrganizer's classes, for files that store no names, such as those of the toolkit."""
+
+
+def labels_for(stored: object = None) -> dict[str, tuple[str, ...]]:
+    """Names by column. `stored` is the "labels" entry of a Parquet footer or a manifest, and wins."""
+    labels = dict(BUILT_IN_LABELS)
+    if isinstance(stored, Mapping):
+        labels.update({column: tuple(map(str, names)) for column, names in stored.items() if isinstance(names, list)})
+    return labels
