@@ -1,0 +1,101 @@
+"""`riffle salvage`: examine every column of every row group, then write what is left."""
+
+import contextlib
+import os
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from riffle.errors import DataError, RefusedError, RiffleError, explain_os_error
+from riffle.inspect.salvage.columns import allowing_nulls, columns_of
+from riffle.inspect.salvage.footer import footer_problem
+from riffle.inspect.salvage.pages import page_at
+from riffle.inspect.salvage.row_group import RowGroup
+from riffle.inspect.salvage.source import READ_ERRORS, Source, cause_of
+from riffle.storage.atomic import PendingFile
+
+
+def salvage(
+    file: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, *, drop_bad_columns: bool = True
+) -> dict[str, Any]:
+    """Say which values of a Parquet file cannot be read, and write the others to `output`, which must be new.
+
+    A lost value becomes null, or without `drop_bad_columns` costs its whole row group. `file` is only read.
+    In a file without page checksums, damage that still decodes goes unnoticed.
+    """
+    path, target = Path(file), None if output is None else Path(output)
+    _check_paths(path, target)
+    summary = {"stage": "salvage", "file": str(path), "output": None}
+    try:
+        source = Source(path)
+        sizes = [source.metadata.row_group(index).num_rows for index in range(source.metadata.num_row_groups)]
+        columns = list(columns_of(source.schema))
+        _check_footer(source, sizes)
+    except READ_ERRORS as error:
+        return {**summary, "ok": False, "verdict": "no footer", "problem": footer_problem(path, cause_of(error))}
+    with contextlib.closing(source):
+        groups = [
+            RowGroup(source, index, first_row, columns, keep_parts=drop_bad_columns)
+            for index, first_row in enumerate(accumulate(sizes[:-1], initial=0) if sizes else ())
+        ]
+        lost, is_damaged = sum(group.rows_lost for group in groups), any(group.damaged for group in groups)
+        if target and (lost < sum(sizes) or not is_damaged):
+            _write(source, groups, target)
+            summary["output"] = str(target)
+        return {
+            **summary,
+            "ok": not is_damaged or summary["output"] is not None,
+            "verdict": "damaged" if is_damaged else "sound",
+            "rows_in": sum(sizes),
+            "rows_out": sum(sizes) - lost,
+            "rows_lost": lost,
+            "values_lost": sum(group.values_lost for group in groups),
+            "has_checksums": _has_checksums(source),
+            "columns": [column.name for column in columns],
+            "row_groups": [group.describe() for group in groups],
+        }
+
+
+def _check_paths(path: Path, target: Path | None) -> None:
+    if not path.is_file():
+        problem = "is not a file" if path.exists() else "does not exist"
+        raise RefusedError(f"{path} {problem}. Give one Parquet file.")
+    if not os.access(path, os.R_OK):
+        raise DataError(f"{path}: cannot be read. Check its permissions.", str(path))
+    if target and os.path.lexists(target):
+        raise RefusedError(f"{target} exists, and salvage replaces nothing. Give a new name for the copy.")
+
+
+def _check_footer(source: Source, sizes: list[int]) -> None:
+    """A footer has no checksum, so it can be damaged and still be read."""
+    metadata = source.metadata
+    widths = {metadata.row_group(index).num_columns for index in range(len(sizes))}
+    # Some writers leave the total at 0.
+    if min(sizes, default=0) < 0 or metadata.num_rows not in (0, sum(sizes)) or widths - {metadata.num_columns}:
+        raise pa.ArrowInvalid("its counts of rows or columns disagree")
+
+
+def _has_checksums(source: Source) -> bool:
+    metadata = source.metadata
+    spans = (source.chunk_span(g, leaf) for g in range(metadata.num_row_groups) for leaf in range(metadata.num_columns))
+    first = next(filter(None, (page_at(source.descriptor, *span) for span in spans)), None)
+    return bool(first and first.has_checksum)
+
+
+def _write(source: Source, groups: list[RowGroup], target: Path) -> None:
+    kept = (group for group in groups if group.rows_lost < group.rows)
+    damaged = {leaf for group in kept for chunk in group.damaged for leaf in chunk.column.leaves}
+    schema = pa.schema(allowing_nulls(source.schema, damaged), source.schema.metadata)
+    try:
+        with PendingFile(target) as file:
+            sink = pa.PythonFile(file, mode="w")
+            with pq.ParquetWriter(sink, schema, compression="zstd", write_page_checksum=True) as writer:
+                for table in (table for group in groups for table in group.tables(schema)):
+                    writer.write_table(table, row_group_size=table.num_rows)
+            if not file.publish():
+                raise RiffleError(f"{target} appeared while it was being written. Give a new name for the copy.")
+    except OSError as error:
+        raise explain_os_error(error, str(target)) from error
