@@ -9,7 +9,7 @@ from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.options import Options
 from riffle.engine.output import require_finished
 from riffle.engine.summary import Summary, describe_input
-from riffle.formats.discovery import find_input, is_passed_over
+from riffle.formats.discovery import Input, find_input, is_passed_over
 from riffle.formats.pieces import Piece, split
 from riffle.formats.reader import PieceReader
 
@@ -19,6 +19,10 @@ def count(input: str | os.PathLike[str], *, workers: int | None = None, progress
     options = Options.checked(workers=workers, memory="64MB", progress=progress)
     source = find_input(input)
     require_finished(source)
+    return count_input(input, source, options)
+
+
+def count_input(input: str | os.PathLike[str], source: Input, options: Options) -> Summary:
     folders = os.scandir(input) if os.path.isdir(input) else ()
     rows = {folder.name: 0 for folder in folders if folder.is_dir() and not is_passed_over(folder.name)}
     pieces = split(source.files)

@@ -1,5 +1,6 @@
 """The choice of columns that `bucket` keeps."""
 
+import json
 from collections.abc import Collection, Sequence
 
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pyarrow as pa
 from riffle.errors import RefusedError
 from riffle.formats import fields
 from riffle.formats.reader import Batch
+from riffle.formats.schema import is_json
 
 Selection = str | tuple[str, ...]
 """"all", "training", or names."""
@@ -44,18 +46,30 @@ def check_selection(selection: Selection, present: Collection[str]) -> None:
         )
 
 
-def select(batch: Batch, selection: Selection, added: Collection[str]) -> pa.RecordBatch:
+def select(batch: Batch, selection: Selection, added: Collection[str], *, allow_absent: bool) -> pa.RecordBatch:
     rows = batch.rows
     if selection == "all":
         return rows
     if selection == "training":
-        return pa.RecordBatch.from_pydict({name: _training_column(batch, name) for name in _TRAINING})
+        return pa.RecordBatch.from_pydict({name: _training_column(batch, name, allow_absent) for name in _TRAINING})
     # Naming a column that `bucket` adds asks for the new one.
     return rows.select([name for name in selection if name in rows.schema.names and name not in added])
 
 
-def _training_column(batch: Batch, name: str) -> pa.Array:
-    if name == "text":  # Nulls in its place would drop every document without a word.
+def _training_column(batch: Batch, name: str, allow_absent: bool) -> pa.Array:
+    if name == "text" and not allow_absent:  # Nulls in its place would drop every document without a word.
         return fields.texts(batch, name).cast(pa.string())
-    column = fields.cast(batch, name, _TRAINING[name])
+    field = batch.rows.schema.field(name) if name in batch.rows.schema.names else None
+    if name in ("subset", "meta.lang") and field and (is_json(field) or pa.types.is_nested(field.type)):
+        column = _spelled(field, batch.rows.column(name))
+    else:
+        column = fields.cast(batch, name, _TRAINING[name])
     return column.fill_null("unknown") if name == "subset" else column
+
+
+def _spelled(field: pa.Field, column: pa.Array) -> pa.Array:
+    """Strings as they are, and other values as JSON. Corpora give a language as a string here and a list there."""
+    from riffle.formats.json_encode import encode_values  # Loads numba, which other columns do not need.
+
+    texts = encode_values(field, column).to_pylist()
+    return pa.array([json.loads(text) if text and text.startswith('"') else text for text in texts], pa.string())

@@ -61,15 +61,21 @@ def bucket(
 
 
 @dataclass(frozen=True)
-class _Settings:
+class BucketSettings:
     thresholds: dict[str, Thresholds]
     """Of the scores that the input has."""
     other_scores: frozenset[str]
     """Scores that have cuts, but that the start of no file showed."""
     selection: Selection
+    allow_absent: bool = False
+    """The toolkit's way: a file may lack the text, or every score."""
 
     def describe(self) -> dict[str, Any]:
-        return {"--columns": self.selection, **{f"thresholds of {s}": cuts for s, cuts in self.thresholds.items()}}
+        return {
+            "--columns": self.selection,
+            **{f"thresholds of {score}": cuts for score, cuts in self.thresholds.items()},
+            **({"absent columns": "null"} if self.allow_absent else {}),
+        }
 
 
 def added_columns(scores: Iterable[str], selection: Selection) -> list[str]:
@@ -119,7 +125,12 @@ def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selecti
             [*(name for _, peeked in peeks for name in peeked.schema.names), *added_columns(scores, selection)],
         )
 
-    settings = _Settings({score: known[score][0] for score in scores}, frozenset(known) - set(scores), selection)
+    settings = BucketSettings({score: known[score][0] for score in scores}, frozenset(known) - set(scores), selection)
+    return settled_stage(source, settings, {score: known[score][1] for score in scores})
+
+
+def settled_stage(source: Input, settings: BucketSettings, origins: dict[str, str]) -> Stage:
+    """`origins` says where the cuts of each score came from."""
     identity = hash_value(settings.describe())
     pieces = split(source.files, _PIECE_BYTES)
     units = [piece_unit(piece, identity, partial(_bucket_piece, piece, settings)) for piece in pieces]
@@ -128,7 +139,7 @@ def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selecti
         input=source,
         settings=settings.describe(),
         phases=[Phase(name="bucket", units=lambda _: units)],
-        summarize=lambda records: {**_summarize(records["bucket"]), "scores": {s: known[s][1] for s in scores}},
+        summarize=lambda records: {**_summarize(records["bucket"]), "scores": origins},
         forecast=partial(forecast_bucket, len(pieces)),
     )
 
@@ -155,7 +166,7 @@ def _summarize(records: list[Record]) -> dict[str, Any]:
     }
 
 
-def _bucket_piece(piece: Piece, settings: _Settings, workspace: Workspace) -> dict[str, Any]:
+def _bucket_piece(piece: Piece, settings: BucketSettings, workspace: Workspace) -> dict[str, Any]:
     # Named after its source rather than numbered, so that a new input file renames nothing.
     name = f"part-{hash_value(piece.file.name)[:16]}-{piece.index:06}.parquet"
     reader = PieceReader(piece, workspace.advance)
@@ -168,7 +179,8 @@ def _bucket_piece(piece: Piece, settings: _Settings, workspace: Workspace) -> di
             writer.write(rows.take(np.flatnonzero(categories == index)))
         total += rows.num_rows
         seen.update(batch.rows.schema.names)
-    if total and not any(score in seen or score.partition(".")[0] in seen for score in settings.thresholds):
+    is_scored = any(score in seen or score.partition(".")[0] in seen for score in settings.thresholds)
+    if total and not is_scored and not settings.allow_absent:
         raise DataError(_unscored(piece.label, settings.thresholds), str(piece.file.path))
     for writer in writers:
         if writer.rows:
@@ -177,7 +189,7 @@ def _bucket_piece(piece: Piece, settings: _Settings, workspace: Workspace) -> di
     return {"rows": total, "repairs": dict(reader.repairs)}
 
 
-def _with_buckets(batch: Batch, settings: _Settings) -> tuple[pa.RecordBatch, np.typing.NDArray[np.int64]]:
+def _with_buckets(batch: Batch, settings: BucketSettings) -> tuple[pa.RecordBatch, np.typing.NDArray[np.int64]]:
     names = batch.rows.schema.names
     if problem := column_clash(names, settings.thresholds, settings.selection):
         raise batch.error(0, f"a row here or soon after {problem}")
@@ -195,7 +207,7 @@ def _with_buckets(batch: Batch, settings: _Settings) -> tuple[pa.RecordBatch, np
     values["quality_category"] = pa.array(quality.CATEGORIES).take(categories)
 
     added = added_columns(settings.thresholds, settings.selection)
-    kept = select(batch, settings.selection, added)
+    kept = select(batch, settings.selection, added, allow_absent=settings.allow_absent)
     arrays = [pa.array(values.get(name, lowest)) for name in added]
     schema = pa.schema([*kept.schema, *(pa.field(n, a.type) for n, a in zip(added, arrays, strict=True))])
     return pa.RecordBatch.from_arrays([*kept.columns, *arrays], schema=schema), categories

@@ -1,0 +1,1 @@
+"""The stages, with the file names and the rules for reruns that pretraining-data-toolkit has."""
