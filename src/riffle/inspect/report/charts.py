@@ -1,0 +1,134 @@
+"""Charts as inline SVG. Widths are percentages and heights pixels, so text keeps its size on any screen."""
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from riffle.annotators import quality
+from riffle.inspect.report.axis import Axis
+from riffle.inspect.report.markup import Content, Html, join, note, tag
+from riffle.inspect.report.sketch import Counts, Sketch
+from riffle.inspect.report.tally import BUCKETS, GROUPS
+from riffle.inspect.report.wording import count_of, number, percent
+
+_TOP, _BASE, _HEIGHT = 8, 128, 148
+_BAR_HEIGHT = 12
+_MOST_BINS = 60
+# A bar that is this many times the next tallest is cut short, or it would flatten the others.
+_SPIKE = 4
+
+_GROUP_OF_BUCKET: list[int] = quality.categories(np.arange(BUCKETS, dtype=np.int32)).tolist()
+
+
+def colour_of(group: int) -> str:
+    return GROUPS[group].lower()
+
+
+def swatch(label: str, colour: str) -> Html:
+    return tag("span", tag("i", class_=colour), label, class_="swatch")
+
+
+def legend(entries: Iterable[tuple[str, str]]) -> Html:
+    return tag("p", (swatch(label, colour) for label, colour in entries), class_="legend")
+
+
+def stacked_bar(parts: Iterable[tuple[str, str, int]], whole: int) -> Html:
+    """Each part is a label, a colour and a count."""
+    boxes, labels, left = [], [], 0
+    for label, colour, count in parts:
+        if count:
+            labels.append(f"{label}: {count_of(count, 'row')}")
+            boxes.append(_box(left / whole, (left + count) / whole, 0, _BAR_HEIGHT, colour, labels[-1]))
+            left += count
+    return _picture("; ".join(labels) or "no rows", _BAR_HEIGHT, boxes)
+
+
+def histogram(name: str, sketch: Sketch, axis: Axis, cuts: Sequence[float] = (), most_bins: int = _MOST_BINS) -> Html:
+    bins = min(most_bins, max(12, round(2 * sketch.size**0.5)))
+    indices = np.minimum((axis.place(sketch.values) * bins).astype(np.int64), bins - 1)
+    counts: list[int] = np.bincount(indices, sketch.counts, bins).astype(np.int64).tolist()
+    second, tallest = sorted(counts)[-2:]
+    ceiling = 2 * second if tallest > _SPIKE * second > 0 else tallest
+    places: list[float] = axis.place(cuts).tolist()
+    borders = [place for bucket, place in enumerate(places) if _is_border(bucket)]
+
+    shapes = [_upright(place, "border" if _is_border(bucket) else "cut") for bucket, place in enumerate(places)]
+    for index, count in enumerate(counts):
+        start, end = index / bins, (index + 1) / bins
+        # A bar that straddles two categories changes colour at their border.
+        for left, right in pairwise([start, *(x for x in borders if start < x < end), end] if count else []):
+            bucket = int(np.searchsorted(places, (left + right) / 2))
+            colour = colour_of(_GROUP_OF_BUCKET[bucket]) if cuts else "plain"
+            shapes.append(_column(left, right, min(count / ceiling, 1), colour, count_of(count, "row")))
+    ticks = axis.ticks()
+    labels = [_label(place, _tick_text(tick)) for tick, place in zip(ticks, axis.place(ticks).tolist(), strict=True)]
+    remarks = [
+        "The axis is logarithmic. " * axis.is_log,
+        f"The tallest bar, {percent(tallest, sketch.size)} of the rows, is cut short." * (ceiling < tallest),
+    ]
+    picture = _picture(f"Histogram of {name}", _HEIGHT, shapes, _level(0, "base"), labels)
+    return join(picture, note(remarks) if any(remarks) else None)
+
+
+def bucket_chart(name: str, counts: Counts) -> Html:
+    total = int(counts.sum())
+    ceiling = max(int(counts.max()), 2 * total / BUCKETS)
+    bars = [
+        _column(
+            (bucket + 0.08) / BUCKETS,
+            (bucket + 0.92) / BUCKETS,
+            count / ceiling,
+            colour_of(_GROUP_OF_BUCKET[bucket]),
+            f"Bucket {bucket}: {count_of(count, 'row')}",
+        )
+        for bucket, count in enumerate(counts.tolist())
+        if count
+    ]
+    firsts = [0, *(bucket + 1 for bucket in range(BUCKETS - 1) if _is_border(bucket))]
+    labels = [tag("text", b, x=_across((b + 0.5) / BUCKETS), y=_HEIGHT - 4, text_anchor="middle") for b in firsts]
+    lines = [_level(0, "base"), _level(total / BUCKETS / ceiling, "due")]
+    return _picture(f"Rows in each bucket of {name}", _HEIGHT, bars, lines, labels)
+
+
+def _is_border(bucket: int) -> bool:
+    """Whether the cut above it parts two categories."""
+    return _GROUP_OF_BUCKET[bucket] != _GROUP_OF_BUCKET[bucket + 1]
+
+
+def _picture(description: str, height: int, *shapes: Content) -> Html:
+    return tag("svg", *shapes, width="100%", height=height, role="img", aria_label=description)
+
+
+def _across(share: float) -> str:
+    return f"{100 * share:.2f}%"
+
+
+def _box(left: float, right: float, top: float, bottom: float, colour: str, title: str) -> Html:
+    place = {"x": _across(left), "width": _across(right - left), "y": f"{top:.1f}", "height": f"{bottom - top:.1f}"}
+    return tag("rect", tag("title", title), class_=colour, **place)
+
+
+def _column(left: float, right: float, share: float, colour: str, title: str) -> Html:
+    """At least a pixel high, so that one row differs from none."""
+    return _box(left, right, _BASE - max(share * (_BASE - _TOP), 1), _BASE, colour, title)
+
+
+def _upright(place: float, kind: str) -> Html:
+    return tag("line", x1=_across(place), x2=_across(place), y1=0, y2=_BASE, class_=kind)
+
+
+def _level(share: float, kind: str) -> Html:
+    height = f"{_BASE - share * (_BASE - _TOP):.1f}"
+    return tag("line", x1=0, x2="100%", y1=height, y2=height, class_=kind)
+
+
+def _tick_text(tick: float) -> str:
+    """Three digits cannot tell the ticks of a narrow axis apart."""
+    return number(tick) if float(f"{tick:.3g}") == float(f"{tick:.6g}") else f"{tick:.6g}"
+
+
+def _label(place: float, text: str) -> Html:
+    anchor = "start" if place < 0.04 else "end" if place > 0.96 else "middle"
+    mark = tag("line", x1=_across(place), x2=_across(place), y1=_BASE, y2=_BASE + 4, class_="base")
+    return join(mark, tag("text", text, x=_across(place), y=_HEIGHT - 4, text_anchor=anchor))

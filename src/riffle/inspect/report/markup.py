@@ -1,0 +1,63 @@
+"""Build HTML. Every string is escaped, unless it was made here."""
+
+import html
+import re
+from collections.abc import Iterable, Sequence
+
+# Controls, marks that reverse the text around them, and the surrogates that stand for bytes of a file's name.
+_INVISIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Html(str):
+    """Markup. What string operations make of it is a plain `str` again, and so gets escaped."""
+
+
+Content = str | int | None | Iterable["Content"]
+
+
+def escape(text: str) -> str:
+    return html.escape(_INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text))
+
+
+def join(*parts: Content) -> Html:
+    """Whole numbers get thousands separators, and None gives nothing."""
+    return Html("".join(map(_render, parts)))
+
+
+def _render(part: Content) -> str:
+    if isinstance(part, str):
+        return part if isinstance(part, Html) else escape(part)
+    if isinstance(part, int):
+        return f"{part:,}"
+    return "" if part is None else join(*part)
+
+
+def tag(name: str, /, *children: Content, **attributes: str | int | None) -> Html:
+    """`class_` gives `class`, and `aria_label` gives `aria-label`."""
+    return Html(f"{start_tag(name, **attributes)}{join(*children)}</{name}>")
+
+
+def start_tag(name: str, /, **attributes: str | int | None) -> Html:
+    pairs = ((key.rstrip("_").replace("_", "-"), value) for key, value in attributes.items() if value is not None)
+    listed = "".join(f' {key}="{escape(str(value))}"' for key, value in pairs)
+    return Html(f"<{name}{listed}>")
+
+
+def section(key: str, title: str, *children: Content) -> Html:
+    return join(tag("section", tag("h2", title), *children, id=key), "\n")
+
+
+def note(*children: Content) -> Html:
+    return tag("p", *children, class_="note")
+
+
+def table(columns: Sequence[tuple[Content, str]], rows: Iterable[Sequence[Content]], *, total: bool = False) -> Html:
+    """Each column is its heading and its classes. With `total`, the last row is one."""
+
+    def line(cell: str, cells: Iterable[Content]) -> Html:
+        pairs = zip(cells, columns, strict=True)
+        return join(tag("tr", (tag(cell, content, class_=kind) for content, (_, kind) in pairs)), "\n")
+
+    head = tag("thead", line("th", (heading for heading, _ in columns)))
+    body = tag("tbody", (line("td", row) for row in rows))
+    return tag("div", tag("table", head, body, class_="totalled" if total else None), class_="scrolls")

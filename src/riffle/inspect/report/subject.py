@@ -1,0 +1,106 @@
+"""Which files a report reads for the INPUT that was named, and how it judges their rows."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from riffle.annotators.profile import built_in_thresholds
+from riffle.annotators.quality import CATEGORIES
+from riffle.annotators.thresholds import Thresholds
+from riffle.engine.output import require_finished
+from riffle.engine.plan import has_plan, stage_of
+from riffle.errors import RefusedError
+from riffle.formats.discovery import Input, find_input
+from riffle.inspect.outputs import find_parts
+from riffle.inspect.report.history import History, Step
+from riffle.inspect.report.tally import Cuts
+
+_CUTS_SETTING = "thresholds of "
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the workers need to know. The cuts that a file stores rank between the two sets here."""
+
+    text_field: str
+    default_cuts: dict[str, Cuts]
+    overriding_cuts: dict[str, Cuts]
+    tries_cuts: bool
+    """The user gave cuts, so rows are categorized by them even if they carry a category."""
+    labels: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    source: Input
+    reading: Reading
+    history: History
+    step: Step | None = None
+    """In a run: the step whose files are read."""
+    is_selection: bool = False
+    """Its rows were chosen by category, so they cannot fill the buckets evenly."""
+    holds_copies: bool = False
+    """It holds the outputs of several stages, and so the same rows several times."""
+
+
+def run_history(root: Path) -> History:
+    return History.of(root, find_parts(root))
+
+
+def run_subject(root: Path, history: History, text_field: str, given: dict[str, Thresholds]) -> Subject:
+    """Each row lies in several folders of a run. This reads one of them."""
+    annotated, bucketed = history.first("annotate"), history.first("bucket")
+    step = bucketed if bucketed and (bucketed.settings.get("--columns") == "all" or not annotated) else annotated
+    if step is None:
+        raise RefusedError(
+            f"{root} has no finished quality/ or annotated/ folder. Run `riffle run` again, "
+            f"or report on {root / 'shuffled'}."
+        )
+    reading = _reading(history, text_field, given, {}, _cuts_of(bucketed))
+    # The folder's own name is left out, so that the page is the same wherever the output lies.
+    return Subject("riffle run", find_input(root / step.folder, allow_empty=True), reading, history, step)
+
+
+def find_subject(input: str | os.PathLike[str], text_field: str, given: dict[str, Thresholds]) -> Subject:
+    path = Path(input)
+    is_folder = bool(os.fspath(input)) and path.is_dir()
+    if is_folder and stage_of(path) == "run":
+        subject = run_subject(path, run_history(path), text_field, given)
+        require_finished(subject.source)
+        return subject
+    source = find_input(input, allow_empty=is_folder and has_plan(path))
+    require_finished(source)
+    history = History.of(path, find_parts(path) if is_folder else [])
+    root = Path(os.path.abspath(source.root))
+    # Shards have no footer, but the run around them knows their cuts and text field.
+    around = next((run_history(folder) for folder in (root, *root.parents) if stage_of(folder) == "run"), history)
+    return Subject(
+        Path(os.path.abspath(path)).name,
+        source,
+        _reading(around, text_field, given, _cuts_of(around.first("bucket")), {}),
+        history,
+        is_selection=root.name in (*CATEGORIES, "blend"),
+        holds_copies=len(history.by_stage().keys() - {"tokenize"}) > 1,
+    )
+
+
+def _reading(
+    history: History, text_field: str, given: dict[str, Thresholds], default: dict[str, Cuts], used: dict[str, Cuts]
+) -> Reading:
+    annotated = history.first("annotate")
+    return Reading(
+        text_field=annotated.settings["--text-field"] if annotated and text_field == "text" else text_field,
+        default_cuts={**{score: (cuts, "built in") for score, cuts in built_in_thresholds().items()}, **default},
+        overriding_cuts={**used, **{score: (cuts, "--thresholds") for score, cuts in given.items()}},
+        tries_cuts=bool(given),
+        labels={column: names for step in history.steps for column, names in step.summary.get("labels", {}).items()},
+    )
+
+
+def _cuts_of(bucketed: Step | None) -> dict[str, Cuts]:
+    if bucketed is None:
+        return {}
+    origins = bucketed.summary["scores"]
+    return {score: (tuple(bucketed.settings[_CUTS_SETTING + score]), origin) for score, origin in origins.items()}

@@ -1,0 +1,101 @@
+"""Write a report: on request, or at the end of a run."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from riffle._version import __version__
+from riffle.annotators.quality import read_thresholds
+from riffle.engine.executors.base import Executor
+from riffle.engine.executors.local import LocalExecutor
+from riffle.engine.options import Options
+from riffle.engine.summary import Summary
+from riffle.errors import RefusedError, explain_os_error
+from riffle.formats.discovery import is_data_name
+from riffle.formats.fields import list_names
+from riffle.inspect.report import page
+from riffle.inspect.report.findings import find_warnings
+from riffle.inspect.report.history import History
+from riffle.inspect.report.scan import scan
+from riffle.inspect.report.subject import Subject, find_subject, run_history, run_subject
+from riffle.inspect.report.tally import GROUPS, Tally
+from riffle.storage.atomic import replace_file
+from riffle.storage.identity import hash_value
+
+
+def report(
+    input: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    *,
+    text_field: str = "text",
+    thresholds: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    progress: bool = False,
+) -> Summary:
+    """Write to `file` one HTML page about `input`: any readable data, or the OUTPUT of `riffle run`.
+
+    `thresholds` is a JSON file of cuts to try in place of the stored ones. The summary has `file`, `rows`,
+    `categories` and `warnings`.
+    """
+    target, options = Path(file), Options.checked(workers=workers, progress=progress)
+    given = {} if thresholds is None else read_thresholds(thresholds)
+    try:
+        _check_target(target)
+        subject = find_subject(input, text_field, given)
+        with LocalExecutor(options) as executor:
+            tally = scan(subject.source.files, subject.reading, executor)
+        if given and tally.total and not given.keys() & tally.scores.keys():
+            raise RefusedError(
+                f"{thresholds} has cuts for {list_names(list(given))}, but the columns are "
+                f"{list_names(list(tally.fields))}. Make a file for these with `riffle calibrate`."
+            )
+        is_default = subject.step and not given and text_field == "text"
+        return _write(subject, tally, target, _identity(subject.history) if is_default else None)
+    except OSError as error:
+        raise explain_os_error(error) from error
+
+
+def write_run_report(root: Path, executor: Executor) -> Summary:
+    """Write `root/report.html`, unless it is current. The stages must be finished; the run itself need not be."""
+    target, history = root / "report.html", run_history(root)
+    identity, stored = _identity(history), page.read_summary(target)
+    if stored.get("of") == identity:
+        return _summary(target, stored)
+    subject = run_subject(root, history, "text", {})
+    return _write(subject, scan(subject.source.files, subject.reading, executor), target, identity)
+
+
+def _check_target(target: Path) -> None:
+    if is_data_name(target.name):
+        raise RefusedError(f"{target} is named like a data file. Give the page a name such as report.html.")
+    if target.exists() and not target.is_file():
+        raise RefusedError(f"{target} is a folder or a device. Give the name of an HTML file to write.")
+    if target.exists() and target.stat().st_size and not page.is_report(target):
+        raise RefusedError(f"{target} exists, and is not a report of riffle's. Remove it, or choose another name.")
+    nearest = next(folder for folder in target.absolute().parents if os.path.lexists(folder))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise RefusedError(f"Cannot write {target}: {nearest} is not a folder that you may write to. Choose another.")
+
+
+def _identity(history: History) -> str:
+    """Of all that decides the page of a run."""
+    return hash_value([__version__, dataclasses.asdict(history)])
+
+
+def _write(subject: Subject, tally: Tally, target: Path, identity: str | None) -> Summary:
+    # An earlier report in the input's folder is not data that went unread.
+    own = os.path.relpath(target, subject.source.root)
+    warnings = find_warnings(subject, tally, [name for name in subject.source.ignored if name != own])
+    stored = {
+        "of": identity,
+        "rows": tally.total,
+        "categories": {GROUPS[group]: int(tally.rows[group]) for group in tally.groups},
+        "warnings": list(map(str, warnings)),
+    }
+    replace_file(target, page.render(subject, tally, warnings, stored))
+    return _summary(target, stored)
+
+
+def _summary(target: Path, stored: dict[str, Any]) -> Summary:
+    return Summary(stage="report", file=str(target), **{key: value for key, value in stored.items() if key != "of"})
