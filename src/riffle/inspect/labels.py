@@ -1,5 +1,6 @@
 """The names behind class ids."""
 
+import json
 from collections.abc import Mapping
 
 _TOPICS = (
@@ -21,7 +22,19 @@ BUILT_IN_LABELS: dict[str, tuple[str, ...]] = {"TopicClassifier": _TOPICS, "Form
 
 def labels_for(stored: object = None) -> dict[str, tuple[str, ...]]:
     """Names by column. `stored` is the "labels" entry of a Parquet footer or a manifest, and wins."""
-    labels = dict(BUILT_IN_LABELS)
-    if isinstance(stored, Mapping):
-        labels.update({column: tuple(map(str, names)) for column, names in stored.items() if isinstance(names, list)})
-    return labels
+    return BUILT_IN_LABELS | stored_labels(stored)
+
+
+def stored_labels(stored: object) -> dict[str, tuple[str, ...]]:
+    """As `labels_for`, without the built-in names."""
+    entries = stored.items() if isinstance(stored, Mapping) else ()
+    return {column: tuple(map(str, names)) for column, names in entries if isinstance(names, list)}
+
+
+def class_label_features(footer: Mapping[bytes, bytes]) -> dict[str, tuple[str, ...]]:
+    """The names that Hugging Face `datasets` stores for its `ClassLabel` columns, from a Parquet footer's entries."""
+    try:
+        features = json.loads(footer[b"huggingface"])["info"]["features"].items()
+    except (LookupError, ValueError, TypeError, AttributeError):
+        return {}
+    return stored_labels({column: feature.get("names") for column, feature in features if isinstance(feature, dict)})

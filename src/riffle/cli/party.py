@@ -1,0 +1,147 @@
+"""The `party` command, which is also `riffle inspect`."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from itertools import islice
+from random import Random
+from typing import NoReturn
+
+from riffle.errors import RefusedError, RiffleError
+from riffle.inspect.party.catalog import Catalog
+from riffle.inspect.party.display import MOST_CHARACTERS, MOST_ITEMS, MOST_LINES, Display
+from riffle.inspect.party.escaping import safe_text
+from riffle.inspect.party.indexing import records_from
+from riffle.inspect.party.records import SCAN_BUDGET
+from riffle.inspect.party.sampling import MOST_FILES_COUNTED, Sampler, make_sampler
+from riffle.inspect.party.selector import Selector
+from riffle.inspect.party.viewer import PROMPT, Viewer
+
+_FAILED, _REFUSED, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 130, 141
+
+_EPILOG = """\
+examples:
+  {prog} corpus/                           a random record
+  {prog} chats.jsonl 'messages[].content'  some of its fields
+  {prog} corpus/ -i -1                     the last record of the last file
+  {prog} corpus/ -n 100 --seed 1 --json | jq .url
+
+selectors:
+  a.b   a[0].b   a.[0].b   a[-1]   a[].b   a[*].b   a["x.y"]
+
+sampling:
+  A sample has no repeats. It is uniform over all records where they are cheap
+  to count: riffle's own outputs; and up to {files:,} files of Parquet, tokens and
+  {budget} MB of plain JSONL, with compressed files, CSV and JSON arrays counting
+  8 times their size.
+  Past that it is not uniform, and a note says so. A file is chosen by its size.
+  A large JSONL file then gives the line after a random byte, and a large file
+  that cannot seek gives a record from its first 32 MB of text.
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise RefusedError(f"{message}. See `{self.prog} --help`.")
+
+
+def build_parser(prog: str = "party") -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=prog,
+        description="Show records of a corpus: JSONL, JSON, CSV, Parquet, .traj, and token files\n"
+        "of datatrove (.ds) or Megatron (.bin with .idx).",
+        epilog=_EPILOG.format(prog=prog, files=MOST_FILES_COUNTED, budget=SCAN_BUDGET >> 20),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add, add_exclusive = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("path", metavar="PATH", help="a file, a folder (searched recursively) or a quoted glob")
+    add("selector", metavar="SELECTOR", nargs="?", default="", help="show only these fields")
+    index = "show record N, from 0 through the files in sorted order; -1 is the last"
+    add_exclusive("-i", "--index", type=int, metavar="N", help=index)
+    add_exclusive("-I", "--interactive", action="store_true", help=f"{PROMPT}; renders Markdown")
+    add("-n", "--count", type=int, default=1, metavar="N", help="show N records; with -i, those from that one on")
+    add("--seed", type=int, help="the same seed gives the same sample")
+    limits = f"{MOST_LINES} lines or {MOST_CHARACTERS:,} characters of a text, and {MOST_ITEMS} items of a list"
+    add("-t", "--truncate", action="store_true", help=f"show at most {limits}")
+    add("--no-markdown", action="store_true", help="with -I, print text as it is")
+    add("--json", action="store_true", help="print one plain record a line; with SELECTOR, one match a line")
+    add("--tokenizer", metavar="NAME", help="decode token files with this Hub id, folder or tokenizer.json")
+    add("-v", "--verbose", action="store_true", help="say on stderr what was found, how it is sampled, and the seed")
+    add("--debug", action="store_true", help="show the traceback of an error")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None, prog: str = "party") -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        _run(build_parser(prog).parse_intermixed_args(words))
+    except BrokenPipeError:  # As in `party corpus/ | head`. Python would try to flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except Exception as error:
+        if "--debug" in words:
+            import traceback
+
+            traceback.print_exc()
+        message = str(error)
+        if not isinstance(error, RiffleError | OSError):
+            message = f"Unexpected {type(error).__name__}: {error}. Pass --debug for the traceback."
+        _say(f"{prog}: {message}")
+        return _REFUSED if isinstance(error, RefusedError) else _FAILED
+    return 0
+
+
+def _run(options: argparse.Namespace) -> None:
+    if options.count < 1:
+        raise RefusedError(f"-n must be at least 1, not {options.count}.")
+    if options.json and options.truncate:
+        raise RefusedError("--json prints values whole. Leave out either it or --truncate.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # JSON is UTF-8 whatever the locale. Text follows the locale, and spells out what that lacks.
+        sys.stdout.reconfigure(encoding="utf-8" if options.json else None, errors="backslashreplace")
+    said: set[str] = set()
+
+    def note(text: str) -> None:
+        if text not in said:
+            said.add(text)
+            _say(f"Note: {text}")
+
+    selector = Selector.parse(options.selector)
+    catalog = Catalog(options.path, tokenizer=options.tokenizer, note=note)
+    viewer = Viewer(catalog, selector, None if options.json else _display(options))
+    if options.verbose:
+        _say(f"Files: {len(catalog.files):,}, with {sum(file.size for file in catalog.files):,} bytes")
+    if options.index is not None:
+        viewer.show(islice(records_from(catalog, options.index), min(options.count, sys.maxsize)))
+        return
+    seed = Random().randrange(10**9) if options.seed is None else options.seed
+    rng = Random(str(seed))  # As numbers, 1 and -1 would be the same seed.
+
+    def new_sampler() -> Sampler:
+        sampler = make_sampler(catalog, rng)
+        if options.verbose:
+            _say(f"Sampling: {sampler.method}; --seed {seed} repeats it")
+        return sampler
+
+    if options.interactive:
+        viewer.browse(new_sampler, options.count)
+    else:
+        viewer.show(new_sampler().take(options.count))
+
+
+def _display(options: argparse.Namespace) -> Display:
+    terminal = sys.stdout.isatty()
+    return Display(
+        terminal=terminal,
+        colour=terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb",
+        markdown=terminal and options.interactive and not options.no_markdown,
+        truncate=options.truncate,
+    )
+
+
+def _say(text: str) -> None:
+    print(safe_text(text), file=sys.stderr)

@@ -1,0 +1,119 @@
+"""Plain JSONL, read by seeking. It is the one reader that needs no Arrow, which takes longer to load than all else."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import IO, Any
+
+import msgspec
+
+from riffle.formats.discovery import InputFile, table_format
+from riffle.inspect.party.records import SCAN_BUDGET, Record, RecordFile
+
+_BUFFER_BYTES = 1 << 16
+# Longer lines are left to the shared reader, which has the limit for them.
+_LONGEST_LINE = 16 << 20
+_BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def is_plain_jsonl(file: InputFile) -> bool:
+    """Whether its first line is a whole object in UTF-8. Every other form goes to the shared reader."""
+    if table_format(file.name):
+        return False
+    try:
+        with open(file.path, "rb") as stream:
+            if not stream.peek(8).removeprefix(codecs.BOM_UTF8).startswith(b"{"):
+                return False
+            msgspec.json.decode(stream.readline(_LONGEST_LINE).removeprefix(codecs.BOM_UTF8), type=msgspec.Raw)
+    except (OSError, *_BAD_JSON):
+        return False
+    return True
+
+
+class JsonlFile(RecordFile):
+    def __init__(self, file: InputFile) -> None:
+        super().__init__(file)
+        self.scan_cost = file.size
+        self._count: int | None = None
+
+    def count(self) -> int:
+        if self._count is None:
+            with self._open() as stream:
+                self._count = sum(1 for _ in _lines(stream, 0))
+        return self._count
+
+    def read(self, numbers: Iterable[int]) -> Iterator[Record]:
+        with self._open() as stream:
+            lines, passed = _lines(stream, 0), 0
+            for number in numbers:
+                for offset, line in lines:
+                    passed += 1
+                    if passed > number:
+                        yield self._record(number, offset, line)
+                        break
+                else:
+                    self._count = passed
+                    return
+
+    def count_up_to(self, most: int) -> int:
+        if self.scan_cost <= SCAN_BUDGET:
+            return super().count_up_to(most)
+        with self._open() as stream:
+            return sum(1 for _ in islice(_starts_backwards(stream, self.file.size), most))
+
+    def last(self, count: int) -> Iterator[Record]:
+        if self.scan_cost <= SCAN_BUDGET:
+            yield from super().last(count)
+            return
+        with self._open() as stream:
+            start = next(islice(_starts_backwards(stream, self.file.size), count - 1, None))
+            for number, (offset, line) in zip(range(-count, 0), _lines(stream, start), strict=False):
+                yield self._record(number, offset, line)
+
+    def record_after(self, byte: int) -> Record:
+        """The first that begins after this byte. After the last record comes the first."""
+        with self._open() as stream:
+            offset, line = next(_lines(stream, byte, skip_first=True), None) or next(_lines(stream, 0))
+        return self._record(None if offset else 0, offset, line)
+
+    def _open(self) -> IO[bytes]:
+        return open(self.file.path, "rb", buffering=_BUFFER_BYTES)
+
+    def _record(self, number: int | None, offset: int, line: bytes) -> Record:
+        try:
+            value: Any = msgspec.json.decode(line if offset else line.removeprefix(codecs.BOM_UTF8))
+        except _BAD_JSON:
+            from riffle.inspect.party.streams import value_at
+
+            value = value_at(self.file, offset)
+        return Record(value, self.file.path, number, offset)
+
+
+def _lines(stream: IO[bytes], offset: int, *, skip_first: bool = False) -> Iterator[tuple[int, bytes]]:
+    """Each line that is not blank, with its offset. Of a very long one, only the start."""
+    stream.seek(offset)
+    while line := stream.readline(_LONGEST_LINE):
+        start, rest = offset, line
+        offset += len(line)
+        while len(rest) == _LONGEST_LINE and not rest.endswith(b"\n"):
+            rest = stream.readline(_LONGEST_LINE)
+            offset += len(rest)
+        if not skip_first and not line.isspace():
+            yield start, line
+        skip_first = False
+
+
+def _starts_backwards(stream: IO[bytes], end: int) -> Iterator[int]:
+    """The offsets of the lines that are not blank, from the last."""
+    has_text = False
+    while end:
+        start = stream.seek(max(end - _BUFFER_BYTES, 0))
+        first, *others = stream.read(end - start).split(b"\n")
+        for part in reversed(others):
+            end -= len(part) + 1
+            if has_text or part.strip():
+                yield end + 1
+            has_text = False
+        has_text, end = has_text or bool(first.strip()), start
+    if has_text:
+        yield 0

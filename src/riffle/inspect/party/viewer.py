@@ -1,0 +1,90 @@
+"""Print records, whole or through a selector, once or for as long as the user asks."""
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from riffle.errors import RiffleError
+from riffle.inspect.labels import BUILT_IN_LABELS
+from riffle.inspect.party.catalog import Catalog
+from riffle.inspect.party.display import Display
+from riffle.inspect.party.escaping import json_line, safe_text
+from riffle.inspect.party.indexing import no_records
+from riffle.inspect.party.keys import keyboard
+from riffle.inspect.party.records import Record
+from riffle.inspect.party.sampling import Sampler
+from riffle.inspect.party.selector import Selector, list_fields
+
+PROMPT = "Enter for the next sample, q to quit"
+
+
+class NoMatchError(RiffleError):
+    """The selector matches nothing in any of the records."""
+
+
+@dataclass
+class Viewer:
+    catalog: Catalog
+    selector: Selector
+    display: Display | None
+    """None for JSON."""
+    shown: int = 0
+
+    def show(self, records: Iterable[Record]) -> None:
+        """Records that the selector does not match are passed over, unless all are such."""
+        total = missed = 0
+        first_missed = None
+        for record in records:
+            total += 1
+            if not self._print(record):
+                missed, first_missed = missed + 1, first_missed or record
+        if not total:
+            raise no_records(self.catalog)
+        if first_missed and missed == total:
+            raise self._no_match(first_missed, total)
+        if missed:
+            self.catalog.note(f"{self.selector.text} matches nothing in {missed:,} of the {total:,} records.")
+
+    def browse(self, new_sampler: Callable[[], Sampler], count: int) -> None:
+        """Show `count` records for each Enter. When all have been seen, they come again."""
+        sampler = new_sampler()
+        with keyboard() as goes_on:
+            while True:
+                if not (records := sampler.take(count)):
+                    sampler = new_sampler()
+                    if records := sampler.take(count):
+                        self.catalog.note("Every record has been shown, so they now repeat.")
+                try:
+                    self.show(records)
+                except NoMatchError as error:  # The next record may have the field.
+                    print(safe_text(str(error)), file=sys.stderr)
+                print(f"[{PROMPT}]", file=sys.stderr, flush=True)
+                if not goes_on():
+                    break
+        if not self.shown:
+            raise NoMatchError(f"The selector {self.selector.text} matched none of the records.")
+
+    def _print(self, record: Record) -> bool:
+        if not (matches := self.selector.matches(record.value)):
+            return False
+        if self.display is None:
+            lines = [json_line(value) for _, value in matches]
+        else:
+            labels = {**BUILT_IN_LABELS, **self.catalog.manifests.labels(record.path), **record.labels}
+            lines = [self.display.separator()] if self.shown else []
+            if self.selector.steps:
+                lines += self.display.selected(record, matches, labels)
+            else:
+                lines += self.display.whole(record, labels)
+        print("\n".join(lines), flush=True)
+        self.shown += 1
+        return True
+
+    def _no_match(self, record: Record, total: int) -> NoMatchError:
+        place = f"the record at byte {record.offset}" if record.number is None else f"record {record.number}"
+        others = f", nor in the {total - 1:,} after it" if total > 1 else ""
+        fields = "".join(f"\n  {name}" for name in list_fields(record.value))
+        return NoMatchError(
+            f"The selector {self.selector.text} matches nothing in {place} of {record.path}{others}. "
+            + (f"That record has these fields:{fields}" if fields else "That record has no fields.")
+        )
