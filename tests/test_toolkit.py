@@ -77,10 +77,10 @@ def test_the_toolkits_block_runs_as_a_slurm_array(script):
     folder = script.parent
     with slurm_cluster() as slurm:
         job = f"PATH={shlex.quote(PATH)} sh -e job.sh; echo $? >status.$SLURM_ARRAY_TASK_ID"
-        slurm.run("sbatch", "--array=3-5:2", "--output=%a.log", "--wrap", job, cwd=folder)
+        slurm.run("sbatch", "--array=1-3:2", "--output=%a.log", "--wrap", job, cwd=folder)
         wait_until(lambda: time.sleep(0.2) or not slurm.run("squeue", "--noheader").stdout, seconds=200)
-    logs = [(folder / f"{task}.log").read_text() for task in (3, 5)]
-    assert [(folder / f"status.{task}").read_text() for task in (3, 5)] == ["0\n"] * 2, logs
+    logs = [(folder / f"{task}.log").read_text() for task in (1, 3)]
+    assert [(folder / f"status.{task}").read_text() for task in (1, 3)] == ["0\n"] * 2, logs
     check(folder / "work", logs[1])
 
 

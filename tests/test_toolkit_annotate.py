@@ -9,7 +9,7 @@ import pytest
 from helpers import data_files, make_rows, read_rows, snapshot, write_bytes, write_jsonl, write_parquet
 
 from riffle import DataError, RefusedError
-from riffle.stages.toolkit.annotate_files import annotate_files
+from riffle.stages.toolkit.annotate_files import _Run, annotate_files
 from riffle.stages.toolkit.classify import classify
 
 ROWS = make_rows(90, random.Random(0))
@@ -75,11 +75,12 @@ def test_files_from_elsewhere_are_never_replaced(raw, out, tmp_path):
     before = snapshot(out)
     with pytest.raises(DataError, match=r"b.parquet is no whole, annotated(.|\n)*Failed files: 1. Finished: 2"):
         annotate(raw, out)
-    assert before.items() < (before := snapshot(out)).items()
+    after = snapshot(out)
+    assert before.items() < after.items()
     write_jsonl(tmp_path / "other/deep/c.jsonl", ROWS[:1])
     with pytest.raises(DataError, match="was made from another file"):
         annotate(tmp_path / "other", out)
-    assert snapshot(out) == before
+    assert snapshot(out) == after
 
 
 def test_failed_files_do_not_stop_the_others(raw, out):
@@ -97,8 +98,6 @@ def test_a_stopped_run_keeps_its_finished_waves_and_units(raw, out, monkeypatch)
         if any(file.name == "b.jsonl" for file in parts):
             raise KeyboardInterrupt
         join(self, parts)
-
-    from riffle.stages.toolkit.annotate_files import _Run
 
     join = _Run._join
     monkeypatch.setattr("riffle.stages.toolkit.annotate_files._WAVE_BYTES", 1)

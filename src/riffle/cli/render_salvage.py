@@ -36,7 +36,8 @@ def _outcome(summary: _Summary) -> Iterator[str]:
     if summary["verdict"] == "sound":
         yield "Every value can be read."
     else:
-        yield f"Lost: {many(summary['rows_lost'], 'whole row')}, and {many(summary['values_lost'], 'value')} of others."
+        counts = {"whole row": summary["rows_lost"], "single value": summary["values_lost"]}
+        yield f"Lost: {' and '.join(many(count, noun) for noun, count in counts.items() if count)}."
     nulls = ", with null for each lost value" * bool(summary["values_lost"])
     if summary["output"]:
         yield f"Wrote {many(summary['rows_out'], 'row')} to {summary['output']}{nulls}."

@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from riffle.cli.main import guarded
@@ -15,7 +16,7 @@ _Summary = Mapping[str, Any]
 
 UNUSED = "accepted, and not needed"
 
-_ADDED = {
+_ADDED: dict[str, dict[str, Any]] = {
     "--workers": {"type": int, "metavar": "N", "help": "worker processes; by default, what the machine allows"},
     "--memory": {"metavar": "SIZE", "help": "the rows that one worker may hold (default: 1GB)"},
     "--update": {"action": "store_true", "help": "drop the rows of input files that are gone"},
@@ -70,22 +71,34 @@ def run(
 
 
 def _describe(summary: _Summary) -> tuple[list[str], list[str]]:
-    stage = summary["stage"]
-    if stage == "salvage":
+    if summary["stage"] == "salvage":
         return [describe_salvage(summary)], []
-    if stage == "shuffle_2ndpass":
-        return render({**summary, "stage": "shuffle"})
-    if stage not in ("annotate_v2", "shuffle_1stpass"):
-        return render(summary)
-    rows, files, seconds = many(summary["rows_out"], "row"), summary["files_out"], f"{summary['seconds']:.1f} s"
-    if stage == "annotate_v2":
-        line = (
-            f"Annotated {rows} into {many(files, 'file')} under {summary['output']} in {seconds}, "
-            f"and skipped {many(summary['files_skipped'], 'finished file')}."
-        )
-    else:
-        line = (
-            f"Scattered {rows} into {summary['output']} ({size(summary['bytes_out'])}) in {seconds}. Pass 2 can start."
-        )
-    # The notes are those of any stage.
-    return [printable(line)], render({"bytes_out": 0, **summary, "stage": "shuffle"})[1]
+    if describe := _BY_STAGE.get(summary["stage"]):
+        # The notes, of repairs and of files passed over, are those of any stage.
+        _, notes = render({"bytes_out": 0, **summary, "stage": "shuffle"})
+        return [printable(describe(summary))], notes
+    return render(summary)
+
+
+def _annotated(summary: _Summary) -> str:
+    skipped = many(summary["files_skipped"], "finished file")
+    return f"{_made('Annotated', summary, 'file')}, and skipped {skipped}."
+
+
+def _made(verb: str, summary: _Summary, noun: str) -> str:
+    return (
+        f"{verb} {many(summary['rows_out'], 'row')} into {many(summary['files_out'], noun)} under "
+        f"{summary['output']} in {summary['seconds']:.1f} s"
+    )
+
+
+def _pass(verb: str, noun: str, summary: _Summary) -> str:
+    units = f"{many(summary['units_run'], 'unit')} run, {summary['units_reused']:,} reused"
+    return f"{_made(verb, summary, noun)} ({size(summary['bytes_out'])}; {units})."
+
+
+_BY_STAGE: dict[str, Callable[[_Summary], str]] = {
+    "annotate_v2": _annotated,
+    "shuffle_1stpass": partial(_pass, "Scattered", "file"),
+    "shuffle_2ndpass": partial(_pass, "Shuffled", "shard"),
+}

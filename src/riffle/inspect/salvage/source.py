@@ -17,7 +17,8 @@ READ_ERRORS = (OSError, pa.ArrowException, MemoryError, UnicodeDecodeError)
 
 def cause_of(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[0].rstrip(".: ")
+    # A page that is read alone is always the first.
+    return lines[0].partition(" for page_ordinal")[0].rstrip(".: ")
 
 
 class Source:

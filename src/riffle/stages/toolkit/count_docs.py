@@ -13,6 +13,8 @@ from riffle.stages.count import count_input
 from riffle.stages.toolkit.inputs import find_parquet
 from riffle.storage.atomic import replace_file
 
+_ATTEMPTS = 5
+
 
 def count_docs(base: str | os.PathLike[str], *, workers: int | None = None, progress: bool = False) -> Summary:
     """Write the rows under each immediate subfolder to `base/document_counts.json`."""
@@ -27,8 +29,15 @@ def count_docs(base: str | os.PathLike[str], *, workers: int | None = None, prog
     except RefusedError as problem:  # What is there can be counted all the same.
         notes.append(str(problem))
     summary, target = count_input(base, inner, options), Path(base, "document_counts.json")
-    try:
-        replace_file(target, json.dumps({key: summary[key] for key in ("per_subdir", "TOTAL")}, indent=2).encode())
-    except OSError as error:
-        raise explain_os_error(error, str(target)) from error
+    _write(target, json.dumps({key: summary[key] for key in ("per_subdir", "TOTAL")}, indent=2).encode() + b"\n")
     return Summary(summary, output=str(target), notes=notes)
+
+
+def _write(target: Path, data: bytes) -> None:
+    """A late rank that is still tidying up after `classify` can sweep away the temporary file."""
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            return replace_file(target, data)
+        except OSError as error:
+            if not attempts_left or not isinstance(error, FileNotFoundError):
+                raise explain_os_error(error, str(target)) from error
