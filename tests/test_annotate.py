@@ -117,7 +117,7 @@ def test_an_edit_to_the_function_is_refused(corpus, tmp_path, out):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("return texts[1:]", "returned 99 values for 100 texts"),
+        ("return texts[1:]", "returned 24 values for 25 texts"),
         ("return [object()] * len(texts)", "JSON cannot hold"),
         ("raise KeyError('oops')", r"a\.jsonl, line 1: .* raised KeyError: 'oops'"),
         ("import os; os._exit(3)", r"died \(exit status 3\)"),

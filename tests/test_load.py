@@ -91,7 +91,7 @@ def test_csv_cells_stay_strings(tmp_path_factory, rows, delimiter, marked):
 
 
 def test_a_real_json_array(shared, monkeypatch):
-    monkeypatch.setattr("riffle.formats.json_array._READ_CHARACTERS", 7)
+    monkeypatch.setattr("riffle.formats.json_records._READ_BYTES", 777)
     path = shared / "chat/glaive_toolcall_en_demo.json"
     assert list(riffle.load(path)) == json.loads(path.read_bytes())
 
@@ -100,16 +100,15 @@ def test_a_real_json_array(shared, monkeypatch):
     ("name", "data", "message"),
     [
         ("a.jsonl", b'{"a": 1}\nnope\n', "line 2: not valid JSON"),
-        ("a.csv", b'a,b\n"x\ny",2\n1,2,3\n', "line 4: the row has 3 cells"),
+        ("a.csv", b'a,b\n"x\ny",2\n1,2,3\n', "line 4: a ragged row"),
         ("a.csv", b'a,b\n1,"open\n', "line 2: not valid CSV"),
-        ("a.csv", b"a,b\n1,caf\xe9\n", "line 2: not valid UTF-8"),
-        ("a.csv", b"My title\nid;text\n1;hello\n", "line 1: this looks like a title"),
-        ("a.tsv", b'id\ttext\n1\t"open\n2\tmiddle\n3\tclose"\n', "line 2: a quote here encloses"),
+        ("a.csv", b"text\nHello, world\nGood, day\n", "line 2: a ragged row"),
+        ("a.tsv", b'id\ttext\n1\t"open\n2\tmiddle\n3\tclose"\n', "line 2: a quote that encloses"),
         ("a.csv", b"a,a\n1,2\n", "2 columns named 'a'"),
         ("a.json", b'[{"a": 1},\n 2]', "line 2: expected a JSON object"),
         ("a.json", b'[{"a": 1},\n{"a": 2}', "line 2: .*cut short"),
-        ("a.json", b'[{"a": 1}]\n[{"a": 2}]', "line 2: there is more"),
-        ("a.csv.gz", gzip.compress(b"a\n1\n")[:-5], "cut short or damaged"),
+        ("a.json", b'[{"a": 1}]\n[{"a": 2}]', "line 1: expected a JSON object, found an array"),
+        ("a.csv.gz", gzip.compress(b"a\n1\n")[:-5], "cut short"),
     ],
 )
 def test_bad_input_is_named(tmp_path, name, data, message):

@@ -1,30 +1,24 @@
-"""Finding, splitting and reading input, and what happens when it is bad."""
+"""Finding, splitting and reading ordinary input, however it was saved."""
 
-import bz2
+import csv
 import gzip
 import json
-import lzma
 import random
-import re
 from itertools import pairwise
 
+import forms
 import pyarrow as pa
 import pytest
-from helpers import cli, data_files, make_rows, multiset, read_lines, read_rows, write_bytes, write_jsonl, write_parquet
+from forms import CLEAN, FORMS, JSONL_FORMS, ROWS
+from helpers import cli, make_rows, multiset, read_lines, read_rows, write_bytes, write_jsonl, write_parquet
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riffle
+from riffle.formats import json_records
 from riffle.formats.discovery import find_input
 from riffle.formats.pieces import Piece
 from riffle.formats.reader import PieceReader
-
-ROWS = [{"text": f"page {i} é\u2028\x85", "id": i} for i in range(40)]
-CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()
-
-
-def zstd(data):
-    return pa.compress(data, "zstd", asbytes=True)
 
 
 def cut_into(path, cuts):
@@ -33,40 +27,42 @@ def cut_into(path, cuts):
     return [Piece(file, index, start, end) for index, (start, end) in enumerate(pairwise(edges))]
 
 
-FORMS = {
-    "a.jsonl": CLEAN,
-    "no-last-newline.jsonl": CLEAN[:-1],
-    "windows.jsonl": b"\xef\xbb\xbf" + CLEAN.replace(b"\n", b"\r\n"),
-    "blank-lines.ndjson": b"\n" + CLEAN.replace(b"\n", b" \n\t\n"),
-    "members.json.gz": gzip.compress(CLEAN[:100]) + gzip.compress(CLEAN[100:]),
-    "frames.jsonl.zst": zstd(CLEAN[:100]) + zstd(CLEAN[100:]),
-    "UPPER.JSONL.ZSTD": zstd(CLEAN),
-    "a.jsonl.bz2": bz2.compress(CLEAN),
-    "a.jsonl.xz": lzma.compress(CLEAN),
-    "really-gzip.jsonl": gzip.compress(CLEAN),
-    "really-plain.jsonl.gz": CLEAN,
-    "odd [name] é $x.json": CLEAN,
-}
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_loads_as_the_clean_file_does(tmp_path, cache, name):
+    path = forms.write(tmp_path / "in", {name: FORMS[name]}) / name
+    assert list(riffle.load(path.parent)) == ROWS
+    assert forms.read(path, skip=True) == (ROWS, [])
 
 
-def test_every_form_of_jsonl_gives_the_same_rows(tmp_path):
-    (tmp_path / "in").mkdir()
-    for name, data in {**FORMS, "empty.jsonl": b"", "empty.jsonl.gz": gzip.compress(b"")}.items():
-        (tmp_path / "in" / name).write_bytes(data)
-    riffle.annotate(tmp_path / "in", tmp_path / "annotated")
+def test_every_form_passes_through_run(tmp_path, out):
+    empty = {"empty.jsonl": b"", "empty.jsonl.gz": gzip.compress(b""), "empty.csv": b"", "empty.json": b"[ ]"}
+    summary = riffle.run(forms.write(tmp_path / "in", FORMS | empty), out)
     for name in FORMS:
-        assert multiset(read_rows(tmp_path / "annotated" / name)) == multiset(ROWS), name
-    riffle.shuffle(tmp_path / "in", tmp_path / "shards")
-    assert sorted(read_lines(tmp_path / "shards/part-000000.jsonl")) == sorted(CLEAN.split(b"\n")[:-1] * len(FORMS))
+        assert multiset(read_rows(out / "annotated" / name)) == multiset(ROWS), name
+    assert multiset(read_rows(out / "shuffled")) == multiset(ROWS * len(FORMS))
+    assert summary.repairs == {"title_lines": 4, "tables_read_as_cp1252": 1}
+
+
+def test_jsonl_that_is_only_shuffled_keeps_its_bytes(tmp_path, out):
+    odd = '{"text":"a\u2028b\x85c\\f\\u0000",\t"n": 1.50, "x": NaN, "s": "\\ud83d"}\n'.encode()
+    riffle.shuffle(forms.write(tmp_path / "in", JSONL_FORMS | {"odd.jsonl": odd}), out)
+    assert sorted(read_lines(out / "part-000000.jsonl")) == sorted((CLEAN * len(JSONL_FORMS) + odd).split(b"\n")[:-1])
 
 
 @settings(max_examples=200)
-@given(st.lists(st.integers(-1, 30)), st.lists(st.integers(0, 2000)), st.sampled_from(["\n", "\r\n"]), st.booleans())
-def test_any_split_of_jsonl_gives_each_line_once(tmp_path_factory, lengths, cuts, newline, ended):
-    lines = ["" if length < 0 else json.dumps({"i": i, "t": "x" * length}) for i, length in enumerate(lengths)]
-    path = write_bytes(tmp_path_factory.mktemp("split") / "a.jsonl", (newline.join(lines) + newline * ended).encode())
-    read = b"".join(bytes(data) for piece in cut_into(path, cuts) for data, _ in PieceReader(piece).json_lines())
-    assert read.decode().splitlines() == list(filter(None, lines))
+@given(
+    st.lists(st.tuples(st.integers(-1, 30), st.sampled_from(["\n", "\r\n", "\r"]))),
+    st.lists(st.integers(0, 2000)),
+    st.booleans(),
+)
+def test_any_split_of_jsonl_gives_each_line_once_with_its_number(tmp_path_factory, lines, cuts, ended):
+    text = "".join(
+        ("" if size < 0 else json.dumps({"i": i, "t": "x" * size})) + end for i, (size, end) in enumerate(lines)
+    )
+    path = write_bytes(tmp_path_factory.mktemp("split") / "a.jsonl", (text if ended else text.rstrip()).encode())
+    batches = [lines for piece in cut_into(path, cuts) for lines in PieceReader(piece).lines(40)]
+    read = [(lines.error(row, "").place, bytes(line).decode()) for lines in batches for row, line in enumerate(lines)]
+    assert read == [(f"line {number}", line + "\n") for number, line in enumerate(text.splitlines(), 1) if line]
 
 
 @given(st.integers(0, 60), st.integers(1, 20), st.lists(st.integers(0, 20_000)))
@@ -77,35 +73,68 @@ def test_any_split_of_parquet_gives_each_row_once(tmp_path_factory, rows, group,
     assert [i for batch in batches for i in batch.rows["i"].to_pylist()] == list(range(rows))
 
 
-@settings(max_examples=600)
-@given(
-    st.integers(0, 10**6), st.lists(st.sampled_from(list(b'{}[]",:\\ \n1-.etn\x00\xff')), max_size=2), st.integers(0, 2)
+TRICKY = st.text('{}[]",\\ \né', max_size=6)
+OBJECTS = st.dictionaries(
+    TRICKY, TRICKY | st.lists(st.dictionaries(TRICKY, TRICKY, max_size=2), max_size=2), max_size=3
 )
-def test_damaged_jsonl_is_judged_as_the_standard_library_judges_it(tmp_path_factory, place, inserted, removed):
-    # The first 40 lines give the schema, so that the damage meets the fast parser.
-    line = b'{"t":"a\\nb","n":-12,"f":1.5e3,"m":{"l":[true,null]}}\n'
-    place %= 2 * len(line)
-    data = line * 40 + (line * 2)[:place] + bytes(inserted) + (line * 2)[place + removed :]
-    (piece,) = cut_into(write_bytes(tmp_path_factory.mktemp("damage") / "a.jsonl", data), [])
-    try:
-        expected = [json.loads(text.decode()) for text in data.split(b"\n") if text.strip(b" ")]
-    except ValueError:
-        expected = [None]
-    if all(isinstance(row, dict) for row in expected):
-        assert PieceReader(piece).count()[0] == len(expected)
-        assert multiset(json.loads(line) for b in PieceReader(piece).batches() for line in encoded(b)) == multiset(
-            expected
-        )
-    else:
-        for read in (PieceReader.count, lambda reader: list(reader.batches())):
-            with pytest.raises(riffle.DataError, match=r"line 4[1-4]"):
-                read(PieceReader(piece))
 
 
-def encoded(batch):
-    from riffle.formats.json_encode import encode_rows
+@given(st.lists(OBJECTS, max_size=4), st.sampled_from([None, 0, 2]), st.booleans(), st.integers(1, 9))
+def test_json_that_spans_lines_is_read_however_it_falls_into_reads(tmp_path_factory, rows, indent, is_array, size):
+    rows = [{"first": ""}, *rows]
+    text = json.dumps(rows, indent=indent) if is_array else "\n".join(json.dumps(row, indent=indent) for row in rows)
+    (piece,) = cut_into(write_bytes(tmp_path_factory.mktemp("tall") / "a.json", text.encode()), [])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_records, "_READ_BYTES", size)
+        assert [json.loads(bytes(line)) for lines in PieceReader(piece).lines() for line in lines] == rows
 
-    return encode_rows(batch.rows).to_pylist()
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,text\nbob,hello\nann,there\n",
+        "First name,The text\nbob,hello\n\nann,there\n",
+        ",text\n0,hello\n1,there\n",
+        'text\n"a,b"\n"c,d"\n',
+        "Review\nfine\ngood\n",
+        "text,label\nhello,\nthere,good\nmore,bad\n",
+    ],
+)
+def test_a_header_is_not_taken_for_a_title(tmp_path, text):
+    assert forms.read(write_bytes(tmp_path / "a.csv", text.encode()))[0] == list(csv.DictReader(text.splitlines()))
+
+
+@pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Привет, мир"), ("shift_jis", "表示するポイント")])
+def test_a_code_page_that_is_not_western_is_asked_for_and_recorded(tmp_path, out, encoding, text):
+    rows = [{"id": "1", "text": text}]
+    files = {"a.csv": forms.table(rows).encode(encoding), "b.csv": forms.table(rows).encode()}
+    with pytest.raises(riffle.DataError, match=r"a\.csv: is neither UTF-8 nor Western.*--encoding"):
+        riffle.shuffle(forms.write(tmp_path / "in", files), out)
+    riffle.shuffle(tmp_path / "in", out, encoding=encoding, update=True)
+    assert read_rows(out) == rows * 2
+    with pytest.raises(riffle.RefusedError, match="--encoding was"):
+        riffle.shuffle(tmp_path / "in", out, encoding="cp1250")
+
+
+@pytest.mark.parametrize(
+    ("field", "rows"),
+    [
+        ("text", [{"Text": "a b"}, {"Text": "c"}]),
+        ("text", [{" text ": "a b"}, {"text": "c"}]),
+        ("text", [{"text": "a b", "Text": "no"}, {"text": "c", "Text": "no no no"}]),
+        ("page.body", [{"Page": {"Body": "a b"}}, {"Page": {"Body": "c"}}]),
+        ("messages", [{"messages": [{"content": "a b"}, {"content": "no"}]}, {"messages": [{"content": "c"}]}]),
+    ],
+)
+def test_the_text_is_found_as_people_name_it(tmp_path, out, field, rows):
+    riffle.annotate(write_jsonl(tmp_path / "a.jsonl", rows), out, text_field=field)
+    assert [row["word_count"] for row in read_rows(out)] == [2, 1]
+    assert multiset(read_rows(out)) == multiset(rows)
+
+
+def test_two_fields_that_could_be_the_text_are_not_guessed_between(tmp_path, out):
+    with pytest.raises(riffle.DataError, match=r"line 1: several fields that could be 'text'"):
+        riffle.annotate(write_jsonl(tmp_path / "a.jsonl", [{"Text": "a", "TEXT": "b"}]), out)
 
 
 def test_a_large_file_is_split_and_a_late_bad_line_keeps_the_work_before_it(tmp_path, out):
@@ -123,67 +152,44 @@ def test_a_large_file_is_split_and_a_late_bad_line_keeps_the_work_before_it(tmp_
     assert [(row["id"], row["text"]) for row in read_rows(out)] == [(row["id"], row["text"]) for row in rows]
 
 
-BAD_LINES = {
-    b'{"text": "cut': "not valid JSON",
-    b'{"text": "a"} {"text": "b"}': "not valid JSON",
-    b'{"text": "a", "m": {}\n, "b": {}}': "not valid JSON",
-    b"[1, 2]": "expected a JSON object, found an array",
-    b'{"text": "caf\xe9"}': "not valid UTF-8",
-    b"<html>": "not valid JSON",
-    b'{"a":' * 5000 + b"1" + b"}" * 5000: "nested more than 200",
-}
-
-
-@pytest.mark.parametrize("stage", [riffle.annotate, riffle.shuffle])
-@pytest.mark.parametrize("line", BAD_LINES, ids=lambda line: str(line[:20]))
-def test_a_bad_line_is_named(tmp_path, out, stage, line):
-    source = write_bytes(tmp_path / "bad.jsonl.gz", CLEAN + b"\n" + line + b"\n" + CLEAN)
-    with pytest.raises(riffle.DataError, match=rf"bad\.jsonl\.gz, line 42: {BAD_LINES[line]}"):
-        stage(source, out)
-    assert not data_files(out)
-
-
-@pytest.mark.parametrize("stage", [riffle.annotate, riffle.shuffle])
-@pytest.mark.parametrize("name", ["members.json.gz", "frames.jsonl.zst", "a.jsonl.bz2", "a.jsonl.xz", "a.parquet"])
-def test_a_cut_file_is_never_done(tmp_path, out, stage, name):
-    source = tmp_path / name
-    whole = FORMS.get(name) or write_parquet(source, pa.Table.from_pylist(ROWS)).read_bytes()
-    for size in (len(whole) - 1, len(whole) - 30, 10):
-        source.write_bytes(whole[:size])
-        with pytest.raises(riffle.DataError, match=re.escape(name)):
-            stage(source, out)
-
-
-def test_an_empty_parquet_file_is_an_error_not_zero_rows(tmp_path):
-    with pytest.raises(riffle.DataError, match="not a whole, valid Parquet file"):
-        riffle.count(write_bytes(tmp_path / "a.parquet", b""))
-
-
-def test_invalid_utf8_in_parquet_is_named(tmp_path, out):
-    source = write_parquet(tmp_path / "a.parquet", {"text": pa.array([b"ok", b"\xff"]).view(pa.string())})
-    with pytest.raises(riffle.DataError, match="row 2: column 'text' holds invalid UTF-8"):
-        riffle.shuffle(source, out)
-
-
-def test_a_bad_line_exits_with_one_and_the_rerun_keeps_finished_work(corpus, out):
-    write_bytes(corpus / "z.jsonl", b'{"text": "fine"}\nnope\n')
-    assert "z.jsonl, line 2" in cli("run", corpus, out, status=1).stderr
-    write_jsonl(corpus / "z.jsonl", [{"text": "fine"}])
-    annotated = json.loads(cli("run", corpus, out, "--json").stdout)["stages"]["annotate"]
-    assert (annotated["units_reused"], annotated["units_run"], annotated["rows_out"]) == (3, 1, 301)
-
-
 def test_a_search_passes_over_what_is_not_data_and_reports_other_types(tmp_path):
     for name in ["b/2.jsonl", "a.jsonl", "a.jsonl.gz", ".hidden.jsonl", "_rejected/x.jsonl", "document_counts.json"]:
         write_jsonl(tmp_path / name, ROWS)
-    for name in ["README.md", "_SUCCESS", "b/crawl.warc"]:
+    for name in ["README.md", "_SUCCESS", "b/crawl.warc", "LICENSE"]:
         (tmp_path / name).touch()
     (tmp_path / "b/loop").symlink_to(tmp_path)
     found = find_input(tmp_path)
     assert [file.name for file in found.files] == ["a.jsonl", "a.jsonl.gz", "b/2.jsonl"]
-    assert found.ignored == ["b/crawl.warc"]
+    assert found.ignored == ["LICENSE", "b/crawl.warc"]
     assert [file.name for file in find_input(tmp_path / "**/*.jsonl").files] == ["a.jsonl", "b/2.jsonl"]
     assert [file.name for file in find_input(tmp_path / "_rejected").files] == ["x.jsonl"]
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ({"exclude": "old"}, ["a.jsonl", "new/b.jsonl"]),
+        ({"exclude": ["b.jsonl", "a.*"]}, ["old/c.json"]),
+        ({"include": "**/*.jsonl", "exclude": "new/*"}, ["a.jsonl", "old/b.jsonl"]),
+        ({"include": "*.txt"}, ["new/d.txt"]),
+        ({"include": "new"}, ["new/b.jsonl"]),
+    ],
+)
+def test_include_and_exclude_choose_the_files(tmp_path, out, options, names):
+    for name in ["a.jsonl", "new/b.jsonl", "new/d.txt", "old/b.jsonl", "old/c.json"]:
+        write_jsonl(tmp_path / "in" / name, [{"name": name}])
+    riffle.shuffle(tmp_path / "in", out, **options)
+    assert sorted(row["name"] for row in read_rows(out)) == names
+
+
+@pytest.mark.parametrize("stage", [riffle.run, riffle.shuffle])
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_stray_file_of_statistics_is_named_with_the_option_that_leaves_it_out(corpus, out, stage, indent):
+    (corpus / "stats.json").write_text(json.dumps({"documents": 300, "id": "may"}, indent=indent))
+    (corpus / "one-page.json").write_text(json.dumps({"text": "a page of its own"}, indent=indent))
+    with pytest.raises(riffle.DataError, match=r"stats\.json.*--exclude.*--include"):
+        stage(corpus, out)
+    assert stage(corpus, out, exclude="stats.json").rows_out == 301
 
 
 def test_a_hidden_file_that_is_pointed_at_reaches_the_shards(tmp_path, out):

@@ -19,7 +19,6 @@ from riffle.formats import parquet_write
 from riffle.formats.discovery import find_input
 from riffle.formats.json_encode import encode_rows
 from riffle.formats.json_parse import JsonParser
-from riffle.formats.lines import LineReader
 from riffle.formats.pieces import split
 from riffle.formats.reader import PieceReader
 from riffle.storage.atomic import PendingFile
@@ -55,9 +54,9 @@ def test_any_records_survive_parquet_however_they_fall_into_batches(tmp_path_fac
     source = write_jsonl(folder / "rows.jsonl", rows)
     writer = parquet_write.PartWriter(lambda: PendingFile(folder / "part.parquet", durable=False), {})
     parser = JsonParser(Counter())
-    with pytest.MonkeyPatch.context() as patch, open(source, "rb") as stream:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parquet_write, "_ROW_GROUP_BYTES", 1 if segments else 1 << 20)
-        for lines in LineReader(stream, source).batches(batch_bytes):
+        for lines in PieceReader(*split(find_input(source).files)).lines(batch_bytes):
             for batch, _ in parser.parse(lines):
                 writer.write(batch)
         writer.finish().replace()

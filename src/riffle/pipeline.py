@@ -25,6 +25,7 @@ from riffle.engine.summary import ROW_COUNTS, UNIT_COUNTS, Summary, describe_for
 from riffle.errors import RefusedError, RiffleError
 from riffle.formats.discovery import find_input
 from riffle.formats.estimate import estimate_volume
+from riffle.formats.strays import open_input
 from riffle.stages.annotate.settings import AnnotateSettings, settle
 from riffle.stages.annotate.stage import annotate_stage, peek_columns
 from riffle.stages.bucket.columns import Selection, parse_selection
@@ -71,7 +72,7 @@ def _lead(
     executor: Executor,
 ) -> Summary:
     started, dry_run = time.monotonic(), executor.options.dry_run
-    source = find_input(input)
+    source = open_input(input, executor.options.reading)
     stored = open_output(root, "run", source)
     if any(source.root.resolve().is_relative_to((root / name).resolve()) for name in ("quality", "shuffled")):
         raise RefusedError(f"The input {input} lies in a folder that this run writes. Choose another output.")
@@ -161,9 +162,10 @@ def _is_pending(summary: Summary) -> bool:
 
 def _reconcile(stages: dict[str, Summary]) -> dict[str, Any]:
     """The counts of the whole job, once each stage is seen to have taken all that the one before gave."""
-    rows = stages["annotate"]["rows_in"]
+    first = stages["annotate"]
+    rows = first["rows_out"]
     for name, summary in stages.items():
-        if not rows == summary["rows_in"] == summary["rows_out"]:
+        if not rows == summary["rows_in"] - summary["rows_rejected"] == summary["rows_out"]:
             raise RiffleError(
                 f"The input has {rows:,} rows, but {name} read {summary['rows_in']:,} and wrote "
                 f"{summary['rows_out']:,}. Remove any data files that were put into the output, then run again."
@@ -171,7 +173,7 @@ def _reconcile(stages: dict[str, Summary]) -> dict[str, Any]:
     return {
         **{key: sum(summary[key] for summary in stages.values()) for key in UNIT_COUNTS},
         **dict.fromkeys(ROW_COUNTS, 0),
-        "rows_in": rows,
+        **{key: first[key] for key in ("rows_in", "rows_rejected", "rejected", "files_cut")},
         "rows_out": stages["shuffle"]["rows_out"],
         "categories": stages["bucket"]["categories"],
         "repairs": stages["annotate"]["repairs"],

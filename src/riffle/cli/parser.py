@@ -170,7 +170,17 @@ def _workers(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--workers", type=int, metavar="N", help="processes (default: what CPUs and memory allow)")
 
 
+def _reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading").add_argument
+    add("--on-error", choices=["fail", "skip"], help="skip sets bad records aside in OUTPUT/_rejected (default: fail)")
+    add("--include", action="append", metavar="GLOB", help="read only the files or folders named so; may be repeated")
+    add("--exclude", action="append", metavar="GLOB", help="leave out the files or folders named so; may be repeated")
+    add("--encoding", metavar="NAME", help="the code page of CSV files that are not UTF-8 (default: cp1252)")
+    add("--max-record", metavar="SIZE", help="the largest record to accept (default: 256MB)")
+
+
 def _running(parser: argparse.ArgumentParser) -> None:
+    _reading(parser)
     group = parser.add_argument_group("running")
     _workers(group)
     group.add_argument("--memory", metavar="SIZE", help="the data that one worker may hold (default: 1GB)")

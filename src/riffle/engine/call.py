@@ -42,7 +42,7 @@ class Call:
 
     def identity(self, options: Options) -> str:
         """Processes for which this is equal can do each other's work."""
-        shared = [options.update, options.until]
+        shared = [options.update, options.until, options.reads()]
         return hash_value([__version__, os.getuid(), self.function, self.arguments, shared])[:16]
 
 

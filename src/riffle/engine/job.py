@@ -12,6 +12,7 @@ from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.ledger import Ledger
 from riffle.engine.output import (
     is_finished,
+    load_manifest,
     mark_finished,
     mark_unfinished,
     open_output,
@@ -63,7 +64,8 @@ class Job:
         self._title = title or stage.name
         self._started = time.monotonic()
         self._units_run: set[tuple[str, str]] = set()
-        self._plan = Plan.of(stage.name, stage.settings, stage.input.files)
+        encoding = {"--encoding": stage.input.reading.encoding} if stage.input.reading.encoding else {}
+        self._plan = Plan.of(stage.name, stage.settings | encoding, stage.input.files)
         self._ledger = Ledger(output, stage.input.files, executor)
         require_finished(stage.input, within=part_of)
         self._stored = open_output(output, stage.name, stage.input)
@@ -82,10 +84,17 @@ class Job:
         changed = resized | self._ledger.changed_files({name for name in kept - resized if old[name] != new[name]})
         return [
             *setting_changes(stored.settings, self._plan.settings),
+            *(f"--on-error was skip, now fail, and {name} has bad rows" for name in self._unwanted_skips(stored)),
             *(f"input file {name} changed" for name in sorted(changed)),
             *(f"input file {name} is new" for name in sorted(new.keys() - kept)),
             *(f"input file {name} is gone" for name in sorted(old.keys() - kept)),
         ]
+
+    def _unwanted_skips(self, stored: Plan) -> list[str]:
+        manifest = load_manifest(self._output, stored)
+        if self._stage.input.reading.skip or (manifest and not manifest["summary"].get("rows_rejected")):
+            return []
+        return sorted(self._ledger.skipped_in())
 
     def run(self) -> Summary:
         """Do what is missing."""
@@ -104,9 +113,16 @@ class Job:
             if isinstance(error, RiffleError):
                 paths = error.paths if isinstance(error, DataError) else ()
                 self._ledger.note_failure({f.name for f in self._stage.input.files if str(f.path) in paths}, str(error))
+            if getattr(error, "can_be_skipped", False) and self._could_skip:
+                error.args = (f"{error}\nOr pass --on-error skip, to set bad input aside and go on.",)
             raise
         self._pause_after(self._stage.phases[-1])
         return summary
+
+    @property
+    def _could_skip(self) -> bool:
+        """Only where the input was opened with the user's own options."""
+        return self._stage.input.reading is self._options.reading and not self._options.reading.skip
 
     def _run_with_one_retry(self) -> Records:
         try:
@@ -182,6 +198,7 @@ class Job:
             inputs=unit.inputs,
             memory=self._options.memory,
             durable=not phase.spills,
+            top="../" * len(self._output.relative_to(self._part_of or self._output).parts),
         )
 
     def _finish(self, records: Records) -> Summary:

@@ -33,6 +33,8 @@ class Ledger:
         """The executor hashes inputs that were touched."""
         self._output, self._executor = output, executor
         self._inputs = {file.name: file for file in inputs}
+        self._outdating = "unread" if any(file.reading.skip for file in self._inputs.values()) else "rejected"
+        """What in a unit's result shows that it would differ under this --on-error."""
         self._failure = output / BOOKKEEPING / "failure.json"
         self._compared: dict[tuple[str, str], bool] = {}
 
@@ -54,7 +56,7 @@ class Ledger:
                 continue
             # Read again: a twin of this job may have published it since.
             record = load_record(path)
-            still_wanted = record and key in valid and all(map(self._is_unchanged, record.read))
+            still_wanted = record and key in valid and self._is_current(record)
             if not record or not still_wanted:
                 self._remove(path, record)
             elif path.suffix == ".json" and not all(map(self._is_there, record.written)):
@@ -85,6 +87,11 @@ class Ledger:
         reads = [read for record in records for read in record.read if read.name in names]
         self._compare(reads)
         return {read.name for read in reads if not self._is_unchanged(read)}
+
+    def skipped_in(self) -> set[str]:
+        """The inputs in which finished units skipped rows, and that have not been mended since."""
+        records = [r for r in filter(None, map(load_record, self._paths("*"))) if "rejected" in r.result]
+        return {read.name for record in records for read in record.read if self._is_unchanged(read)}
 
     def is_blank(self) -> bool:
         """Whether the last run failed before it wrote anything."""
@@ -147,7 +154,10 @@ class Ledger:
         return (path for path in sorted(paths) if path.suffix in (".json", ".intent"))
 
     def _is_valid(self, record: Record) -> bool:
-        return all(map(self._is_there, record.written)) and all(map(self._is_unchanged, record.read))
+        return all(map(self._is_there, record.written)) and self._is_current(record)
+
+    def _is_current(self, record: Record) -> bool:
+        return all(map(self._is_unchanged, record.read)) and self._outdating not in record.result
 
     def _is_there(self, file: Written) -> bool:
         try:

@@ -1,5 +1,6 @@
-"""The options that every stage takes. None of them affects what is written."""
+"""The options that every stage takes: how it reads its input, and how it runs."""
 
+import codecs
 import os
 import re
 import shlex
@@ -11,6 +12,7 @@ from typing import Any, TypedDict
 
 from riffle.engine.rank import Rank, find_rank
 from riffle.errors import RefusedError, require_integer
+from riffle.formats.reading import MAX_RECORD_BYTES, STRICT, Reading
 
 EXECUTORS = ("local", "slurm", "ray")
 
@@ -21,8 +23,18 @@ _FOR_SLURM = ("tasks", "partition", "time", "gpus", "account", "sbatch", "detach
 _SBATCH_OF_OUR_OWN = re.compile(r"--(array|dependency|output|error|wrap|wait|test-only|clusters)(=.*)?|-[adoeWM].*")
 
 
-class Running(TypedDict, total=False):
-    """How a stage runs. Each is also a flag."""
+class Reads(TypedDict, total=False):
+    """How input is read. Each is also a flag."""
+
+    on_error: str
+    include: str | Sequence[str] | None
+    exclude: str | Sequence[str] | None
+    encoding: str | None
+    max_record: int | str
+
+
+class Running(Reads, total=False):
+    """How a stage runs. None of these changes what is written."""
 
     workers: int | None
     memory: int | str
@@ -56,6 +68,7 @@ class Options:
     account: str | None = None
     sbatch: tuple[str, ...] = ()
     detach: bool = False
+    reading: Reading = STRICT
     rank: Rank = field(default_factory=Rank)
     keep_going: bool = False
     """After a unit has failed, run the others all the same."""
@@ -71,6 +84,7 @@ class Options:
         if unknown := given.keys() - Running.__annotations__.keys():
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
         given = {name: value for name, value in given.items() if value is not None}
+        given["reading"] = _parse_reading(**{name: given.pop(name) for name in Reads.__annotations__ if name in given})
         executor = given.get("executor", "local")
         if executor not in EXECUTORS:
             raise RefusedError(f"--executor must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
@@ -91,7 +105,41 @@ class Options:
             "scratch": scratch,
             "update": self.update,
             "gpus": self.gpus,
+            **self.reads(),
         }
+
+    def reads(self) -> Reads:
+        reading = self.reading
+        return Reads(
+            on_error="skip" if reading.skip else "fail",
+            include=list(reading.include),
+            exclude=list(reading.exclude),
+            encoding=reading.encoding,
+            max_record=reading.max_record,
+        )
+
+
+def _parse_reading(
+    on_error: str = "fail",
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+    encoding: str | None = None,
+    max_record: int | str = MAX_RECORD_BYTES,
+) -> Reading:
+    if on_error not in ("fail", "skip"):
+        raise RefusedError(f"--on-error must be fail or skip, not {on_error!r}.")
+    try:
+        if encoding is not None and "a,\n".encode(encoding := codecs.lookup(encoding).name) != b"a,\n":
+            raise LookupError
+    except LookupError:
+        raise RefusedError(f"--encoding must be a code page such as cp1251 or shift_jis, not {encoding!r}.") from None
+    return Reading(
+        skip=on_error == "skip",
+        include=(include,) if isinstance(include, str) else tuple(include),
+        exclude=(exclude,) if isinstance(exclude, str) else tuple(exclude),
+        encoding=encoding,
+        max_record=parse_size("--max-record", max_record, 1 << 20),
+    )
 
 
 def parse_size(option: str, size: int | str, smallest: int) -> int:

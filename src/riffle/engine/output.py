@@ -12,10 +12,10 @@ from riffle.engine.plan import BOOKKEEPING, Plan, has_plan, load_plan, stage_of
 from riffle.engine.records import FORMAT
 from riffle.engine.spills import SPILLS
 from riffle.errors import RefusedError
-from riffle.formats.discovery import Input
+from riffle.formats.discovery import Input, is_passed_over
 from riffle.storage.atomic import remove_temporaries, replace_file
 
-_PART_NAME = re.compile(r"part-[-0-9a-f]+\.(parquet|jsonl(\.gz|\.zst)?)")
+_PART_NAME = re.compile(r"part-[-0-9a-f]+(-text)?\.(parquet|jsonl(\.gz|\.zst)?)")
 
 
 def open_output(output: Path, stage: str, source: Input) -> Plan | None:
@@ -60,12 +60,19 @@ def require_finished(source: Input, *, within: Path | None = None) -> None:
                 "Run that command again first."
             )
         for file in manifest.get("files", ()) if source.pattern == ("**",) else ():
-            path = folder / file["name"]
-            if path.is_relative_to(root) and sizes.get(path) != file["size"]:
+            path = Path(os.path.normpath(folder / file["name"]))
+            if _is_searched(path, root, source) and sizes.get(path) != file["size"]:
                 raise RefusedError(
                     f"{path} is missing or has another size than `riffle {plan.stage}` wrote. Run that command "
                     "again to restore it, or choose the files to read with a glob."
                 )
+
+
+def _is_searched(path: Path, root: Path, source: Input) -> bool:
+    if not path.is_relative_to(root):
+        return False
+    name = path.relative_to(root)
+    return not any(map(is_passed_over, name.parts)) and source.reading.wants(name.as_posix())
 
 
 def _manifest_path(output: Path) -> Path:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,6 +13,11 @@ from riffle.storage.identity import Span, hash_spans
 FORMAT = 1
 """The version of everything under `.riffle/`."""
 
+SET_ASIDE = ("_rejected", "_dropped", "_holdout")
+
+# A stage of `riffle run` sets rows aside at the top of that run's output.
+_ASIDE = re.compile(rf"(\.\./){{0,2}}({'|'.join(SET_ASIDE)})/")
+
 
 @dataclass(frozen=True)
 class Written:
@@ -20,6 +26,12 @@ class Written:
     rows: int
     size: int
     checksum: str
+
+    @property
+    def aside(self) -> str | None:
+        """Which of `SET_ASIDE` it lies in."""
+        found = _ASIDE.match(self.name)
+        return found[2] if found else None
 
 
 @dataclass(frozen=True)
@@ -61,5 +73,5 @@ def load_record(path: Path) -> Record | None:
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
     # Files are deleted by these names, so none may lead out of the output.
-    names = [PurePosixPath(file.name) for file in written]
+    names = [PurePosixPath(file.name.lstrip("./") if file.aside else file.name) for file in written]
     return None if any(name.is_absolute() or ".." in name.parts for name in names) else record

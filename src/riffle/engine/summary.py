@@ -77,12 +77,20 @@ def describe_input(source: Input) -> dict[str, Any]:
     }
 
 
-def count_rows(readers: Iterable[Record], writers: Iterable[Record]) -> dict[str, int]:
-    """Rows in, from the units that read the input, and rows out, from the files written."""
-    written = [file for record in writers for file in record.written]
+def count_rows(readers: Iterable[Record], writers: Iterable[Record]) -> dict[str, Any]:
+    """Rows in, from the units that read the input; rows out and rows set aside, from the files written."""
+    written = [file for record in writers for file in record.written if not file.aside]
+    rows, rejected, cut = 0, Counter[str](), dict[str, None]()
+    for record in readers:
+        rows += record.result["rows"]
+        rejected.update(record.result.get("rejected", {}))
+        cut |= dict.fromkeys(record.result.get("files_cut", ()))
     return {
-        "rows_in": sum(record.result["rows"] for record in readers),
+        "rows_in": rows + rejected.total(),
         "rows_out": sum(file.rows for file in written),
+        "rows_rejected": rejected.total(),
+        "rejected": dict(rejected.most_common()),
+        "files_cut": list(cut),
         "files_out": len(written),
         "bytes_out": sum(file.size for file in written),
     }
@@ -91,5 +99,5 @@ def count_rows(readers: Iterable[Record], writers: Iterable[Record]) -> dict[str
 def count_repairs(records: Iterable[Record]) -> dict[str, int]:
     total: Counter[str] = Counter()
     for record in records:
-        total.update(record.result["repairs"])
+        total.update(record.result.get("repairs", {}))
     return dict(total)

@@ -18,8 +18,11 @@ from riffle.storage.identity import Span, hash_file, hash_spans
 
 
 class Workspace:
-    def __init__(self, output: Path, memory: int, advance: Callable[[int], None], *, durable: bool) -> None:
-        self.output = output
+    def __init__(
+        self, output: Path, memory: int, advance: Callable[[int], None], *, durable: bool, top: str = ""
+    ) -> None:
+        """`top` leads from `output` to the output that the user named."""
+        self.output, self._top = output, top
         self.memory = memory
         """The bytes of data that the unit may hold."""
         self.advance = advance
@@ -33,6 +36,10 @@ class Workspace:
         """A file for this name in the output. It is deleted when the unit ends, unless it is kept."""
         self.created.append(PendingFile(self.output / name, durable=self._durable))
         return self.created[-1]
+
+    def create_aside(self, name: str) -> PendingFile:
+        """As `create`, for a name in a folder of rows that are set aside."""
+        return self.create(self._top + name)
 
     def keep(self, file: PendingFile, rows: int) -> None:
         """Have this finished file published along with the unit's record."""
@@ -57,9 +64,10 @@ class UnitTask:
     inputs: tuple[InputFile, ...]
     memory: int
     durable: bool
+    top: str
 
     def __call__(self, advance: Callable[[int], None]) -> Record:
-        workspace = Workspace(self.output, self.memory, advance, durable=self.durable)
+        workspace = Workspace(self.output, self.memory, advance, durable=self.durable, top=self.top)
         require_spills_in_reach(self.output)
         try:
             result = self.work(workspace)

@@ -1,12 +1,13 @@
 """Tell a file's container by its first bytes, and stream through compression."""
 
 import bz2
-import codecs
 import lzma
 import sys
-from typing import IO, Any, Literal, Protocol, cast
+from collections.abc import Iterator
+from functools import partial
+from typing import IO, Any, Literal, Protocol
 
-from zlib_ng import gzip_ng, zlib_ng
+from zlib_ng import zlib_ng
 
 from riffle.storage.atomic import Bytes
 
@@ -20,10 +21,7 @@ Container = Literal["plain", "parquet", "gzip", "zstd", "bzip2", "xz"]
 SUFFIXES = {"none": "", "gzip": ".gz", "zstd": ".zst"}
 """The compressions that riffle writes."""
 
-HEAD_BYTES = 256
-"""Enough of a file's start to tell what it is."""
-
-DECOMPRESSION_ERRORS: tuple[Any, ...] = (EOFError, OSError, lzma.LZMAError, zlib_ng.error, zstd.ZstdError)
+DECOMPRESSION_ERRORS: tuple[Any, ...] = (OSError, lzma.LZMAError, zlib_ng.error, zstd.ZstdError)
 
 _MAGIC: dict[bytes, Container] = {
     b"PAR1": "parquet",
@@ -35,25 +33,54 @@ _MAGIC: dict[bytes, Container] = {
     **{bytes([first]) + b"\x2a\x4d\x18": "zstd" for first in range(0x50, 0x60)},
 }
 _COMPRESSOR_BLOCK = 1 << 20
-
-
-def opens_array(head: bytes) -> bool:
-    """Whether text that begins so is one JSON array, rather than JSONL."""
-    return head.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+_READ_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 18
 
 
 def container_of(head: bytes) -> Container:
     return next((container for magic, container in _MAGIC.items() if head.startswith(magic)), "plain")
 
 
-def decompress(raw: IO[bytes], container: Container) -> IO[bytes]:
-    """A stream of the content. Each of these readers raises EOFError on a cut file."""
+def decompressed(file: IO[bytes], container: Container) -> Iterator[bytes]:
+    """The content, of all members or frames. A cut file raises EOFError, after all that precedes the cut."""
+    if container == "plain":
+        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+        return
+    data = file.read(_READ_BYTES)
+    while data:
+        member = _decompressor(container)
+        while not member.eof:
+            if member.needs_input and not data and not (data := file.read(_READ_BYTES)):
+                raise EOFError
+            if chunk := member.decompress(data, _CHUNK_BYTES):
+                yield chunk
+            data = b""
+        # Tapes and some writers pad a file with zeros.
+        data = member.unused_data.lstrip(b"\0")
+        while not data and (more := file.read(_READ_BYTES)):
+            data = more.lstrip(b"\0")
+
+
+def _decompressor(container: Container) -> Any:
     if container == "gzip":
-        return cast(IO[bytes], gzip_ng.GzipNGFile(fileobj=raw))
+        return _GzipDecompressor()
     if container == "zstd":
         limit = zstd.DecompressionParameter.window_log_max
-        return cast(IO[bytes], zstd.ZstdFile(raw, options={limit: limit.bounds()[1]}))
-    return bz2.BZ2File(raw) if container == "bzip2" else lzma.LZMAFile(raw)
+        return zstd.ZstdDecompressor(options={limit: limit.bounds()[1]})
+    return bz2.BZ2Decompressor() if container == "bzip2" else lzma.LZMADecompressor()
+
+
+class _GzipDecompressor:
+    """Gives zlib the interface that the others share."""
+
+    def __init__(self) -> None:
+        self._zlib = zlib_ng.decompressobj(wbits=31)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        chunk = self._zlib.decompress(self._zlib.unconsumed_tail + data, most)
+        self.eof, self.needs_input, self.unused_data = self._zlib.eof, len(chunk) < most, self._zlib.unused_data
+        return chunk
 
 
 class Sink(Protocol):

@@ -6,64 +6,131 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO
 
 import msgspec
 
-from riffle.formats.lines import MAX_RECORD_BYTES, BadRecordError
+from riffle.formats.content import Content
+from riffle.formats.reading import Reading
+from riffle.formats.records import Record, RefusedRecordError
+from riffle.formats.table_header import LINES_AHEAD, find_header
 
-_DELIMITERS = ",;\t|"
-_LINES_AHEAD = 10
-_QUOTED = re.compile(r'"[^"]*"')
-_SEPARATOR_LINE = re.compile(r"sep=(.)\r?\n")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_LARGEST_FIELD_LIMIT = 2**31 - 1
 
 
-def csv_records(stream: IO[bytes], *, tabs: bool) -> Iterator[tuple[int, bytes]]:
-    """Each row as a JSON object, with the line on which it begins. The first row names the columns."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape", newline="")
-    first, blank = text.readline(), 0
-    while first and not first.strip():
-        first, blank = text.readline(), blank + 1
-    declared = _SEPARATOR_LINE.fullmatch(first)
-    delimiter = declared[1] if declared else "\t" if tabs else max(_DELIMITERS, key=_QUOTED.sub("", first).count)
-    ahead = list(islice(text, _LINES_AHEAD))
-    if not declared and delimiter not in first and _looks_like_a_table(ahead):
-        raise BadRecordError(blank + 1, "this looks like a title above the table. Remove it, so the header comes first")
-    lines = chain(["\n"] * blank, ["\n" if declared else first], ahead, text)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def csv_records(stream: Content, reading: Reading, repairs: Counter[str], *, tabs: bool) -> Iterator[Record]:
+    """Each row as a JSON object. The header names the columns."""
+    csv.field_size_limit(_LARGEST_FIELD_LIMIT)
+    source = _Source(stream, reading)
+    lines, blank = source.lines(), 0
+    while (first := next(lines, "")) and not first.strip():
+        blank += 1
+    ahead = [first, *islice(lines, LINES_AHEAD)]
+    # No title or header is long, and a cell that is cut here changes no row's width by much.
+    header = find_header([line if len(line) < 1 << 16 else line[:256] for line in ahead], tabs=tabs)
+    if header:
+        repairs.update({"title_lines": header.titles} if header.titles else {})
+        source.line = blank + header.line + 1
+        yield from _rows(source, chain(ahead[header.line :], lines), header.delimiter)
+    if stream.cut:
+        yield source.bad_row(stream.cut, is_cut=True)
+
+
+class _Source:
+    """The lines of the file, and those of the row that is being read."""
+
+    def __init__(self, stream: Content, reading: Reading) -> None:
+        self._stream, self._reading = stream, reading
+        self._row: list[str] = []
+        self._size, self._torn = 0, ""
+        self.line = 1
+        """On which the row begins."""
+        self.has_ended = False
+
+    def lines(self) -> Iterator[str]:
+        text, limit = (
+            io.TextIOWrapper(self._stream, "utf-8-sig", "surrogateescape", newline=""),
+            self._reading.max_record,
+        )
+        number = 0
+        while line := text.readline(limit + 2):
+            number += 1
+            if len(line) > limit + 1:
+                raise RefusedRecordError(number, self._reading.too_long())
+            if self._stream.cut and line[-1] not in "\r\n":  # It may pass for a row, with its last cell cut.
+                self._torn = line
+                return
+            yield line
+
+    def noting(self, lines: Iterator[str]) -> Iterator[str]:
+        for line in lines:
+            self._row.append(line)
+            self._size += len(line)
+            if self._size > self._reading.max_record + 2:
+                raise RefusedRecordError(self.line, self._reading.too_long())
+            yield line
+        self.has_ended = True
+
+    @property
+    def is_cut(self) -> bool:
+        return self.has_ended and bool(self._stream.cut)
+
+    def next_row(self) -> None:
+        self.line, self._row, self._size = self.line + len(self._row), [], 0
+
+    def bad_row(self, problem: str, *, is_cut: bool = False) -> Record:
+        original = "".join(self._row) + self._torn * is_cut
+        return Record(self.line, original.rstrip("\r\n").encode(errors="surrogateescape"), problem, is_cut)
+
+
+def _rows(source: _Source, lines: Iterator[str], delimiter: str) -> Iterator[Record]:
+    reader = csv.reader(source.noting(lines), delimiter=delimiter, strict=True)
     header: list[str] = []
-    line = 1
-    try:
-        for cells in reader:
-            if any(map(_UNDECODED.search, cells)):
-                raise BadRecordError(line, "not valid UTF-8. Save the file as UTF-8")
-            # TSV is often written without quoting, and then a stray quote would swallow the rows after it.
-            if tabs and any("\t" in cell and "\n" in cell for cell in cells):
-                raise BadRecordError(line, "a quote here encloses what may be whole rows. Save it as CSV or JSONL")
-            if not any(cells) and len(cells) != 1:
-                pass  # A blank line, or an empty row of a spreadsheet.
-            elif not header:
-                header = _checked_header(cells, line)
-            elif len(cells) != len(header):
-                problem = f"the row has {len(cells)} cells, but the header has {len(header)}"
-                raise BadRecordError(line, f"{problem}. Check its quotes, and that the header comes first")
-            else:
-                yield line, msgspec.json.encode(dict(zip(header, cells, strict=True)))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise BadRecordError(line, f"not valid CSV ({error}). Check the quotes in that row") from None
+    width = 0
+    while True:
+        try:
+            cells = next(reader)
+            problem = _problem(cells, delimiter)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if source.is_cut:
+                return
+            problem = f"not valid CSV ({error}). Check the quotes in that row"
+        if not header:
+            header, width = _checked_header(problem or cells, source.line), len(cells)
+        elif problem:
+            yield source.bad_row(problem)
+        elif (width > 1 and not cells[0].strip()) if len(cells) == 1 else not any(cells):
+            pass  # A blank line, or an empty row of a spreadsheet.
+        elif len(cells) not in (width, len(header)) or any(cells[len(header) :]):
+            shape = f"{len(cells)} cells, where the header has {len(header)}"
+            yield source.bad_row(f"a ragged row ({shape}). Check its quotes, and that the header comes first")
+        else:
+            yield Record(source.line, msgspec.json.encode(dict(zip(header, cells, strict=False))))
+        source.next_row()
 
 
-def _looks_like_a_table(lines: list[str]) -> bool:
-    bare = [_QUOTED.sub("", line) for line in lines if line.strip()]
-    counts = ({line.count(delimiter) for line in bare} for delimiter in _DELIMITERS)
-    return len(bare) > 1 and any(len(found) == 1 and found != {0} for found in counts)
+def _problem(cells: list[str], delimiter: str) -> str | None:
+    if any(map(_UNDECODED.search, cells)):
+        return "not valid UTF-8. Save the file as UTF-8, or name its code page with --encoding"
+    # TSV is often written without quoting, and then a stray quote would swallow the rows after it.
+    if delimiter == "\t" and any(_holds_rows(cell, len(cells)) for cell in cells if "\t" in cell and '"' not in cell):
+        return "a quote that encloses what may be whole rows. Save the file as CSV or JSONL"
+    return None
 
 
-def _checked_header(names: list[str], line: int) -> list[str]:
+def _holds_rows(cell: str, width: int) -> bool:
+    first, *others = (line.count("\t") for line in cell.split("\n"))
+    return bool(others) and {first + others[-1], *others[:-1]} == {width - 1}
+
+
+def _checked_header(names: list[str] | str, line: int) -> list[str]:
+    """Of the cells, or of their problem. Spreadsheets add empty columns, which are left out."""
+    if isinstance(names, str):
+        raise RefusedRecordError(line, names)
+    names = names[: max((at + 1 for at, name in enumerate(names) if name), default=1)]
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
-        raise BadRecordError(line, f"the header has {times} columns named {name!r}. Give each its own name")
+        raise RefusedRecordError(line, f"the header has {times} columns named {name!r}. Give each its own name")
     return names

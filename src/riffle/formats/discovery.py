@@ -10,8 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from riffle.errors import DataError, RefusedError
+from riffle.formats.compression import container_of
+from riffle.formats.content import Content, unicode_chunks
+from riffle.formats.reading import STRICT, Reading
 
-_DATA_NAME = re.compile(r"\.(parquet|(jsonl|ndjson|json|csv|tsv)(\.(gz|gzip|zst|zstd|bz2|xz))?)$", re.IGNORECASE)
+_PACKED = r"(\.(gz|gzip|zst|zstd|bz2|xz|snappy))?"
+_DATA_NAME = re.compile(rf"\.(parquet|jsonl|ndjson|json|csv|tsv){_PACKED}$", re.IGNORECASE)
+_SILENT_NAME = re.compile(rf"[^.]*{_PACKED}", re.IGNORECASE)
 _SET_ASIDE = {
     "_rejected",
     "_dropped",
@@ -32,6 +37,14 @@ class InputFile:
     path: Path
     size: int
     mtime_ns: int
+    reading: Reading = STRICT
+    is_stray: bool = False
+    """It seems to describe the other files, rather than to be one of them."""
+
+    @property
+    def folder(self) -> str:
+        """For what is made from it. A name that a search passes over would hide that from the next stage."""
+        return "/".join(f"_{name}" if is_passed_over(name) else name for name in self.name.split("/"))
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,7 @@ class Input:
     files: list[InputFile]
     ignored: list[str]
     """Names of files of a type that riffle does not read."""
+    reading: Reading = STRICT
 
     def would_search(self, folder: Path) -> bool:
         """Whether files written to `folder` would be in this input's tree."""
@@ -72,10 +86,10 @@ def is_data_name(name: str) -> bool:
     return bool(_DATA_NAME.search(name))
 
 
-def table_format(name: str) -> str | None:
-    """ "csv" or "tsv", for which the content is no sure sign."""
+def named_format(name: str) -> str | None:
+    """The suffix that names a format, in lower case."""
     found = _DATA_NAME.search(name)
-    return found[2].lower() if found and (found[2] or "").lower() in ("csv", "tsv") else None
+    return found[1].lower() if found else None
 
 
 def is_passed_over(name: str) -> bool:
@@ -83,23 +97,25 @@ def is_passed_over(name: str) -> bool:
     return name.startswith(".") or name in _SET_ASIDE
 
 
-def find_input(source: str | os.PathLike[str], *, allow_empty: bool = False) -> Input:
+def find_input(source: str | os.PathLike[str], reading: Reading = STRICT, *, allow_empty: bool = False) -> Input:
     path = Path(source)
     if not os.fspath(source):
         raise RefusedError("The input is an empty name. Give a file, a folder or a quoted glob.")
+    pattern: tuple[str, ...]
     if path.is_dir():
         root, pattern, candidates = path, ("**",), list(_walk(path, set()))
     elif path.exists():
-        return Input(path.parent, (), [_describe(path.name, path)], [])
+        return Input(path.parent, (), [_describe(path.name, path, reading)], [], reading)
     elif _WILDCARD.search(str(path)):
         fixed = next(i for i, part in enumerate(path.parts) if _WILDCARD.search(part))
-        return _select(path, Path(*path.parts[:fixed]), path.parts[fixed:], allow_empty)
+        root, pattern = Path(*path.parts[:fixed]), path.parts[fixed:]
+        candidates = _select(root, pattern)
     else:
         raise RefusedError(f"The input {path} does not exist. Give a file, a folder or a quoted glob.")
-    return _sort_out(path, root, pattern, candidates, allow_empty)
+    return _sort_out(path, root, pattern, candidates, reading, allow_empty)
 
 
-def _select(source: Path, root: Path, pattern: tuple[str, ...], allow_empty: bool) -> Input:
+def _select(root: Path, pattern: tuple[str, ...]) -> list[Path]:
     candidates: list[Path] = []
     visited: set[str] = set()
     for name in sorted(set(glob.glob(os.path.join(*pattern), root_dir=root, recursive=True))):
@@ -110,7 +126,7 @@ def _select(source: Path, root: Path, pattern: tuple[str, ...], allow_empty: boo
     distinct: dict[tuple[str, str], Path] = {}
     for path in sorted(candidates, key=lambda path: (len(path.parts), path)):
         distinct.setdefault((os.path.realpath(path.parent), path.name), path)
-    return _sort_out(source, root, pattern, list(distinct.values()), allow_empty)
+    return list(distinct.values())
 
 
 def _walk(folder: Path, visited: set[str]) -> Iterator[Path]:
@@ -132,27 +148,45 @@ def _walk(folder: Path, visited: set[str]) -> Iterator[Path]:
             yield folder / entry.name
 
 
-def _sort_out(source: Path, root: Path, pattern: tuple[str, ...], paths: list[Path], allow_empty: bool) -> Input:
+def _sort_out(
+    source: Path, root: Path, pattern: tuple[str, ...], paths: list[Path], reading: Reading, allow_empty: bool
+) -> Input:
     files, ignored = [], []
-    for name, path in sorted((path.relative_to(root).as_posix(), path) for path in paths):
-        if _DATA_NAME.search(name):
-            files.append(_describe(name, path))
+    named = sorted((path.relative_to(root).as_posix(), path) for path in paths)
+    for name, path in (pair for pair in named if not (reading.include or reading.exclude) or reading.wants(pair[0])):
+        if _DATA_NAME.search(name) or reading.asks_for(name):
+            files.append(_describe(name, path, reading))
         elif not _NEVER_DATA.fullmatch(path.name):
-            ignored.append(name)
+            if _SILENT_NAME.fullmatch(path.name) and _opens_as_data(path):
+                files.append(_describe(name, path, reading))
+            else:
+                ignored.append(name)
+    if named and not files and not ignored and (reading.include or reading.exclude):
+        raise RefusedError(f"--include and --exclude leave none of the files in {source}, such as {named[0][0]}.")
     if not files and not allow_empty:
         others = f" It has {len(ignored):,} of other types, such as {ignored[0]}." if ignored else ""
         raise RefusedError(
-            f"Found no data files in {source}.{others} riffle reads .parquet, and .jsonl, .ndjson, .json, "
-            ".csv or .tsv, plain or compressed (.gz, .zst, .bz2, .xz)."
+            f"Found no data files in {source}.{others} riffle reads .parquet, and .jsonl, .ndjson, .json, .csv or "
+            ".tsv, plain or compressed (.gz, .zst, .bz2, .xz). For such data under other names, pass --include."
         )
-    return Input(root, pattern, files, ignored)
+    return Input(root, pattern, files, ignored, reading)
 
 
-def _describe(name: str, path: Path) -> InputFile:
+def _opens_as_data(path: Path) -> bool:
+    """For names that tell no format, such as Spark's `part-00000`. Its `_metadata` has no rows."""
+    if path.name.startswith("_") or not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        container = container_of(file.read(8))
+        file.seek(0)
+        return container == "parquet" or Content(unicode_chunks(file, container)).read(2) == b'{"'
+
+
+def _describe(name: str, path: Path, reading: Reading) -> InputFile:
     try:
         status = path.stat()
     except OSError as error:
         raise DataError(f"{path}: cannot be read ({error.strerror}). Restore or remove it.", str(path)) from error
     if not stat.S_ISREG(status.st_mode):
         raise RefusedError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    return InputFile(name, path, status.st_size, status.st_mtime_ns)
+    return InputFile(name, path, status.st_size, status.st_mtime_ns, reading)

@@ -8,31 +8,52 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.formats.reader import Batch
+from riffle.formats.batch import Batch
+from riffle.formats.faults import Reject, fail
+from riffle.formats.names import spellings
 from riffle.formats.schema import column_from_values, is_json, is_number, is_string
 
 URL_FIELDS = ("url", "meta.url", "metadata.url")
 
-_ABSENT = object()
+_ABSENT, _AMBIGUOUS = object(), object()
 _MOST_FIELDS_LISTED = 30
 _MOST_FLATTENED_KEYS = 1000
 
 
 def texts(batch: Batch, name: str) -> pa.Array:
     """The text of each row, as large strings. `messages` means the first message's content."""
-    column = _typed_column(batch.rows, name)
+    return with_texts(batch, name, fail)[1]
+
+
+def with_texts(batch: Batch, name: str, reject: Reject) -> tuple[Batch, pa.Array]:
+    """The rows that have a text, and their texts."""
+    found, bad = find_texts(batch, name, reject)
+    return batch.without(bad) if bad else batch, found
+
+
+def find_texts(batch: Batch, name: str, reject: Reject) -> tuple[pa.Array, list[int]]:
+    """The texts, and the rows without one. `Text` serves as `text` in a row that has no other."""
+    column = _typed_column(batch.rows, name, loosely=True)
     if column is not None and is_string(column.type) and not column.null_count:
-        return column.cast(pa.large_string())
-    values = _python_values(batch.rows, name)
+        return column.cast(pa.large_string()), []
+    values = _python_values(batch.rows, name, loosely=True)
     if name == "messages":
         values = [_first_message(value) for value in values]
-    for row, value in enumerate(values):
-        if value is _ABSENT:
-            raise batch.error(row, no_text_field(name, batch.rows.schema.names))
-        if not isinstance(value, str):
-            problem = "is missing or null" if value is None else f"is not a string ({type(value).__name__})"
-            raise batch.error(row, f"the text field {name!r} {problem}. Fix or remove that row")
-    return pa.array(values, pa.large_string())
+    bad = [row for row, value in enumerate(values) if not isinstance(value, str)]
+    for row in bad:
+        reject(batch.error(row, _text_problem(name, values[row], batch.rows.schema)))
+    return pa.array([value for value in values if isinstance(value, str)], pa.large_string()), bad
+
+
+def _text_problem(name: str, value: Any, schema: pa.Schema) -> str:
+    if value is _ABSENT:
+        return no_text_field(name, names_within(schema))
+    if value is _AMBIGUOUS:
+        return f"several fields that could be {name!r}. Give the exact name with --text-field"
+    if value is None:
+        listed = list_names(names_within(schema))
+        return f"the text field {name!r} is missing or null (the fields are {listed}). Fix or remove that row"
+    return f"the text field {name!r} is not a string ({type(value).__name__}). Fix or remove that row"
 
 
 def strings(batch: Batch, name: str) -> list[str]:
@@ -109,7 +130,8 @@ def names_within(schema: pa.Schema) -> list[str]:
 
 
 def no_text_field(name: str, present: list[str]) -> str:
-    return f"no field {name!r}. The fields are {list_names(present)}; choose one with --text-field"
+    remedy = "choose one with --text-field, or leave the file out with --exclude"
+    return f"no field {name!r}. The fields are {list_names(present)}; {remedy}"
 
 
 def list_names(names: list[str]) -> str:
@@ -119,34 +141,48 @@ def list_names(names: list[str]) -> str:
 
 def _path(rows: pa.RecordBatch, name: str) -> list[str]:
     """A column of that very name comes first; otherwise dots reach into objects."""
-    return [name] if name in rows.schema.names else name.split(".")
+    return [name] if name in rows.schema.names or spellings(name, rows.schema.names) else name.split(".")
 
 
-def _typed_column(rows: pa.RecordBatch, name: str) -> pa.Array | None:
+def _typed_column(rows: pa.RecordBatch, name: str, *, loosely: bool = False) -> pa.Array | None:
     column = rows.to_struct_array()
     for key in _path(rows, name):
-        index = column.type.get_field_index(key) if pa.types.is_struct(column.type) else -1
-        if index < 0 or is_json(column.type.field(index)):
+        names = [field.name for field in column.type] if pa.types.is_struct(column.type) else []
+        found = [key] if key in names else spellings(key, names) if loosely else []
+        if len(found) != 1 or is_json(column.type.field(index := names.index(found[0]))):
             return None
         column = column.flatten()[index]
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
-def _python_values(rows: pa.RecordBatch, name: str) -> list[Any]:
+def _python_values(rows: pa.RecordBatch, name: str, *, loosely: bool = False) -> list[Any]:
     """The slow way, for fields of mixed types and for finding the row at fault."""
-    top, *keys = _path(rows, name)
-    if top not in rows.schema.names:
+    path = _path(rows, name)
+    tops = [top for top in spellings(path[0], rows.schema.names) if loosely or top == path[0]]
+    if not tops:
         return [_ABSENT] * rows.num_rows
-    field, column = rows.schema.field(top), rows.column(top)
-    if is_json(field) or pa.types.is_nested(field.type):
-        from riffle.formats.json_encode import encode_values  # Loads numba, which the fast way does not need.
-
-        values = [text and msgspec.json.decode(text) for text in encode_values(field, column).to_pylist()]
-    else:
-        values = column.to_pylist()
-    for key in keys:
-        values = [value.get(key) if isinstance(value, dict) else None for value in values]
+    columns = [_as_python(rows.schema.field(top), rows.column(top)) for top in tops]
+    values: list[Any] = [dict(zip(tops, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    for key in path:
+        values = [_member(value, key, loosely) for value in values]
     return values
+
+
+def _as_python(field: pa.Field, column: pa.Array) -> list[Any]:
+    if not is_json(field) and not pa.types.is_nested(field.type):
+        return column.to_pylist()
+    from riffle.formats.json_encode import encode_values  # Loads numba, which the fast way does not need.
+
+    return [text and msgspec.json.decode(text) for text in encode_values(field, column).to_pylist()]
+
+
+def _member(value: Any, key: str, loosely: bool) -> Any:
+    if not isinstance(value, dict):
+        return value if value is _AMBIGUOUS else None
+    if value.get(key) is not None or not loosely:
+        return value.get(key)
+    found = [value[name] for name in spellings(key, value) if value[name] is not None]
+    return _AMBIGUOUS if len(found) > 1 else next(iter(found), None)
 
 
 def _first_message(messages: Any) -> Any:

@@ -28,6 +28,18 @@ def encode_values(field: pa.Field, array: pa.Array) -> pa.Array:
     return _with_nulls_of(array, _json_texts(field, array))
 
 
+def count_non_finite(array: pa.Array) -> int:
+    """The values in it that JSON spells as null for want of a number."""
+    kind = array.type
+    if _types.is_floating(kind):
+        return pc.sum(pc.invert(pc.is_finite(array.cast(pa.float64())))).as_py() or 0
+    if _types.is_map(kind):
+        return count_non_finite(array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+    if _types.is_struct(kind):
+        return sum(map(count_non_finite, array.flatten()))
+    return count_non_finite(array.flatten()) if _types.is_nested(kind) else 0
+
+
 def _objects(fields: Sequence[pa.Field], arrays: Sequence[pa.Array], rows: int, ending: bytes = b"") -> pa.Array:
     cells = [
         Cell((b"," if index else b"{") + msgspec.json.encode(field.name) + b":", *_spell(field, array))

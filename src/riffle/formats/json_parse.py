@@ -5,24 +5,26 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.json
 
+from riffle.formats.faults import Reject, fail
 from riffle.formats.lines import Lines
+from riffle.formats.nesting import TOO_DEEP, crowded_lines, is_too_deep
 from riffle.formats.schema import MAX_KEYS, column_from_values, contains_json, count_leaves, has_exact_floats, unify
 
-MAX_DEPTH = 200
+REPAIRS_OF_VALUES = ("non_finite_numbers", "lone_surrogates")
 
 _SAMPLE_ROWS = 32
 # In a batch every row has a cell for every key, its own or not.
 _MOST_CELLS = 1 << 21
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON_NAMES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
-_REMEDY = "Fix or remove that line"
+_REMEDY = "Fix or remove that record"
 
 
 class _AnyObject(msgspec.Struct, gc=False):
@@ -38,6 +40,18 @@ def check_lines(lines: Lines) -> None:
     """Raise unless each line is one JSON object."""
     if _skim(lines, _check_objects) is None:
         decode_rows(lines)
+
+
+def sound_lines(lines: Lines, reject: Reject) -> Lines:
+    """Those that are one JSON object each."""
+    if _skim(lines, _check_objects) is not None:
+        return lines
+    bad = set()
+    for index, row in enumerate(_decode_each(lines, Counter())):
+        if isinstance(row, str):
+            reject(lines.error(index, row))
+            bad.add(index)
+    return lines.without(bad) if bad else lines
 
 
 def decode_line(line: bytes) -> dict[str, Any]:
@@ -64,7 +78,10 @@ def _skim(lines: Lines, decode_lines: Callable[[Any], list[Any]]) -> list[Any] |
         rows = decode_lines(lines.data) if lines.are_braced() and lines.are_utf8() else []
     except (msgspec.DecodeError, RecursionError):
         return None
-    return rows if len(rows) == len(lines) else None
+    if len(rows) != len(lines):
+        return None
+    crowded = [lines.part(row, row + 1).data for row in crowded_lines(lines.data, lines.offsets)]
+    return None if is_too_deep(b"".join(crowded)) else rows
 
 
 class JsonParser:
@@ -78,6 +95,14 @@ class JsonParser:
     def __init__(self, repairs: Counter[str]) -> None:
         self._repairs = repairs
         self._schema: pa.Schema | None = None
+
+    def save(self) -> tuple[pa.Schema | None, Counter[str]]:
+        return self._schema, self._repairs.copy()
+
+    def restore(self, saved: tuple[pa.Schema | None, Counter[str]]) -> None:
+        self._schema = saved[0]
+        self._repairs.clear()
+        self._repairs.update(saved[1])
 
     def parse(self, lines: Lines) -> Iterator[tuple[pa.RecordBatch, Lines]]:
         """One batch, with its lines; or several, where rows are short and their keys many."""
@@ -130,15 +155,27 @@ def _to_batch(rows: list[dict[str, Any]], lines: Lines) -> pa.RecordBatch:
 
 def _decode_rows(lines: Lines, repairs: Counter[str], limit: int | None = None) -> list[dict[str, Any]]:
     rows = []
-    for index, line in enumerate(islice(lines, limit)):
+    for index, row in enumerate(_decode_each(lines.part(0, limit or len(lines)), repairs)):
+        if isinstance(row, str):
+            fail(lines.error(index, row))
+        rows.append(row)
+    return rows
+
+
+def _decode_each(lines: Lines, repairs: Counter[str]) -> Iterator[dict[str, Any] | str]:
+    """Each line's object, or its problem."""
+    crowded = set(crowded_lines(lines.data, lines.offsets))
+    for index, line in enumerate(lines):
+        if index in crowded and is_too_deep(line):
+            yield f"{TOO_DEEP}. {_REMEDY}"
+            continue
         try:
-            rows.append(_decode(line))
+            yield _decode(line)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             try:
-                rows.append(_decode_leniently(bytes(line), repairs))
+                yield _decode_leniently(bytes(line), repairs)
             except ValueError as problem:
-                raise lines.error(index, f"{problem}. {_REMEDY}") from None
-    return rows
+                yield f"{problem}. {_REMEDY}"
 
 
 def _decode_leniently(line: bytes, repairs: Counter[str]) -> dict[str, Any]:
@@ -151,9 +188,9 @@ def _decode_leniently(line: bytes, repairs: Counter[str]) -> dict[str, Any]:
         raise ValueError(f"not valid UTF-8 (byte {error.start + 1} is 0x{line[error.start]:02x})") from None
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at")
-        raise ValueError(f"not valid JSON ({cause} at column {error.colno}); JSONL has one object a line") from None
+        raise ValueError(f"not valid JSON ({cause} at column {error.colno})") from None
     except RecursionError:
-        raise ValueError(f"nested more than {MAX_DEPTH} levels deep") from None
+        raise ValueError(TOO_DEEP) from None
     raise ValueError(f"expected a JSON object, found {_JSON_NAMES.get(type(row), 'a number')}")
 
 

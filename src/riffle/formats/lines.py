@@ -1,22 +1,27 @@
 """Read the lines of a JSONL piece in batches, without parsing them."""
 
 import codecs
+import io
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.errors import DataError
+from riffle.formats.content import Content
+from riffle.formats.discovery import InputFile
+from riffle.formats.faults import BadInputError, Reject, bad_input
 
 BATCH_BYTES = 4 << 20
-MAX_RECORD_BYTES = 256 << 20
 
-_NEWLINE = ord("\n")
+_LF, _CR = b"\n\r"
 _SCAN_BYTES = 1 << 16
+# Numbering a bad line means reading all before it. Every piece of a huge file cannot do that.
+_MOST_BYTES_COUNTED = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -26,14 +31,14 @@ class Lines:
     data: bytes | memoryview
     offsets: NDArray[np.int64]
     """Line `i` is `data[offsets[i]:offsets[i + 1]]`."""
-    error: Callable[[int, str], DataError]
+    error: Callable[[int, str], BadInputError]
     """Builds the error for a line of this batch, with its place in the file."""
     starts: NDArray[np.int64] | None = None
     """Where each line begins in the stream, if it stands there as it does here."""
 
     @classmethod
     def joined(
-        cls, lines: list[bytes], error: Callable[[int, str], DataError], starts: NDArray[np.int64] | None = None
+        cls, lines: list[bytes], error: Callable[[int, str], BadInputError], starts: NDArray[np.int64] | None = None
     ) -> "Lines":
         offsets = np.cumsum([0, *(len(line) + 1 for line in lines)], dtype=np.int64)
         return cls(b"\n".join([*lines, b""]), offsets, error, starts)
@@ -49,6 +54,10 @@ class Lines:
         offsets = self.offsets[start : end + 1]
         data = memoryview(self.data)[offsets[0] : offsets[-1]]
         return Lines(data, offsets - offsets[0], lambda row, problem: self.error(start + row, problem))
+
+    def without(self, rows: set[int]) -> "Lines":
+        kept, lines = [row for row in range(len(self)) if row not in rows], list(self)
+        return Lines.joined([bytes(lines[row][:-1]) for row in kept], lambda row, why: self.error(kept[row], why))
 
     def are_braced(self) -> bool:
         """Whether each line opens with `{` and closes with `}`.
@@ -69,39 +78,53 @@ class Lines:
 
 
 class LineReader:
-    """Yields the lines that begin in `[start, end)` of a stream; with no `end`, up to its last."""
+    """Yields the lines that begin in `[start, end)` of a stream; with no `end`, up to its last.
 
-    def __init__(self, stream: IO[bytes], path: Path, start: int = 0, end: int | None = None) -> None:
-        self._stream, self._path, self._start, self._end = stream, path, start, end
+    A line ends in LF, CRLF or CR.
+    """
+
+    def __init__(
+        self, stream: io.BufferedReader, file: InputFile, reject: Reject, start: int = 0, end: int | None = None
+    ) -> None:
+        self._stream, self._file, self._reject, self._start, self._end = stream, file, reject, start, end
         self._first_offset = start
         self._lines_read = 0
+        self._lines_before: int | None = None
+
+    @property
+    def has_counted_earlier_lines(self) -> bool:
+        return self._lines_before is not None
 
     def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
         if self._start:
             self._first_offset = self._skip_to_line()
-        offset = self._first_offset
+        offset, torn = self._first_offset, b""
         while self._end is None or offset < self._end:
             block = self._read_block(batch_bytes if self._end is None else min(batch_bytes, self._end - offset))
             if not block:
-                return
+                break
             mark = 3 if offset == 0 and bytes(block[:3]) == codecs.BOM_UTF8 else 0
             start, offset = offset + mark, offset + len(block)
-            if block[-1] != _NEWLINE:
-                block = memoryview(bytes(block) + b"\n")
-            lines = self._split(block[mark:], start)
-            if len(lines):
+            if block[-1] not in (_LF, _CR):
+                whole = bytes(block)
+                if self._cut() and not is_json(whole[(last := max(whole.rfind(b"\n"), whole.rfind(b"\r")) + 1) :]):
+                    whole, torn = whole[:last], whole[last:]
+                block = memoryview(whole if torn else whole + b"\n")
+            if len(block) > mark and len(lines := self._split(block[mark:], start)):
                 yield lines
+        if cut := self._cut():
+            self._reject(bad_input(self._file.path, self._place(self._lines_read, offset), cut, torn, is_cut=True))
 
-    def next_line_number(self) -> int:
-        return self._line_number(self._lines_read)
+    def _cut(self) -> str | None:
+        return self._stream.cut if isinstance(self._stream, Content) else None
 
     def _skip_to_line(self) -> int:
         """Pass the line that began in the piece before, and return where the next one begins."""
         assert self._end is not None
         offset = self._stream.seek(self._start - 1)
-        while offset < self._end and (passed := self._stream.readline(_SCAN_BYTES)):
-            offset += len(passed)
-            if passed.endswith(b"\n"):
+        for part in _rest_of_line(self._stream):
+            offset += len(part)
+            if offset > self._end:
                 break
         return offset
 
@@ -109,85 +132,92 @@ class LineReader:
         """`size` bytes and the rest of their last line."""
         # Arrow's pool reuses its pages, where a new `bytes` of this size would fault them in again.
         block = memoryview(pa.allocate_buffer(size + _SCAN_BYTES)).cast("B")
-        size = self._stream.readinto(block[:size])  # type: ignore[attr-defined]
-        if size == 0 or block[size - 1] == _NEWLINE:
-            return block[:size]
-        rest = self._stream.readline(MAX_RECORD_BYTES)
-        if len(rest) == MAX_RECORD_BYTES:
-            line = self._lines_read + bytes(block[:size]).count(b"\n")
-            limit = MAX_RECORD_BYTES >> 20
-            raise self._error(line, f"the line is longer than {limit} MB. JSONL has one object a line; split it")
-        if len(rest) > _SCAN_BYTES:
-            return memoryview(b"".join((block[:size], rest)))
-        block[size : size + len(rest)] = rest
-        return block[: size + len(rest)]
+        size = self._stream.readinto(block[: size - 1])
+        parts, rest = [], 0
+        for part in _rest_of_line(self._stream):
+            parts.append(part)
+            if (rest := rest + len(part)) > self._file.reading.max_record + 2:
+                before = bytes(block[:size])
+                last = max(before.rfind(b"\n"), before.rfind(b"\r")) + 1
+                raise self._too_long(self._lines_read + count_line_ends(before), self._first_offset + last)
+        if rest > _SCAN_BYTES:
+            return memoryview(b"".join((block[:size], *parts)))
+        block[size : size + rest] = b"".join(parts)
+        return block[: size + rest]
 
     def _split(self, block: memoryview, start: int) -> Lines:
-        first = self._lines_read
         data = np.frombuffer(block, np.uint8)
         # In slices, whose masks stay in the processor's cache.
-        ends = (
-            np.flatnonzero(data[at : at + _SCAN_BYTES] == _NEWLINE) + (at + 1)
-            for at in range(0, len(data), _SCAN_BYTES)
-        )
-        offsets = np.concatenate(([0], *ends))
-        self._lines_read += len(offsets) - 1
-        lines = Lines(block, offsets, lambda row, problem: self._error(first + row, problem), start + offsets[:-1])
-        if lines.are_braced():
+        low = [np.flatnonzero(data[at : at + _SCAN_BYTES] <= _CR) + at for at in range(0, len(data), _SCAN_BYTES)]
+        ends = np.concatenate(low)
+        if not (is_plain := bool((data[ends] == _LF).all())):
+            before_lf = data[np.minimum(ends + 1, len(data) - 1)] == _LF
+            ends = ends[(data[ends] == _LF) | (data[ends] == _CR) & ~before_lf]
+        offsets, first = np.concatenate(([0], ends + 1)), self._lines_read
+        self._lines_read += len(ends)
+        sizes = np.diff(offsets)
+        if sizes[longest := int(sizes.argmax())] > self._file.reading.max_record + 2:
+            raise self._too_long(first + longest, start + int(offsets[longest]))
+
+        def error(line: int, problem: str) -> BadInputError:
+            original = bytes(block[offsets[line] : offsets[line + 1]]).rstrip(b"\r\n")
+            return bad_input(self._file.path, self._place(first + line, start + offsets[line]), problem, original)
+
+        lines = Lines(block, offsets, error, start + offsets[:-1])
+        if is_plain and lines.are_braced():
             return lines
-        whole = bytes(block).split(b"\n")
-        trimmed = [line.strip(b" \t\r") for line in whole]
-        numbers = [number for number, line in enumerate(trimmed) if line]
-        indents = np.array([whole[number].index(trimmed[number][0]) for number in numbers], np.int64)
-        kept, starts = [trimmed[number] for number in numbers], start + offsets[numbers] + indents
-        return Lines.joined(kept, lambda row, problem: self._error(first + numbers[row], problem), starts)
+        numbers, kept, starts = [], [], []
+        filled = np.flatnonzero(sizes > 1 + (data[offsets[:-1]] == _CR))
+        for number, at, end in zip(filled.tolist(), offsets[filled].tolist(), ends[filled].tolist(), strict=True):
+            # Files that were joined keep their byte order marks.
+            line = bytes(block[at:end]).removeprefix(codecs.BOM_UTF8).lstrip(b" \t\r")
+            if line:
+                numbers.append(number)
+                kept.append(line.rstrip(b" \t\r"))
+                starts.append(start + end - len(line))
+        return Lines.joined(kept, lambda row, problem: error(numbers[row], problem), np.array(starts, np.int64))
 
-    def _error(self, line_in_piece: int, problem: str) -> DataError:
-        return line_error(self._path, self._line_number(line_in_piece), problem)
+    def _too_long(self, line_in_piece: int, offset: int) -> BadInputError:
+        return bad_input(self._file.path, self._place(line_in_piece, offset), self._file.reading.too_long())
 
-    def _line_number(self, line_in_piece: int) -> int:
-        # The lines of earlier pieces are counted only when an error needs them.
-        before, left = 0, self._first_offset
-        with open(self._path, "rb") as file:
-            while left and (chunk := file.read(min(left, BATCH_BYTES))):
-                before += chunk.count(b"\n")
-                left -= len(chunk)
-        return before + line_in_piece + 1
-
-
-class BadRecordError(Exception):
-    """Its arguments are a line number and the problem there."""
+    def _place(self, line_in_piece: int, offset: int) -> str:
+        if self._file.reading.skip and self._first_offset > _MOST_BYTES_COUNTED:
+            return f"byte {offset}"
+        if self._lines_before is None:  # The lines of earlier pieces are counted only when an error needs them.
+            self._lines_before = _count_lines(self._file.path, self._first_offset)
+        return f"line {self._lines_before + line_in_piece + 1}"
 
 
-class RecordReader:
-    """Batches records that were converted to JSON from another layout, each given with its line number."""
+def count_line_ends(data: bytes) -> int:
+    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
 
-    def __init__(self, records: Iterator[tuple[int, bytes]], path: Path) -> None:
-        self._records, self._path = records, path
-        self._last_line = 0
 
-    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
-        batch, size = [], 0
+def _count_lines(path: Path, size: int) -> int:
+    lines, after_cr = 0, False
+    with open(path, "rb") as file:
+        while size and (chunk := file.read(min(size, BATCH_BYTES))):
+            lines += count_line_ends(chunk) - (after_cr and chunk[0] == _LF)
+            size, after_cr = size - len(chunk), chunk[-1] == _CR
+    return lines
+
+
+def _rest_of_line(stream: io.BufferedReader) -> Iterator[bytes]:
+    while ahead := stream.peek():
+        end = min((at for at in (ahead.find(b"\n"), ahead.find(b"\r")) if at >= 0), default=None)
+        yield stream.read(len(ahead) if end is None else end + 1)
+        if end is not None:
+            if ahead[end] == _CR and stream.peek().startswith(b"\n"):
+                yield stream.read(1)
+            return
+
+
+def is_json(text: bytes | bytearray) -> bool:
+    """Whether it is one value, as strict JSON or as Python writes it. Its encoding is not judged."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
         try:
-            for line, record in self._records:
-                self._last_line = line
-                batch.append((line, record))
-                size += len(record)
-                if size >= batch_bytes:
-                    yield self._lines(batch)
-                    batch, size = [], 0
-        except BadRecordError as error:
-            raise line_error(self._path, *error.args) from None
-        if batch:
-            yield self._lines(batch)
-
-    def next_line_number(self) -> int:
-        return self._last_line + 1
-
-    def _lines(self, batch: list[tuple[int, bytes]]) -> Lines:
-        numbers, records = zip(*batch, strict=True)
-        return Lines.joined(list(records), lambda row, problem: line_error(self._path, numbers[row], problem))
-
-
-def line_error(path: Path, line: int, problem: str) -> DataError:
-    return DataError(f"{path}, line {line}: {problem}.", str(path))
+            json.loads(text.decode(errors="replace"), parse_int=str)
+        except (ValueError, RecursionError):
+            return False
+    return True

@@ -1,14 +1,19 @@
 """Read the row groups of a Parquet piece in batches of bounded size."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from riffle.errors import DataError
+from riffle.formats.batch import Batch
+from riffle.formats.faults import BadInputError, Reject, bad_input, fail
 from riffle.formats.lines import BATCH_BYTES
+from riffle.formats.parquet_write import read_notes
 from riffle.formats.pieces import Piece
 from riffle.formats.schema import cast_leaves, with_leaves
 from riffle.storage.identity import Span
@@ -17,11 +22,21 @@ from riffle.storage.identity import Span
 _FIRST_ROWS = 16
 _MOST_ROWS_AT_ONCE = 1024
 _MOST_ROWS_IN_BATCH = 65_536
+_DAMAGE = (OSError, pa.ArrowException, ValueError)
 
 
 class ParquetPiece:
-    def __init__(self, piece: Piece) -> None:
-        self._piece = piece
+    def __init__(self, piece: Piece, reject: Reject = fail) -> None:
+        """Raises if the footer cannot be read."""
+        self._piece, self._reject = piece, reject
+        try:
+            self._open()
+        except _DAMAGE as error:
+            problem = f"not a whole, valid Parquet file ({_cause(error)}). Copy or download it again"
+            raise bad_input(piece.file.path, "", problem, is_cut=True) from error
+
+    def _open(self) -> None:
+        piece = self._piece
         self._file = pq.ParquetFile(
             pa.OSFile(os.fsencode(piece.file.path)),
             buffer_size=1 << 20,
@@ -31,7 +46,7 @@ class ParquetPiece:
             coerce_int96_timestamp_unit="us",
         )
         stored = self._file.schema_arrow
-        self.metadata: dict[bytes, bytes] = stored.metadata or {}
+        self.notes = read_notes(stored.metadata or {})
         self.schema = pa.schema([field.with_type(with_leaves(field.type, _workable)) for field in stored])
         self._needs_cast = self.schema.types != stored.types
         repeated = [name for name, times in Counter(stored.names).items() if times > 1]
@@ -40,6 +55,7 @@ class ParquetPiece:
             raise DataError(f"{path}: has two columns named {repeated[0]!r}. Rename one of them.", str(path))
         self._groups: list[int] = []
         self._rows_before = self.rows = self.decoded_bytes = 0
+        self._at_once = _FIRST_ROWS
         self._select_groups()
 
     def close(self) -> None:
@@ -72,49 +88,92 @@ class ParquetPiece:
         ends = [start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True)]
         return [(min(starts, default=0), max(ends, default=0)), (size - 8 - metadata.serialized_size, size)]
 
-    def batches(self, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+    def batches(self, columns: Sequence[str] | None = None) -> Iterator[Batch]:
         waiting: list[pa.RecordBatch] = []
-        size = rows = 0
-        for batch in self._small_batches(columns):
+        first = size = rows = 0
+        for row, batch in self._small_batches(columns):
+            if waiting and row != first + rows:
+                yield self._joined(waiting, first)
+                waiting, size, rows = [], 0, 0
+            first = first if waiting else row
             waiting.append(batch)
             size += batch.get_total_buffer_size()
             rows += batch.num_rows
             if size >= BATCH_BYTES // 2 or rows >= _MOST_ROWS_IN_BATCH:
-                yield _concat(waiting)
+                yield self._joined(waiting, first)
                 waiting, size, rows = [], 0, 0
         if waiting:
-            yield _concat(waiting)
+            yield self._joined(waiting, first)
 
-    def _small_batches(self, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
-        row, at_once = self._rows_before, _FIRST_ROWS
+    def _joined(self, batches: list[pa.RecordBatch], first: int) -> Batch:
+        rows = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
+        return Batch(rows, lambda row, problem: self._error(first + row, rows.slice(row, 1), problem))
+
+    def _small_batches(self, columns: Sequence[str] | None) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """Each with the number of its first row in the file."""
+        end = self._rows_before
         for index in self._groups:
-            group = self._file.metadata.row_group(index)
-            at_once = min(at_once, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1) + 1)
-            end = row + group.num_rows
-            for batch in self._file.iter_batches(at_once, [index], columns, use_threads=False):
-                self._check_text(batch, row)
+            row, end = end, end + self._file.metadata.row_group(index).num_rows
+            batches = self._read_group(index, columns)
+            while True:
+                try:
+                    batch = next(batches, None)
+                    if (row < end) if batch is None else (row + batch.num_rows > end):
+                        raise pa.ArrowInvalid("it does not have the rows that the footer lists")
+                except _DAMAGE as error:
+                    problem = f"a damaged row group ({_cause(error)}). Copy the file again, or try `riffle salvage`"
+                    place = f"rows {row + 1} to {end}"
+                    self._reject(bad_input(self._piece.file.path, place, problem, rows=end - row, is_cut=True))
+                    break
+                if batch is None:
+                    break
+                yield from self._valid_parts(batch, row)
                 row += batch.num_rows
-                at_once = min(_MOST_ROWS_AT_ONCE, BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1) + 1)
-                self._file.reader.set_batch_size(at_once)
-                batch = batch.replace_schema_metadata(None)
-                yield cast_leaves(batch, _workable) if self._needs_cast else batch
-            if row != end:
-                raise pa.ArrowInvalid(f"row group {index} does not have the rows that the footer lists")
 
-    def _check_text(self, batch: pa.RecordBatch, rows_before: int) -> None:
+    def _read_group(self, index: int, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
+        group = self._file.metadata.row_group(index)
+        at_once = min(self._at_once, BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1) + 1)
+        for batch in self._file.iter_batches(at_once, [index], columns, use_threads=False):
+            self._at_once = min(_MOST_ROWS_AT_ONCE, BATCH_BYTES * batch.num_rows // max(batch.nbytes, 1) + 1)
+            self._file.reader.set_batch_size(self._at_once)
+            yield batch.replace_schema_metadata(None)
+
+    def _valid_parts(self, batch: pa.RecordBatch, first: int) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Arrow does not check that the strings in a Parquet file are UTF-8."""
+        bad: dict[int, str] = {}
         for name, column in zip(batch.schema.names, batch.columns, strict=True):
             if not _is_valid(column):
-                row = next((i for i in range(len(column)) if not _is_valid(column.take([i]))), 0)
-                problem = f"column {name!r} holds invalid UTF-8 or a value outside its type. Fix or remove that row"
-                raise self._error(rows_before + row, problem)
+                bad |= {row: name for row in range(len(column)) if not _is_valid_alone(column, row)} or {0: name}
+        start = 0
+        for row in (*sorted(bad), batch.num_rows):
+            if row > start:
+                part = batch.take(np.arange(start, row)) if bad else batch
+                yield first + start, cast_leaves(part, _workable) if self._needs_cast else part
+            if row in bad:
+                problem = f"column {bad[row]!r} holds invalid UTF-8 or a value outside its type. Fix or remove that row"
+                self._reject(self._error(first + row, batch.slice(row, 1), problem))
+            start = row + 1
 
-    def error(self, row_in_piece: int, problem: str) -> DataError:
-        return self._error(self._rows_before + row_in_piece, problem)
+    def _error(self, row: int, values: pa.RecordBatch, problem: str) -> BadInputError:
+        original = b""
+        if self._piece.file.reading.skip:
+            from riffle.formats.json_encode import encode_rows  # Loads numba.
 
-    def _error(self, row: int, problem: str) -> DataError:
-        path = self._piece.file.path
-        return DataError(f"{path}, row {row + 1}: {problem}.", str(path))
+            with contextlib.suppress(*_DAMAGE):
+                original = encode_rows(values).view(pa.large_binary())[0].as_py()[:-1]
+        return bad_input(self._piece.file.path, f"row {row + 1}", problem, original)
+
+
+def _cause(error: Exception) -> str:
+    """Of damage. A failure of the machine is raised again."""
+    if isinstance(error, MemoryError) or getattr(error, "errno", None):
+        raise error
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+def _is_valid_alone(column: pa.Array, row: int) -> bool:
+    value = column.take([row])
+    return _is_valid(value.dictionary_decode() if pa.types.is_dictionary(value.type) else value)
 
 
 def _is_valid(array: pa.Array) -> bool:
@@ -132,7 +191,3 @@ def _workable(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
-
-
-def _concat(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.concat_batches(batches)

@@ -37,8 +37,9 @@ class PartWriter:
     segments. So a file that drifts late is written twice, and any other once.
     """
 
-    def __init__(self, create: Callable[[], PendingFile], notes: dict[str, Any]) -> None:
-        self._create = create
+    def __init__(self, create: Callable[[], PendingFile], notes: dict[str, Any], compression: str = "lz4") -> None:
+        # On web text zstd makes parts 30% smaller, but takes 1.5 times as long to write and 3 times to read.
+        self._create, self._compression = create, compression
         self._metadata = {_NOTES_KEY: json.dumps({"format": NOTES_VERSION, **notes})}
         self._schema = pa.schema([])
         self._waiting: list[pa.RecordBatch] = []
@@ -103,8 +104,7 @@ class PartWriter:
         return pq.ParquetWriter(
             pa.PythonFile(file, mode="w"),
             self._schema.with_metadata(self._metadata),
-            # On web text zstd makes parts 30% smaller, but takes 1.5 times as long to write and 3 times to read.
-            compression="lz4",
+            compression=self._compression,
             use_dictionary=short,
             write_statistics=short,
             write_page_checksum=True,

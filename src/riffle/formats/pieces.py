@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from riffle.errors import DataError
-from riffle.formats.compression import HEAD_BYTES, container_of, opens_array
-from riffle.formats.discovery import InputFile, table_format
+from riffle.formats.discovery import InputFile
+from riffle.formats.form import identify
 
 PIECE_BYTES = 32 << 20
 
@@ -33,8 +33,10 @@ class Piece:
         return str(self.file.path) + ("" if whole else f" (bytes {self.start:,} to {self.end:,})")
 
     @property
-    def identity(self) -> tuple[str, int, int, int]:
-        return self.file.name, self.index, self.start, self.end
+    def identity(self) -> tuple[object, ...]:
+        """All that decides its rows, but for the file's bytes."""
+        file = self.file
+        return file.name, self.index, self.start, self.end, *filter(None, (file.reading.encoding, file.is_stray))
 
     def changed_since_counted(self) -> DataError:
         path = str(self.file.path)
@@ -62,9 +64,6 @@ def _split_file(file: InputFile, piece_bytes: int) -> list[Piece]:
 
 def _can_seek(file: InputFile) -> bool:
     try:
-        with open(file.path, "rb") as stream:
-            head = stream.read(HEAD_BYTES)
+        return identify(file).can_seek
     except OSError:
         return False  # The unit that reads the file reports this, after the files before it are done.
-    container = container_of(head)
-    return container == "parquet" or (container == "plain" and not table_format(file.name) and not opens_array(head))

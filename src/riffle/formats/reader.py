@@ -1,6 +1,7 @@
 """Read a piece of any format: as Arrow batches, as JSON lines, or only to count it."""
 
 import contextlib
+import errno
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,32 +12,29 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.errors import DataError
-from riffle.formats.compression import DECOMPRESSION_ERRORS, HEAD_BYTES, container_of, decompress, opens_array
+from riffle.formats.batch import Batch
+from riffle.formats.content import Content, EncodingError, table_chunks, unicode_chunks
 from riffle.formats.csv_records import csv_records
-from riffle.formats.discovery import InputFile, table_format
-from riffle.formats.json_array import array_records
-from riffle.formats.json_parse import JsonParser, check_lines
-from riffle.formats.lines import BATCH_BYTES, LineReader, Lines, RecordReader
+from riffle.formats.discovery import InputFile, named_format
+from riffle.formats.faults import BadInputError, Reject, bad_input, fail
+from riffle.formats.fields import find_texts, with_texts
+from riffle.formats.form import identify
+from riffle.formats.json_parse import JsonParser, check_lines, sound_lines
+from riffle.formats.json_records import json_records
+from riffle.formats.lines import BATCH_BYTES, LineReader, Lines
+from riffle.formats.names import loose_name
 from riffle.formats.parquet_read import ParquetPiece
-from riffle.formats.parquet_write import read_notes
 from riffle.formats.pieces import Piece
+from riffle.formats.records import batch_records
 from riffle.storage.identity import Span
 
+__all__ = ["Batch", "Peek", "PieceReader", "peek_all"]
+
 _PEEK_BYTES = 1 << 16
-
-
-@dataclass(frozen=True)
-class Batch:
-    rows: pa.RecordBatch
-    error: Callable[[int, str], DataError]
-    """Builds the error for one of the rows, with its place in the file."""
-
-    def __len__(self) -> int:
-        return self.rows.num_rows
-
-    def part(self, start: int, end: int) -> "Batch":
-        return Batch(self.rows.slice(start, end - start), lambda row, problem: self.error(start + row, problem))
-
+_BUFFER_BYTES = 1 << 16
+_MOST_BYTES_OF_A_BAD_FILE = 1 << 20
+# These come from `reject`, not from the input.
+_OF_WRITING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _Rows = TypeVar("_Rows", Batch, Lines)
 
@@ -51,30 +49,26 @@ class Peek:
 
 
 class PieceReader:
-    """Reads one piece once. `advance` is told of progress, in bytes of the piece."""
+    """Reads one piece once. `advance` is told of progress, in bytes of the piece.
 
-    def __init__(self, piece: Piece, advance: Callable[[int], None] = lambda size: None) -> None:
+    Where the file's `reading` skips bad records, every way of reading gives the same rows, and `reject`
+    is told of the others.
+    """
+
+    def __init__(
+        self, piece: Piece, advance: Callable[[int], None] = lambda size: None, reject: Reject = lambda error: None
+    ) -> None:
         self.piece = piece
         self.repairs: Counter[str] = Counter()
         self.spans: list[Span] = [(0, piece.file.size)]
         """Once the piece is read: the bytes of the file that decided its rows."""
-        self._advance = advance
-        self._reported = 0
-        self._path = piece.file.path
-        with self._naming_the_file(), open(self._path, "rb") as file:
-            head = file.read(HEAD_BYTES)
-        self._container = container_of(head)
-        if self._container == "plain" and head.startswith((b"\xff\xfe", b"\xfe\xff")):
-            raise DataError(f"{self._path}: is UTF-16. Save it as UTF-8.", str(self._path))
-        self._is_compressed = self._container not in ("plain", "parquet")
-        self._table_format = table_format(piece.file.name)
-        self.is_parquet = self._container == "parquet" or (
-            # Without this, a Parquet file that is empty or zeroed would pass for JSONL with no rows.
-            self._container == "plain" and self._path.suffix.lower() == ".parquet" and not head.startswith(b"{")
-        )
-        self.is_sequential = not self.is_parquet and bool(
-            self._is_compressed or self._table_format or opens_array(head)
-        )
+        self._advance, self._reported = advance, 0
+        self._path, self._reading = piece.file.path, piece.file.reading
+        self._reject = reject if self._reading.skip else fail
+        with self._naming_the_file():
+            self._form = identify(piece.file)
+        self.is_parquet = self._form.layout == "parquet"
+        self.is_sequential = not self._form.can_seek
         """Whether the file can only be read from its start, and so is one piece however large."""
 
     def batches(self, columns: Sequence[str] | None = None, rows: range | None = None) -> Iterator[Batch]:
@@ -83,11 +77,30 @@ class PieceReader:
         `rows` selects among the rows of the piece.
         """
         if self.is_parquet:
-            yield from _within(self._parquet_batches(columns), rows)
+            # Damage to any column decides which rows are skipped.
+            yield from _within(self._parquet_batches(None if self._reading.skip else columns), rows)
             return
         parser = JsonParser(self.repairs)
         for lines in _within(self.lines(), rows):
             yield from (Batch(parsed, part.error) for parsed, part in parser.parse(lines))
+
+    def documents(
+        self, text_field: str, columns: Sequence[str] | None = None, rows: range | None = None
+    ) -> Iterator[tuple[Batch, pa.Array]]:
+        """As `batches`, each with its texts. A row without one is bad; `rows` counts it all the same.
+
+        With `rows`, `reject` is told of those alone: the count that gave the range has met the others.
+        """
+        reject = self._reject
+        if rows is not None and self._reading.skip:
+            self._reject = lambda error: None
+        if self.is_parquet:
+            found = (with_texts(batch, text_field, reject) for batch in self.batches(columns, rows))
+            yield from ((batch, texts) for batch, texts in found if len(texts))
+            return
+        parser = JsonParser(self.repairs)
+        for lines in _within(self.lines(), rows):
+            yield from _parse_documents(parser, lines, text_field, reject)
 
     def labels(self) -> dict[str, Any]:
         """The names of classes that the file stores, as a note for another file."""
@@ -95,12 +108,12 @@ class PieceReader:
         return {"labels": notes["labels"]} if "labels" in notes else {}
 
     def _parquet_batches(self, columns: Sequence[str] | None) -> Iterator[Batch]:
-        with self._parquet() as source:
-            done = 0
-            present = None if columns is None else [name for name in source.schema.names if name in columns]
-            for rows in source.batches(present or None):
-                yield Batch(rows, lambda row, problem, first=done: source.error(first + row, problem))  # type: ignore[misc]
-                done += rows.num_rows
+        for source in self._parquet():
+            done, wanted = 0, set(map(loose_name, columns or ()))
+            present = [name for name in source.schema.names if loose_name(name) in wanted]
+            for batch in source.batches(present or None):
+                yield batch
+                done += len(batch)
                 self._report(self.piece.size * done // source.rows)
 
     def json_lines(self) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]:
@@ -108,71 +121,80 @@ class PieceReader:
         if not self.is_parquet:
             yield from ((np.frombuffer(lines.data, np.uint8), lines.offsets) for lines in self.lines())
             return
-        from riffle.formats.json_encode import encode_rows  # Loads numba, which other callers do not need.
+        from riffle.formats.json_encode import count_non_finite, encode_rows  # Loads numba.
 
         for batch in self.batches():
+            self.repairs += Counter(non_finite_numbers=sum(map(count_non_finite, batch.rows.columns)))
             _, offsets, data = encode_rows(batch.rows).buffers()
             yield np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64)
 
     def count(self) -> tuple[int, int]:
         """The number of rows, and about how many bytes they make. Each line of JSONL is checked."""
-        if self.is_parquet:
-            with self._parquet() as source:
-                return source.rows, source.decoded_bytes
         rows = size = 0
-        for lines in self.lines():
-            check_lines(lines)
+        for source in self._parquet() if self.is_parquet else ():
+            rows = sum(map(len, source.batches())) if self._reading.skip else source.rows
+            size = source.decoded_bytes
+        for lines in () if self.is_parquet else self.lines():
+            if not self._reading.skip:
+                check_lines(lines)
             rows, size = rows + len(lines), size + len(lines.data)
         return rows, size
 
     def peek(self) -> Peek:
         if self.is_parquet:
-            with self._parquet() as source:
-                return Peek(source.schema, True, read_notes(source.metadata))
+            peeks = [Peek(source.schema, True, source.notes) for source in self._parquet()]
+            return peeks[0] if peeks else Peek(pa.schema([]), True)
         with contextlib.closing(self.lines(_PEEK_BYTES)) as batches:  # type: ignore[type-var]
             lines = next(batches, None)
         return Peek(next(JsonParser(Counter()).parse(lines))[0].schema if lines else pa.schema([]), False)
 
-    @contextlib.contextmanager
     def _parquet(self) -> Iterator[ParquetPiece]:
-        with self._naming_the_file(), contextlib.closing(ParquetPiece(self.piece)) as source:
-            self.spans = source.spans()
-            yield source
+        """The open file; or nothing, if it is skipped as a whole."""
+        try:
+            with self._naming_the_file():
+                source = ParquetPiece(self.piece, self._reject)
+        except BadInputError as error:
+            if not self.piece.index or not self._reading.skip:
+                self._reject(error)
+        else:
+            with contextlib.closing(source):
+                self.spans = source.spans()
+                yield source
         self._report(self.piece.size)
 
     def lines(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
-        """The rows of any format but Parquet, unchecked."""
+        """The rows of any format but Parquet. They are unchecked, unless bad ones are skipped."""
         piece = self.piece
-        with self._naming_the_file(), open(self._path, "rb") as file:
-            reader = None
-            try:
-                reader = self._line_reader(file)
-                for lines in reader.batches(batch_bytes):
+        with self._naming_the_file(), open(self._path, "rb", buffering=_BUFFER_BYTES) as file:
+            for lines in (self._sequential_lines if self.is_sequential else self._own_lines)(file, batch_bytes):
+                if len(lines := sound_lines(lines, self._reject) if self._reading.skip else lines):
                     yield lines
-                    self._report(piece.size if file.closed else min(file.tell(), piece.end) - piece.start)
-            except DECOMPRESSION_ERRORS as error:
-                if not self._is_compressed or getattr(error, "errno", None):
-                    raise
-                line = reader.next_line_number() if reader else 1
-                raise DataError(
-                    f"{self._path}, line {line} or later: the {self._container} data is cut "
-                    f"short or damaged ({error}). Copy or download the file again, or remove it.",
-                    str(self._path),
-                ) from error
-            if not self.is_sequential:
-                # One byte more on each side: they show where the first line begins and the file ends.
-                self.spans = [(max(piece.start - 1, 0), max(file.tell(), piece.end) + 1)]
+                self._report(min(file.tell(), piece.end) - piece.start)
         self._report(piece.size)
 
-    def _line_reader(self, file: IO[bytes]) -> LineReader | RecordReader:
-        if not self.is_sequential:
-            return LineReader(file, self._path, self.piece.start, self.piece.end)
-        stream = decompress(file, self._container) if self._is_compressed else file
-        if self._table_format:
-            return RecordReader(csv_records(stream, tabs=self._table_format == "tsv"), self._path)
-        if opens_array(stream.peek(HEAD_BYTES)):  # type: ignore[attr-defined]
-            return RecordReader(array_records(stream), self._path)
-        return LineReader(stream, self._path)
+    def _own_lines(self, file: Any, batch_bytes: int) -> Iterator[Lines]:
+        """The lines that begin in this piece."""
+        reader = LineReader(file, self.piece.file, self._reject, self.piece.start, self.piece.end)
+        yield from reader.batches(batch_bytes)
+        # One byte more on each side: they show where the first line begins and the file ends.
+        start = 0 if reader.has_counted_earlier_lines else max(self.piece.start - 1, 0)
+        self.spans = [(start, max(file.tell(), self.piece.end) + 1)]
+
+    def _sequential_lines(self, file: IO[bytes], batch_bytes: int) -> Iterator[Lines]:
+        layout, reading = self._form.layout, self._reading
+        if layout == "other":
+            self._reject(bad_input(self._path, "", self._form.problem, file.read(_MOST_BYTES_OF_A_BAD_FILE)))
+            return
+        chunks = unicode_chunks(file, self._form.container)
+        if layout == "lines":
+            yield from LineReader(Content(chunks), self.piece.file, self._reject).batches(batch_bytes)
+            return
+        if layout == "table":
+            stream = Content(table_chunks(chunks, reading.encoding, self.repairs))
+            records = csv_records(stream, reading, self.repairs, tabs=named_format(self.piece.file.name) == "tsv")
+        else:
+            records = json_records(Content(chunks), reading, is_array=layout == "array")
+        yield from batch_records(records, self._path, self._reject, batch_bytes)
 
     def _report(self, done: int) -> None:
         self._advance(done - self._reported)
@@ -182,15 +204,28 @@ class PieceReader:
     def _naming_the_file(self) -> Iterator[None]:
         try:
             yield
-        except MemoryError:
-            raise
-        except (OSError, pa.ArrowException, UnicodeDecodeError) as error:
-            if isinstance(error, OSError) and error.errno:
-                problem = f"cannot be read ({error.strerror}). Check the file and its permissions."
-            else:
-                cause = str(error).strip().splitlines()[0].rstrip(".")
-                problem = f"is not a whole, valid Parquet file ({cause}). Copy or download it again, or remove it."
+        except EncodingError as error:
+            raise DataError(f"{self._path}: {error}.", str(self._path)) from None
+        except OSError as error:
+            if error.filename not in (None, str(self._path)) or error.errno in _OF_WRITING:
+                raise
+            problem = f"cannot be read ({error.strerror}). Check the file and its permissions."
             raise DataError(f"{self._path}: {problem}", str(self._path)) from error
+
+
+def _parse_documents(parser: JsonParser, lines: Lines, text_field: str, reject: Reject) -> list[tuple[Batch, pa.Array]]:
+    before, found, bad, passed = parser.save(), [], set[int](), 0
+    for parsed, part in parser.parse(lines):
+        batch = Batch(parsed, part.error)
+        texts, without = find_texts(batch, text_field, reject)
+        found.append((batch, texts))
+        bad.update(passed + row for row in without)
+        passed += len(part)
+    if not bad:
+        return found
+    # Parsed again, so that the keys and types of bad rows leave no trace in the others.
+    parser.restore(before)
+    return _parse_documents(parser, lines.without(bad), text_field, reject) if len(bad) < len(lines) else []
 
 
 def _within(batches: Iterator[_Rows], rows: range | None) -> Iterator[_Rows]:

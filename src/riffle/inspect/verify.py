@@ -30,11 +30,11 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
     tasks = [Task(str(p.folder / f.name), f.size, partial(_problem, p.folder / f.name, f)) for p, f in files]
     with LocalExecutor(Options.checked(workers=workers, memory="16MB", progress=progress)) as executor:
         found = [(*pair, why) for pair, why in zip(files, executor.map(Work("verify", tasks)), strict=True) if why]
-    problems = [{"file": str(part.folder / file.name), "problem": why} for part, file, why in found]
+    problems = [{"file": os.path.normpath(part.folder / file.name), "problem": why} for part, file, why in found]
     problems += [{"file": str(lost), "problem": "missing"} for part in parts for lost in part.lost_parts()]
-    known = {part.folder / file.name for part, file in files}
+    known = {os.path.normpath(part.folder / file.name) for part, file in files}
     finished = all(part.manifest for part in parts)
-    strays = sorted(set(part_files(root)) - known) if finished and not problems else []
+    strays = sorted(set(map(os.path.normpath, part_files(root))) - known) if finished and not problems else []
     flagged = False
     with contextlib.suppress(OSError):  # It may be read-only.
         for part in parts:

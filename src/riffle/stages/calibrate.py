@@ -5,6 +5,7 @@ import json
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -24,12 +25,16 @@ from riffle.engine.output import require_finished
 from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
-from riffle.formats.discovery import Input, find_input
+from riffle.formats.discovery import Input
 from riffle.formats.pieces import Piece, split
 from riffle.formats.reader import Batch, PieceReader
+from riffle.formats.strays import open_input
 from riffle.stages.peeking import peek_files
 from riffle.stages.quantiles import Histogram, QuantileSearch
 from riffle.storage.atomic import replace_file
+
+_Observed = tuple[Counter[str], dict[str, Histogram]]
+"""The rows read and rejected, and a histogram for each score."""
 
 
 def calibrate(
@@ -54,7 +59,7 @@ def calibrate_with(
     input: str | os.PathLike[str], target: Path, weight: str, scores: str | Sequence[str] | None, executor: Executor
 ) -> Summary:
     started = time.monotonic()
-    source = find_input(input)
+    source = open_input(input, executor.options.reading)
     require_finished(source)
     if target.is_dir():
         raise RefusedError(f"{target} is a folder. Give the name of a JSON file to write.")
@@ -74,7 +79,7 @@ def calibrate_with(
         )
 
     searches = dict.fromkeys(names, QuantileSearch(CUTS + 1))
-    rows = passes = 0
+    rows, passes = Counter[str](), 0
     while open_searches := {name: search for name, search in searches.items() if search.found is None}:
         passes += 1
         rows, histograms = _observe_all(
@@ -87,7 +92,7 @@ def calibrate_with(
 
     thresholds = {name: _increasing(search.found or ()) for name, search in searches.items()}
     _write(target, thresholds, executor.options.update)
-    return summary(units_run=passes * len(pieces), rows_in=rows, rows_out=rows, thresholds=thresholds)
+    return summary(units_run=passes * len(pieces), rows_in=rows.total(), **rows, thresholds=thresholds)
 
 
 def _choose_scores(source: Input, scores: str | Sequence[str] | None, weight: str, executor: Executor) -> list[str]:
@@ -115,9 +120,9 @@ def _observe_all(
     searches: dict[str, QuantileSearch],
     weight: str,
     executor: Executor,
-    work: Work[tuple[int, dict[str, Histogram]]],
-) -> tuple[int, dict[str, Histogram]]:
-    rows, totals = 0, dict.fromkeys(searches, Histogram.empty())
+    work: Work[_Observed],
+) -> _Observed:
+    rows, totals = Counter[str](), dict.fromkeys(searches, Histogram.empty())
     tasks = [Task(piece.label, piece.size, partial(_observe, piece, searches, weight)) for piece in pieces]
     # In the order of the pieces, so that sums of floats do not depend on the workers.
     for found, histograms in executor.map(dataclasses.replace(work, tasks=tasks)):
@@ -127,11 +132,11 @@ def _observe_all(
 
 def _observe(
     piece: Piece, searches: dict[str, QuantileSearch], weight: str, advance: Callable[[int], None]
-) -> tuple[int, dict[str, Histogram]]:
-    rows, totals = 0, dict.fromkeys(searches, Histogram.empty())
+) -> _Observed:
+    rows, totals = Counter[str](), dict.fromkeys(searches, Histogram.empty())
     wanted = [column for name in (*searches, weight) for column in (name, name.partition(".")[0])]
-    for batch in PieceReader(piece, advance).batches(wanted):
-        rows += batch.rows.num_rows
+    for batch in PieceReader(piece, advance, lambda error: rows.update(rows_rejected=error.rows)).batches(wanted):
+        rows.update(rows_out=len(batch))
         weights = _weights(batch, weight)
         for name, search in searches.items():
             values = fields.numbers(batch, name)

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from riffle.engine.records import Record
+from riffle.engine.rejects import Rejects
 from riffle.engine.stage import Phase, piece_unit
 from riffle.engine.workspace import Workspace
 from riffle.formats.pieces import Piece
@@ -17,10 +18,13 @@ def count_phase(pieces: list[Piece]) -> Phase:
 
 
 def _count(piece: Piece, workspace: Workspace) -> dict[str, Any]:
-    reader = PieceReader(piece, workspace.advance)
+    rejects = Rejects(workspace, piece.file, piece.index)
+    reader = PieceReader(piece, workspace.advance, rejects)
     rows, size = reader.count()
     workspace.note_read(piece.file, reader.spans)
-    return {"rows": rows, "bytes": size, **reader.labels()}
+    # A footer does not show the bad rows that a later run may be asked to skip.
+    unread = {"unread": True} if reader.is_parquet and not piece.file.reading.skip else {}
+    return {"rows": rows, "bytes": size, "repairs": dict(reader.repairs)} | unread | reader.labels() | rejects.finish()
 
 
 def agreed_labels(records: Iterable[Record]) -> dict[str, list[str]]:

@@ -18,6 +18,7 @@ from riffle.engine.output import require_finished
 from riffle.engine.plan import has_plan, load_plan
 from riffle.errors import RefusedError
 from riffle.formats.discovery import find_input, is_data_name
+from riffle.formats.strays import open_input
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -57,7 +58,7 @@ def _parts(
         # Its other folders hold the same rows again.
         require_finished(find_input(path, allow_empty=True))
         path /= "shuffled"
-    found = find_input(path if name else name)
+    found = open_input(path if name else name)
     require_finished(found)
     if found.ignored:
         others = f"{len(found.ignored):,} of a type that riffle does not read, such as {found.ignored[0]}"

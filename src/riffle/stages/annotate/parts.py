@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from riffle.annotators.base import load_starter
+from riffle.engine.rejects import Rejects
 from riffle.engine.workspace import Workspace
 from riffle.errors import RiffleError
 from riffle.formats import fields
-from riffle.formats.discovery import is_passed_over
+from riffle.formats.json_parse import REPAIRS_OF_VALUES
 from riffle.formats.parquet_write import PartWriter
 from riffle.formats.pieces import Piece, largest_piece
 from riffle.formats.reader import Batch, PieceReader
@@ -22,11 +23,12 @@ _LEAST_STEPS = 4
 
 
 def annotate_piece(piece: Piece, settings: AnnotateSettings, workspace: Workspace) -> dict[str, Any]:
-    reader = PieceReader(piece, workspace.advance)
+    rejects = Rejects(workspace, piece.file, piece.index)
+    reader = PieceReader(piece, workspace.advance, rejects)
     writer, part, part_bytes, total = None, piece.index, 0, 0
-    for batch in reader.batches():
+    for batch, texts in reader.documents(settings.text_field):
         writer = writer or _part_writer(piece, part, settings, workspace)
-        writer.write(_start(batch, settings)())
+        writer.write(_start(batch, texts, settings)())
         total, part_bytes = total + batch.rows.num_rows, part_bytes + batch.rows.nbytes
         if reader.is_sequential and part_bytes >= largest_piece():
             workspace.keep(writer.finish(), writer.rows)
@@ -34,23 +36,32 @@ def annotate_piece(piece: Piece, settings: AnnotateSettings, workspace: Workspac
     if writer:
         workspace.keep(writer.finish(), writer.rows)
     workspace.note_read(piece.file, reader.spans)
-    return {"rows": total, "repairs": dict(reader.repairs)}
+    return {"rows": total, "repairs": dict(reader.repairs), **rejects.finish()}
 
 
 def annotate_rows(
     piece: Piece, rows: range, part: int, size: int, settings: AnnotateSettings, workspace: Workspace
 ) -> dict[str, Any]:
-    """Of some rows of a piece. `size` is their share of the progress bar."""
-    reader, writer = PieceReader(piece), _part_writer(piece, part, settings, workspace)
+    """Of some rows of a piece, whose bad lines the count has dealt with. `size` is their share of the progress bar."""
+    rejects = Rejects(workspace, piece.file, part, "-text")
+    reader, writer = PieceReader(piece, reject=rejects), _part_writer(piece, part, settings, workspace)
     step = -(-len(rows) // _LEAST_STEPS)
-    steps = (b.part(at, at + step) for b in reader.batches(rows=rows) for at in range(0, b.rows.num_rows, step))
-    for scored in _one_ahead(_start(batch, settings) for batch in steps):
+    started = (
+        _start(batch.part(at, at + step), texts[at : at + step], settings)
+        for batch, texts in reader.documents(settings.text_field, rows=rows)
+        for at in range(0, len(batch), step)
+    )
+    for scored in _one_ahead(started):
         writer.write(scored)
         workspace.advance(size * scored.num_rows // len(rows))
-    if writer.rows != len(rows):
+    if writer.rows + rejects.rows != len(rows):
         raise piece.changed_since_counted()
-    workspace.keep(writer.finish(), writer.rows)
-    return {"rows": writer.rows, "repairs": dict(reader.repairs)}
+    if writer.rows:
+        workspace.keep(writer.finish(), writer.rows)
+    if rejects.rows:  # So that the record names the file.
+        workspace.note_read(piece.file, [])
+    repairs = {kind: times for kind, times in reader.repairs.items() if kind in REPAIRS_OF_VALUES}
+    return {"rows": writer.rows, "repairs": repairs, **rejects.finish()}
 
 
 def _one_ahead(started: Iterable[Callable[[], pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
@@ -65,13 +76,10 @@ def _one_ahead(started: Iterable[Callable[[], pa.RecordBatch]]) -> Iterator[pa.R
 
 
 def _part_writer(piece: Piece, part: int, settings: AnnotateSettings, workspace: Workspace) -> PartWriter:
-    # A name that a search passes over would hide these rows from the next stage.
-    folder = "/".join(f"_{name}" if is_passed_over(name) else name for name in piece.file.name.split("/"))
-    return PartWriter(partial(workspace.create, f"{folder}/part-{part:06}.parquet"), settings.notes())
+    return PartWriter(partial(workspace.create, f"{piece.file.folder}/part-{part:06}.parquet"), settings.notes())
 
 
-def _start(batch: Batch, settings: AnnotateSettings) -> Callable[[], pa.RecordBatch]:
-    texts = fields.texts(batch, settings.text_field)
+def _start(batch: Batch, texts: pa.Array, settings: AnnotateSettings) -> Callable[[], pa.RecordBatch]:
     source = fields.flatten(batch) if settings.flatten else batch.rows
     if problem := clash(source.schema.names, settings.columns):
         first = pc.index(source.column(source.schema.names.index(problem[0])).is_valid(), True).as_py()

@@ -108,6 +108,7 @@ def settle(
             dataclasses.replace(a, device=chosen) if isinstance(a, EncoderAnnotator) else a for a in annotators
         )
     settings = AnnotateSettings(annotators, text_field, flatten, _unit_bytes(annotators))
+    earlier = {name: value for name, value in earlier.items() if name != "--encoding"}
     resumed = dataclasses.replace(settings, unit_bytes=earlier.get(_UNIT_SIZE))
     return resumed if hash_value(resumed.describe()) == hash_value(earlier) else settings
 

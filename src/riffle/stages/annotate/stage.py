@@ -3,8 +3,10 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from typing_extensions import Unpack
@@ -16,14 +18,16 @@ from riffle.engine.job import Job
 from riffle.engine.launch import launch
 from riffle.engine.options import Options, Running
 from riffle.engine.records import Record
-from riffle.engine.stage import Forecast, Phase, Stage, Unit, piece_unit
+from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
-from riffle.formats.discovery import Input, find_input
+from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume
+from riffle.formats.names import spellings
 from riffle.formats.parquet_write import SHARE_OF_JSONL
 from riffle.formats.pieces import Piece, largest_piece, split
+from riffle.formats.strays import open_input
 from riffle.stages.annotate.parts import annotate_piece, annotate_rows, clash
 from riffle.stages.annotate.settings import AnnotateSettings, settle
 from riffle.stages.counting import count_phase
@@ -52,7 +56,7 @@ def annotate(
     settings = settle(call.output, profile, tokenizer, text_field, flatten, device, dtype, options)
 
     def lead(executor: Executor) -> Summary:
-        source = find_input(input)
+        source = open_input(input, options.reading)
         if taken := next((file.name for file in source.files if Path(output, file.name).is_file()), None):
             raise RefusedError(f"{Path(output, taken)} is a file, but its parts need that name. Choose another output.")
         return Job(
@@ -76,7 +80,7 @@ def annotate_stage(source: Input, settings: AnnotateSettings, peeked: dict[Path,
 
     # Caught here, a mistyped --text-field cannot make --update delete finished work.
     tops = {name.partition(".")[0] for names in peeked.values() for name in names}
-    if tops and settings.text_field.partition(".")[0] not in tops:
+    if tops and not spellings(settings.text_field.partition(".")[0], tops):
         path, names = next((path, names) for path, names in peeked.items() if names)
         raise DataError(f"{path}, from its first row: {fields.no_text_field(settings.text_field, names)}.", str(path))
 
@@ -102,15 +106,21 @@ def annotate_stage(source: Input, settings: AnnotateSettings, peeked: dict[Path,
         settings=settings.describe(),
         phases=phases,
         summarize=lambda records: {
-            **count_rows(records["annotate"], records["annotate"]),
+            **_count_rows(records),
             "columns": settings.columns,
             "labels": {a.column: list(a.labels) for a in settings.annotators if a.labels},
-            "repairs": count_repairs(records["annotate"]),
+            "repairs": count_repairs([*records.get("count", ()), *records["annotate"]]),
             **device,
         },
         warm_up=None if settings.needs().new_interpreter else partial(_warm_up, settings),
         forecast=partial(_forecast, len(pieces), settings.unit_bytes),
     )
+
+
+def _count_rows(records: Records) -> dict[str, Any]:
+    # Of a count, only its rejects are not met again.
+    counts = [replace(record, result={**record.result, "rows": 0}) for record in records.get("count", ())]
+    return count_rows([*counts, *records["annotate"]], records["annotate"])
 
 
 def _warm_up(settings: AnnotateSettings) -> None:

@@ -63,22 +63,23 @@ class Gather:
         return f"part-{shard:0{digits}}.jsonl{SUFFIXES[self.compression]}"
 
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
+        runs = Runs([workspace.output / name for name in self.spills], Blocks(self.total_rows))
         # Writing is half the work and there may be fewer shards than cores, so it gets its own thread.
         with ThreadPoolExecutor(1) as thread:
             pending: deque[Future[None]] = deque()
-            for step in self._steps(workspace):
+            for step in self._steps(runs, workspace):
                 pending.append(thread.submit(step))
                 if len(pending) > _MOST_PENDING_WRITES:
                     pending.popleft().result()
             for write in pending:
                 write.result()
-        return {}
+        # The records of the scatter go with its spills, so the first shard carries its count.
+        return {"repairs": {"non_finite_numbers": runs.non_finite}} if runs.non_finite and 0 in self.shards else {}
 
-    def _steps(self, workspace: Workspace) -> Iterator[Callable[[], None]]:
+    def _steps(self, runs: "Runs", workspace: Workspace) -> Iterator[Callable[[], None]]:
         """Assembles the shards, and yields what is to be done with each finished chunk or shard."""
         from riffle.stages.shuffle import frames  # Loads numba, which a run with nothing to do is spared.
 
-        runs = _Runs([workspace.output / name for name in self.spills], Blocks(self.total_rows))
         windows = runs.windows(self.positions, workspace.memory)
         addresses = sizes = np.zeros(0, np.int64)
         for shard in self.shards:
@@ -103,12 +104,14 @@ def window_bytes(memory: int, runs: int) -> int:
     return min(memory * 3 // 4, max(_AMPLE_WINDOW_BYTES, _AMPLE_READ_BYTES * runs))
 
 
-class _Runs:
+class Runs:
     """All the runs of a shuffle. One file is open at a time, however many there are."""
 
     def __init__(self, spills: list[Path], blocks: Blocks) -> None:
         self._blocks = blocks
-        self._directories = {path: _read_footer(path) for path in spills}
+        footers = {path: _read_footer(path) for path in spills}
+        self._directories = {path: footer[:-1] for path, footer in footers.items()}
+        self.non_finite = sum(footer[-1] for footer in footers.values())
         self._count = sum(map(len, self._directories.values()))
         self._window = scratch(0)
 
@@ -166,12 +169,12 @@ def _read_footer(path: Path) -> list[int]:
     with _open(path) as file:
         end = file.seek(0, os.SEEK_END) - 16
         runs, magic = _read_into(file, end, np.empty(2, np.int64)).tolist()
-        if magic != MAGIC or not 0 < 8 * runs <= end:
+        if magic != MAGIC or not 0 <= 8 * runs < end:
             raise _damaged(path)
-        directories = _read_into(file, end - 8 * runs, np.empty(runs, np.int64)).tolist()
-    if max(directories) > end:
+        footer = _read_into(file, end - 8 * runs - 8, np.empty(runs + 1, np.int64)).tolist()
+    if max(footer) > end:
         raise _damaged(path)
-    return directories
+    return footer
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The layout of a spill file, which scatter writes and gather reads.
 
-    spill     = run... , the offset of each run's directory , the number of runs , MAGIC
+    spill     = run... , the offset of each run's directory , the floats that became null , the number of runs , MAGIC
     run       = frames in order of position , directory
     directory = for each block, and one past the last, the offset of its first frame
 

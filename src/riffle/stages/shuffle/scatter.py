@@ -29,15 +29,16 @@ class Scatter:
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
         file = workspace.create(self.spill)
         permutation = Permutation(self.total_rows, self.seed)
-        runs = _RunWriter(file, permutation, self.first_row, run_bytes(workspace.memory))
+        runs = RunWriter(file, permutation, self.first_row, run_bytes(workspace.memory))
         for piece, counted in self.pieces:
-            rows = 0
-            for data, offsets in PieceReader(piece, workspace.advance).json_lines():
+            rows, reader = 0, PieceReader(piece, workspace.advance)
+            for data, offsets in reader.json_lines():
                 rows += len(offsets) - 1
                 if rows <= counted:
                     runs.add(data, offsets)
             if rows != counted:
                 raise piece.changed_since_counted()
+            runs.non_finite += reader.repairs["non_finite_numbers"]
         runs.finish()
         workspace.keep(file, sum(rows for _, rows in self.pieces))
         return {}
@@ -47,12 +48,13 @@ def run_bytes(memory: int) -> int:
     return memory // 2
 
 
-class _RunWriter:
+class RunWriter:
     def __init__(self, file: PendingFile, permutation: Permutation, first_row: int, run_bytes: int) -> None:
         self._file, self._permutation, self._next_row, self._run_bytes = (file, permutation, first_row, run_bytes)
         self._batches: list[tuple[NDArray[np.uint8], NDArray[np.int64]]] = []
         self._held = 0
         self._directories: list[int] = []
+        self.non_finite = 0
 
     def add(self, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> None:
         self._batches.append((data, offsets))
@@ -63,7 +65,7 @@ class _RunWriter:
     def finish(self) -> None:
         if self._batches:
             self._write_run()
-        self._file.write(np.array([*self._directories, len(self._directories), MAGIC], np.int64).data)
+        self._file.write(np.array([*self._directories, self.non_finite, len(self._directories), MAGIC], np.int64).data)
 
     def _write_run(self) -> None:
         from riffle.stages.shuffle import frames  # Loads numba, which a run with nothing to do is spared.

@@ -20,12 +20,13 @@ from riffle.engine.options import Options, Running
 from riffle.engine.records import Record
 from riffle.engine.spills import SPILLS
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
-from riffle.engine.summary import Summary, count_rows
+from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.errors import RefusedError, require_integer
 from riffle.formats.compression import SUFFIXES
-from riffle.formats.discovery import Input, find_input
+from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume
 from riffle.formats.pieces import Piece, split
+from riffle.formats.strays import open_input
 from riffle.stages.counting import agreed_labels, count_phase
 from riffle.stages.shuffle import layout
 from riffle.stages.shuffle.gather import Gather, Spills
@@ -61,7 +62,7 @@ def shuffle(
     settings = ShuffleSettings(seed, lines_per_shard, compression)
 
     def lead(executor: Executor) -> Summary:
-        return Job(shuffle_stage(find_input(input), settings), call.output, executor).run()
+        return Job(shuffle_stage(open_input(input, options.reading), settings), call.output, executor).run()
 
     return launch(call, options, SHUFFLE_STEPS, lead)
 
@@ -104,15 +105,16 @@ def shuffle_stage(source: Input, settings: ShuffleSettings) -> Stage:
         ],
         summarize=lambda records: {
             **count_rows(records["count"], records["gather"]),
+            "repairs": count_repairs([*records["count"], *records["gather"]]),
             "labels": agreed_labels(records["count"]),
         },
-        warm_up=partial(_warm_up, any(file.name.endswith(".parquet") for file in source.files)),
+        warm_up=partial(warm_up, any(file.name.endswith(".parquet") for file in source.files)),
         forecast=partial(forecast_shuffle, len(pieces), settings),
     )
 
 
 def forecast_shuffle(pieces: int, settings: ShuffleSettings, volume: Volume) -> Forecast:
-    shards, groups = -(-volume.rows // settings.lines_per_shard), -(-volume.bytes // _unit_bytes(volume.bytes))
+    shards, groups = -(-volume.rows // settings.lines_per_shard), -(-volume.bytes // unit_bytes(volume.bytes))
     return Forecast(
         units=pieces + min(pieces, groups) + min(shards, groups),
         files=shards,
@@ -121,13 +123,13 @@ def forecast_shuffle(pieces: int, settings: ShuffleSettings, volume: Volume) -> 
     )
 
 
-def _unit_bytes(total: int) -> int:
+def unit_bytes(total: int) -> int:
     """Small units keep all workers busy. But each gather reads from each scatter, so they grow with the corpus."""
     usual = min(max(total // _UNITS_BEFORE_GROWING, _SMALLEST_UNIT_BYTES), _USUAL_UNIT_BYTES)
     return max(usual, math.isqrt(total * _SMALLEST_READ_BYTES))
 
 
-def _warm_up(has_parquet: bool) -> None:
+def warm_up(has_parquet: bool) -> None:
     from riffle.stages.shuffle import frames
 
     frames.warm_up()
@@ -145,8 +147,8 @@ class Counted:
         self._settings = settings
         self._rows = sum(record.result["rows"] for record in records)
         self._bytes = sum(record.result["bytes"] for record in records)
-        self._unit_bytes = _unit_bytes(self._bytes)
-        contents = [(piece.identity, record.read[0].checksum) for piece, record in self._pieces]
+        self._unit_bytes = unit_bytes(self._bytes)
+        contents = [(piece.identity, record.read[0].checksum, record.result["rows"]) for piece, record in self._pieces]
         self._order = hash_value([contents, settings.seed, permutation.VERSION])
         self._spill_prefix = f"{SPILLS}/{hash_value([self._order, layout.VERSION, self._unit_bytes])}"
 

@@ -1,0 +1,43 @@
+"""Bad input, in a form that can be raised or set aside."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from riffle.errors import DataError
+
+
+class BadInputError(DataError):
+    """One bad record, or a stretch of a file that cannot be read."""
+
+    place: str
+    problem: str
+    """Reads "REASON (detail). Remedy"."""
+    original: bytes
+    rows: int
+    can_be_skipped = False
+    is_cut: bool
+    """Whether the file cannot be read past this place, or in this stretch."""
+
+    @property
+    def reason(self) -> str:
+        return re.split(r" \(|\. ", self.problem)[0]
+
+
+Reject = Callable[[BadInputError], None]
+"""Raises the error, or notes it so that reading goes on."""
+
+
+def bad_input(
+    path: Path, place: str, problem: str, original: bytes = b"", *, rows: int = 1, is_cut: bool = False
+) -> BadInputError:
+    """`place` is empty for the whole file."""
+    error = BadInputError(f"{path}{', ' * bool(place)}{place}: {problem}.", str(path))
+    error.place, error.problem, error.original, error.rows, error.is_cut = place, problem, original, rows, is_cut
+    return error
+
+
+def fail(error: BadInputError) -> NoReturn:
+    error.can_be_skipped = True
+    raise error

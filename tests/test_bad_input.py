@@ -1,0 +1,249 @@
+"""Bad input is named; or, when asked, set aside with nothing lost."""
+
+import base64
+import gzip
+import json
+import random
+import re
+import zlib
+from collections import Counter
+
+import forms
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from forms import ARRAY, CLEAN, FORMS, ROWS, TALL
+from helpers import (
+    cli,
+    data_files,
+    make_rows,
+    multiset,
+    read_rows,
+    snapshot,
+    write_bytes,
+    write_jsonl,
+    write_parquet,
+    write_profile,
+)
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import riffle
+
+BAD_LINES = {
+    b'{"text": "cut': "not valid JSON",
+    b'{"text": "a"} {"text": "b"}': "not valid JSON",
+    b"{": "not valid JSON",
+    b"[1, 2]": "expected a JSON object, found an array",
+    b'"text"': "expected a JSON object, found a string",
+    b'{"text": "caf\xe9"}': "not valid UTF-8",
+    b"<html>": "not valid JSON",
+    b'{"a":' * 5000 + b"1" + b"}" * 5000: "nested more than 200 levels deep",
+}
+BAD_TEXTS = {
+    b'{"id": "x"}': "the text field 'text' is missing or null",
+    b'{"text": null}': "the text field 'text' is missing or null",
+    b'{"text": 7}': "the text field 'text' is not a string",
+    b'{"text": ["a"]}': "the text field 'text' is not a string",
+}
+BAD_FILES = {
+    "pointer.parquet": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "a Git LFS pointer"),
+    "pointer.csv": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "a Git LFS pointer"),
+    "page.csv": (b"<!DOCTYPE html>\n<html><body>\n404\n</body></html>\n", "an HTML or XML page"),
+    "page.jsonl.gz": (b"\n<html><title>Too many requests</title></html>", "an HTML or XML page"),
+    "unmarked.jsonl": (CLEAN.decode().encode("utf-16-le"), "UTF-16 without a byte order mark"),
+    "packed.parquet.gz": (gzip.compress(FORMS["a.parquet"]), "parquet data inside gzip"),
+    "cut.parquet": (FORMS["a.parquet"][:-20], "not a whole, valid Parquet file"),
+    "empty.parquet": (b"", "not a whole, valid Parquet file"),
+}
+
+
+def rejected(out):
+    return read_rows(out / "_rejected")
+
+
+def original(entry):
+    return base64.b64decode(entry["original_base64"]) if "original_base64" in entry else entry["original"].encode()
+
+
+@pytest.mark.parametrize("before", [b"", CLEAN + b"\n"], ids=["first", "later"])
+@pytest.mark.parametrize("line", BAD_LINES, ids=lambda line: str(line[:20]))
+def test_a_bad_line_is_named(tmp_path, line, before):
+    source = write_bytes(tmp_path / "bad.jsonl.gz", before + line + b"\n" + CLEAN)
+    for read in (forms.read, riffle.load):
+        with pytest.raises(riffle.DataError, match=rf"bad\.jsonl\.gz, line {42 if before else 1}: {BAD_LINES[line]}"):
+            read(source)
+
+
+@pytest.mark.parametrize("stage", [riffle.annotate, riffle.shuffle])
+def test_a_stage_that_meets_a_bad_line_writes_nothing_of_that_unit(tmp_path, out, stage):
+    with pytest.raises(riffle.DataError, match="line 41: not valid JSON"):
+        stage(write_bytes(tmp_path / "a.jsonl", CLEAN + b'{"text": "a", "m": {}\n, "b": {}}\n'), out)
+    assert not data_files(out)
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_file_that_is_not_data_is_named_for_what_it_is(tmp_path, name):
+    path = forms.write(tmp_path, {name: BAD_FILES[name][0]}) / name
+    with pytest.raises(riffle.DataError, match=f"{re.escape(name)}: {BAD_FILES[name][1]}"):
+        forms.read(path)
+
+
+def sliced(tmp_path):
+    """A Python annotator is taken to be slow, so its stage counts first and then works on slices."""
+    (tmp_path / "sizes.py").write_text("def size(texts):\n    return [len(text) for text in texts]\n")
+    annotator = {"kind": "python", "column": "word_count", "function": "sizes:size"}
+    return {"profile": write_profile(tmp_path / "profile.toml", annotator)}
+
+
+@pytest.mark.parametrize("stage", ["run", "shuffle", "slices"])
+def test_skipping_keeps_every_good_row_and_every_bad_one(tmp_path, out, stage):
+    bad = BAD_LINES | BAD_TEXTS
+    lines = CLEAN.splitlines()
+    for number, line in enumerate(bad):
+        lines.insert(3 * number, line)
+    files = {name: data for name, (data, _) in BAD_FILES.items()} | {"deep/a.jsonl": b"\n".join(lines)}
+    function, options = (riffle.annotate, sliced(tmp_path)) if stage == "slices" else (getattr(riffle, stage), {})
+    summary = function(forms.write(tmp_path / "in", files), out, on_error="skip", **options)
+
+    kept = ROWS + [json.loads(line) for line in BAD_TEXTS if stage == "shuffle"]
+    written = {"run": out / "shuffled", "slices": out / "deep"}.get(stage)
+    assert multiset(read_rows(written) if written else list(riffle.load(out))) == multiset(kept)
+    expected = {(f"line {3 * n + 1}", line, reason) for n, (line, reason) in enumerate(bad.items())}
+    found = {(e["place"], original(e), e["reason"]) for e in rejected(out) if e["file"] == "deep/a.jsonl"}
+    assert found == {entry for entry in expected if stage != "shuffle" or entry[1] in BAD_LINES}
+    assert {entry["file"] for entry in rejected(out)} == set(files)
+    assert (summary.rows_out, summary.rows_rejected) == (len(kept), len(rejected(out)))
+    assert summary.rows_in == len(lines) + len(BAD_FILES)
+    assert summary.rejected == Counter(entry["reason"] for entry in rejected(out))
+    assert summary.files_cut == ["cut.parquet", "empty.parquet"]
+    assert riffle.verify(out).ok
+    assert function(tmp_path / "in", out, on_error="skip", **options).units_run == 0
+    with pytest.raises(riffle.RefusedError, match=r"--on-error was skip, now fail, and deep/a\.jsonl"):
+        function(tmp_path / "in", out, **options)
+
+
+def test_a_failed_run_resumes_with_skip_and_a_mended_file_empties_rejected(corpus, out, tmp_path):
+    write_bytes(corpus / "z.jsonl", b'{"text": "fine"}\nnope\n')
+    assert re.search(r"z\.jsonl, line 2.*--on-error skip", cli("run", corpus, out, status=1).stderr, re.DOTALL)
+    done = cli("run", corpus, out, "--on-error", "skip", "--json")
+    annotated = json.loads(done.stdout)["stages"]["annotate"]
+    assert (annotated["units_reused"], annotated["units_run"], annotated["rows_out"]) == (3, 1, 301)
+    with pytest.raises(riffle.DataError, match="line 2"):
+        riffle.run(corpus, out, update=True)
+    write_jsonl(corpus / "z.jsonl", [{"text": "fine"}])
+    riffle.run(corpus, out)
+    riffle.run(corpus, tmp_path / "fresh")
+    assert snapshot(out) == snapshot(tmp_path / "fresh")
+    assert not (out / "_rejected").exists()
+
+
+@pytest.mark.parametrize("name", ["members.json.gz", "frames.jsonl.zst", "a.jsonl.bz2", "a.jsonl.xz", "tabs.tsv.gz"])
+def test_a_cut_file_is_never_done_and_never_gives_half_a_row(tmp_path, name):
+    whole = FORMS[name]
+    for size in (len(whole) - 1, len(whole) - 9, len(whole) - 30, 10):
+        (tmp_path / name).write_bytes(whole[:size])
+        with pytest.raises(riffle.DataError, match=rf"{re.escape(name)}, line \d+: the \w+ data is cut short"):
+            forms.read(tmp_path / name)
+        rows, (fault,) = forms.read(tmp_path / name, skip=True)
+        assert rows == ROWS[: len(rows)]
+        assert fault.is_cut
+
+
+def test_all_that_precedes_a_cut_is_kept(tmp_path, out):
+    rows = make_rows(3000, random.Random(0))
+    whole = gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode(), 1)
+    forms.write(tmp_path, {"a.jsonl.gz": whole[: len(whole) * 2 // 3]})
+    *lines, torn = zlib.decompressobj(31).decompress(whole[: len(whole) * 2 // 3]).split(b"\n")
+    done = cli("shuffle", tmp_path / "a.jsonl.gz", out, "--on-error", "skip")
+    assert multiset(riffle.load(out)) == multiset(rows[: len(lines)])
+    assert [(entry["place"], original(entry)) for entry in rejected(out)] == [(f"line {len(lines) + 1}", torn)]
+    assert "1 cut or damaged file: a.jsonl.gz" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "lost", "message"),
+    [
+        ("a.csv", forms.table().replace("003,", "003,x,").encode(), [3], "line 8: a ragged row"),
+        ("a.csv", forms.table().replace('003,"', '003,""x').encode(), [3], "line 8: not valid CSV"),
+        ("a.csv", forms.table().encode().replace(b"page 3,", b"\xff"), [3], "line 8: not valid UTF-8"),
+        ("a.json", TALL.replace(b'"003",', b'"003'), [3], r"line 13: not valid JSON \(.* on line 14"),
+        ("a.json", TALL.replace(b'}\n{\n  "id": "004', b'\n{\n  "id": "004'), [3], "line 13: not valid JSON"),
+        ("a.json", ARRAY.replace(b'"003",', b'"003"'), [3], "line 14: not valid JSON"),
+        ("a.json", ARRAY.replace(b'"039",', b'"039'), [39], "line 158: not valid JSON"),
+        ("a.json", ARRAY.replace(b"},", b"}, null,", 1), [], "line 5: expected a JSON object, found null"),
+        ("a.json", ARRAY[:-30], [39], "line 158: .*cut short"),
+        ("a.json", ARRAY[:-1], [], "cut short"),
+        ("a.json", ARRAY + b"\n[]", [], "more after the end"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_one_bad_record_of_a_table_or_an_array_costs_only_itself(tmp_path, name, data, lost, message):
+    path = write_bytes(tmp_path / name, data)
+    with pytest.raises(riffle.DataError, match=message):
+        forms.read(path)
+    rows, faults = forms.read(path, skip=True)
+    assert rows == [row for number, row in enumerate(ROWS) if number not in lost]
+    assert faults and all(fault.original in data for fault in faults)
+    assert all(f"{number:03}".encode() in faults[0].original for number in lost)
+
+
+def test_bad_rows_and_row_groups_of_parquet_are_skipped_exactly(tmp_path, out):
+    texts = pa.array([b"\xff" if i == 3 else b"page %d" % i for i in range(30)]).view(pa.string())
+    path = write_parquet(tmp_path / "a.parquet", {"text": texts}, row_group_size=10, write_page_checksum=True)
+    data = bytearray(path.read_bytes())
+    data[pq.read_metadata(path).row_group(1).column(0).dictionary_page_offset + 30] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(riffle.DataError, match="row 4: column 'text' holds invalid UTF-8"):
+        riffle.shuffle(path, out)
+    summary = riffle.shuffle(path, out, on_error="skip")
+    assert multiset(riffle.load(out)) == multiset({"text": f"page {i}"} for i in range(30) if i != 3 and i // 10 != 1)
+    found = [(entry["place"], entry["rows"], original(entry)) for entry in rejected(out)]
+    assert found == [("row 4", 1, b'{"text":"\xff"}'), ("rows 11 to 20", 10, b"")]
+    assert (summary.rows_in, summary.rows_rejected, summary.files_cut) == (30, 11, ["a.parquet"])
+
+
+@settings(max_examples=400)
+@given(
+    st.integers(0, 10**6), st.lists(st.sampled_from(list(b'{}[]",:\\ \n1-.etn\x00\xff')), max_size=2), st.integers(0, 2)
+)
+def test_damaged_jsonl_is_judged_as_the_standard_library_judges_it(tmp_path_factory, place, inserted, removed):
+    # The first 40 lines give the schema, so that the damage meets the fast parser.
+    line = b'{"t":"a\\nb","n":-12,"f":1.5e3,"m":{"l":[true,null]}}\n'
+    place %= 2 * len(line)
+    data = line * 40 + (line * 2)[:place] + bytes(inserted) + (line * 2)[place + removed :]
+    if b'\n{\n"' in data:  # That is an object on several lines.
+        return
+    path, good, bad = write_bytes(tmp_path_factory.mktemp("damage") / "a.jsonl", data), [], []
+    for number, text in enumerate(data.split(b"\n"), 1):
+        try:
+            good.append({**json.loads(text.decode())})
+        except (ValueError, TypeError):
+            bad += [f"line {number}"] * bool(text.strip(b" "))
+    rows, faults = forms.read(path, skip=True)
+    assert (multiset(rows), [fault.place for fault in faults]) == (multiset(good), bad)
+    if bad:
+        with pytest.raises(riffle.DataError, match=bad[0]):
+            forms.read(path)
+    else:
+        assert forms.read(path)[0] == rows
+
+
+@settings(max_examples=700)
+@given(st.sampled_from(sorted(FORMS)), st.randoms(use_true_random=True))
+def test_random_damage_to_any_format_gives_rows_or_a_clear_error(tmp_path_factory, name, rng):
+    data = bytearray(FORMS[name])
+    for _ in range(rng.randint(1, 3)):
+        at = rng.randrange(len(data) + 1)
+        data[at : at + rng.choice([0, 1, 1, 9, len(data)])] = rng.randbytes(rng.choice([0, 1, 1, 4]))
+    path = forms.write(tmp_path_factory.mktemp("damage"), {name: data}) / name
+    outcomes = []
+    for skip in (False, True):
+        try:
+            outcomes.append(forms.read(path, skip))
+        except riffle.DataError as error:
+            assert str(path) in str(error)
+            outcomes.append(None)
+    # Skipping rejects something exactly where failing fails.
+    strict, lenient = outcomes
+    assert strict == lenient if strict else lenient is None or lenient[1]
