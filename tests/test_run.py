@@ -110,7 +110,7 @@ def test_kernels_are_compiled_once_and_a_damaged_cache_only_costs_time(corpus, t
 
 def test_each_command_takes_the_options_of_its_function():
     for name, parser in build_parser()._subparsers._group_actions[0].choices.items():
-        if name in ("cache", "models"):
+        if name in ("cache", "models", "inspect"):
             continue
         flags = {action.dest for action in parser._actions} - {"help", "json", "debug"}
         parameters = set(inspect.signature(getattr(riffle, name)).parameters)

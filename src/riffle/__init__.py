@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from riffle.dataset.sampler import Sampler
     from riffle.dataset.sources.load import load
     from riffle.engine.summary import Summary
+    from riffle.inspect.report import report
+    from riffle.inspect.salvage import salvage
     from riffle.inspect.status import status
     from riffle.inspect.verify import verify
     from riffle.pipeline import run
@@ -42,7 +44,9 @@ __all__ = [
     "load_mixture",
     "main_process_first",
     "mix",
+    "report",
     "run",
+    "salvage",
     "sft",
     "shuffle",
     "status",
@@ -62,7 +66,9 @@ _LAZY = {
     "bucket": "riffle.stages.bucket.stage",
     "calibrate": "riffle.stages.calibrate",
     "count": "riffle.stages.count",
+    "report": "riffle.inspect.report",
     "run": "riffle.pipeline",
+    "salvage": "riffle.inspect.salvage",
     "shuffle": "riffle.stages.shuffle.stage",
     "status": "riffle.inspect.status",
     "verify": "riffle.inspect.verify",

@@ -19,13 +19,14 @@ from riffle.engine.job import Job, Paused, begin
 from riffle.engine.launch import launch
 from riffle.engine.ledger import Ledger
 from riffle.engine.options import Options, Running
-from riffle.engine.output import is_finished, mark_finished, open_output
+from riffle.engine.output import is_finished, mark_finished, open_output, sweep_temporaries
 from riffle.engine.plan import Plan, has_plan, refusal, setting_changes
 from riffle.engine.summary import ROW_COUNTS, UNIT_COUNTS, Summary, describe_forecast
 from riffle.errors import RefusedError, RiffleError
 from riffle.formats.discovery import find_input
 from riffle.formats.estimate import estimate_volume
 from riffle.formats.strays import open_input
+from riffle.inspect.report import write_run_report
 from riffle.stages.annotate.settings import AnnotateSettings, settle
 from riffle.stages.annotate.stage import annotate_stage, peek_columns
 from riffle.stages.bucket.columns import Selection, parse_selection
@@ -99,7 +100,10 @@ def _lead(
         forecasts = [annotated, bucketed, forecast_shuffle(bucketed.files, shuffling, volume)]
         counts |= describe_forecast(forecasts, root, executor.options.scratch)
         counts["up_to_date"] = counts["next_phase"] is None and is_finished(root, plan)
-    elif not is_finished(root, plan):
+        return Summary.of("run", source, root, started, **counts, stages=stages)
+    counts["report"] = write_run_report(root, executor)
+    if not is_finished(root, plan):
+        sweep_temporaries(root, even_if_live=True)
         parts = ["annotated", "quality", *(f"shuffled/{name}" for name in stages["shuffle"]["categories"])]
         mark_finished(root, plan, {"summary": {key: counts[key] for key in ROW_COUNTS}, "parts": parts})
     return Summary.of("run", source, root, started, **counts, stages=stages)
@@ -131,12 +135,12 @@ def _run_later_stages(
     options = executor.options
     # What these stages read is riffle's own work, and any change to it was already allowed.
     job = partial(Job, executor=executor, part_of=root, update=True)
-    executor.stop_workers()  # Frees their models.
+    executor.renew_workers()
     stage = bucket_stage(find_input(root / "annotated", allow_empty=True), given, selection, executor)
     bucketed = job(stage, root / "quality").run()
     if _is_pending(bucketed):
         return {"bucket": bucketed}
-    executor.stop_workers()  # The next are forked with the shuffle's kernels already loaded.
+    executor.renew_workers()  # The next are forked with the shuffle's kernels already loaded.
 
     shuffles = {}
     for category, rows in bucketed["categories"].items():

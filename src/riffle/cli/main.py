@@ -16,6 +16,7 @@ from riffle.cli.text import printable
 from riffle.errors import RefusedError, RiffleError
 
 _FAILED, _REFUSED = 1, 2
+_WITHOUT_PROGRESS = ("status", "salvage")
 _MODULE_OF_ACTIONS = {"cache": "riffle.dataset.cache.upkeep", "models": "riffle.annotators.pull"}
 
 
@@ -37,6 +38,8 @@ def _terminate(*_: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["inspect"]:
+        return import_module("riffle.cli.party").main(words[1:], prog="riffle inspect")
     return guarded(lambda: _run(words), words)
 
 
@@ -77,7 +80,7 @@ def _run(words: list[str]) -> int:
     else:
         if options.get("profile", "lite") in ("lite", "fast"):  # No user's code will run.
             sys.meta_path.insert(0, _WithoutPandas())
-        summary = getattr(riffle, command)(**options, **({} if command == "status" else {"progress": True}))
+        summary = getattr(riffle, command)(**options, **({} if command in _WITHOUT_PROGRESS else {"progress": True}))
     if as_json:
         print(json.dumps(summary), file=stdout)
     else:

@@ -66,6 +66,13 @@ def build_parser() -> argparse.ArgumentParser:
         *(_output, _shuffling, _running),
     )
     command("count", "count the rows in each immediate subfolder", "quality/", _workers)
+    command("report", "describe a corpus on one HTML page", "out/ report.html", _reporting, _workers)
+    own = _add_command(
+        commands, "salvage", "recover what can be read of a Parquet file", "riffle salvage a.parquet b.parquet"
+    )
+    for add in (_salvaging, _printing):
+        add(own)
+    commands.add_parser("inspect", help="show records of any file or folder; the same as `party`")
     for name, summary, groups in (
         ("status", "show what is done, running, failed and missing", ()),
         ("verify", "read an output again, and flag damaged files for the next run", (_workers,)),
@@ -151,6 +158,21 @@ def _calibrating(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("calibrating").add_argument
     add("--weight", metavar="rows|COLUMN", help="what each bucket gets 5%% of (default: rows)")
     add("--scores", metavar="A,B,...", help="the columns to calibrate (default: the quality scores)")
+
+
+def _reporting(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the HTML file to write")
+    add("--text-field", metavar="FIELD", help="where the text is (default: text)")
+    add("--thresholds", metavar="FILE", help="cuts to try in place of the stored ones")
+
+
+def _salvaging(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the Parquet file, which is only read")
+    add("output", metavar="OUTPUT", nargs="?", help="a new file for what can be read (default: only diagnose)")
+    dropping = "drop a row group with an unreadable column, rather than write nulls"
+    add("--no-drop-bad-columns", dest="drop_bad_columns", action="store_false", help=dropping)
 
 
 def _bucketing(parser: argparse.ArgumentParser) -> None:

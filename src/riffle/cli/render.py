@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from riffle.cli import render_cache, render_models, render_state
+from riffle.cli.render_salvage import describe_salvage
 from riffle.cli.text import align, many, printable, size
 
 _Summary = Mapping[str, Any]
@@ -22,6 +23,11 @@ def render(summary: _Summary) -> tuple[list[str], list[str]]:
     """The lines for stdout, and notes for stderr."""
     if action := (render_cache.BY_COMMAND | render_models.BY_COMMAND | render_state.BY_COMMAND).get(summary["stage"]):
         return [printable(line) for line in action(summary)], []
+    if summary["stage"] == "salvage":
+        return describe_salvage(summary).split("\n"), []
+    if summary["stage"] == "report":
+        wrote = f"Wrote {summary['file']}, on {many(summary['rows'], 'row')}."
+        return [printable(wrote)], list(map(printable, summary["warnings"]))
     if summary.get("detached"):
         return [printable(line) for line in _detached(summary)], []
     notes = [printable(note) for note in _notes(summary)]
@@ -59,7 +65,9 @@ def _run(summary: _Summary) -> list[str]:
     for row in table[1:]:
         if part := summary["stages"]["shuffle"] if row[0] == "Total" else shuffles.get(row[0]):
             row[3:] = f"{part['files_out']:,}", size(part["bytes_out"]), part["output"]
-    return [_headline("Annotated, bucketed and shuffled", summary), "", *align(table, "<>>>><")]
+    warnings = len(summary["report"]["warnings"])
+    report = f"Report: {summary['report']['file']}" + f" ({many(warnings, 'warning')})" * bool(warnings)
+    return [_headline("Annotated, bucketed and shuffled", summary), "", *align(table, "<>>>><"), "", report]
 
 
 def _annotate(summary: _Summary) -> list[str]:

@@ -184,7 +184,7 @@ class Ledger:
         ]
         if self._executor and len(tasks) > 1:
             self._compared.update(zip(unknown, list(self._executor.map(Work("compare inputs", tasks))), strict=True))
-            self._executor.stop_workers()
+            self._executor.renew_workers()
         else:
             self._compared.update(zip(unknown, (task.run(lambda size: None) for task in tasks), strict=True))
 

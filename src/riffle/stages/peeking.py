@@ -21,7 +21,7 @@ def peek_files(
         for group in groups
     ]
     peeks = [pair for pairs in executor.map(Work("look at the files", tasks)) for pair in pairs]
-    executor.stop_workers()  # The next are forked with their models already loaded.
+    executor.renew_workers()  # The next are forked with their models already loaded.
     return peeks
 
 

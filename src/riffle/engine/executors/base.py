@@ -75,6 +75,10 @@ class Executor(ABC):
     def _run(self, work: Work[Any], progress: Progress, failures: "Failures") -> Iterator[tuple[int, Any]]:
         """Go on until every task has ended, or `failures` says to stop."""
 
+    def renew_workers(self) -> None:
+        """Between stages: have the next `warm_up` count, where new workers cost less than old ones loading it."""
+        self.stop_workers()
+
     @abstractmethod
     def stop_workers(self) -> None:
         """End what is running. Later work starts new workers."""

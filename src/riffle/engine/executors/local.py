@@ -37,5 +37,9 @@ class LocalExecutor(Executor):
                     failures.add(index, value)
             progress.refresh()
 
+    def renew_workers(self) -> None:
+        if self._pool.can_fork():
+            self._pool.close()
+
     def stop_workers(self) -> None:
         self._pool.close()

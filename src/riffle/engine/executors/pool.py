@@ -69,7 +69,7 @@ class Pool:
         if needs != self._needs:
             self.close()
             self._needs, self._share = needs, Share.of(self._options, needs)
-        if warm_up and not self._workers and self._can_fork():
+        if warm_up and not self._workers and self.can_fork():
             warm_up()
 
     @property
@@ -98,7 +98,7 @@ class Pool:
                 worker.connection.close()
         return events
 
-    def _can_fork(self) -> bool:
+    def can_fork(self) -> bool:
         """A fork spares the workers their imports."""
         threads = sum(thread.name != HEARTBEAT_THREAD for thread in threading.enumerate())
         return not self._needs.new_interpreter and sys.platform == "linux" and threads == 1
@@ -116,7 +116,7 @@ class Pool:
         slot = min(set(range(self._share.workers)) - {worker.slot for worker in self._workers})
         ours, theirs = Pipe()
         with theirs, _signals_held():
-            pid = _fork(theirs, ours) if self._can_fork() else _spawn(theirs, self._environment(slot))
+            pid = _fork(theirs, ours) if self.can_fork() else _spawn(theirs, self._environment(slot))
             self._workers.append(_Worker(pid, ours, slot))
         return self._workers[-1]
 

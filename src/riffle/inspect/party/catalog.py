@@ -5,7 +5,6 @@ from pathlib import Path
 from riffle.errors import RefusedError
 from riffle.formats.discovery import InputFile, find_input
 from riffle.formats.token_files import is_token_file, token_file_for
-from riffle.inspect.party.document import DocumentFile, is_one_object
 from riffle.inspect.party.jsonl import JsonlFile, is_plain_jsonl
 from riffle.inspect.party.manifests import Manifests
 from riffle.inspect.party.records import Note, RecordFile
@@ -32,8 +31,6 @@ class Catalog:
             return TokenRecords(file, self._tokenizers, self.note)
         if is_plain_jsonl(file):
             return JsonlFile(file)
-        if is_one_object(file):
-            return DocumentFile(file)
         # These load Arrow.
         from riffle.inspect.party.parquet import ParquetFile
         from riffle.inspect.party.streams import StreamFile, whole_reader

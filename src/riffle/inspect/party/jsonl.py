@@ -7,7 +7,8 @@ from typing import IO, Any
 
 import msgspec
 
-from riffle.formats.discovery import InputFile, table_format
+from riffle.formats.discovery import InputFile
+from riffle.formats.form import identify
 from riffle.inspect.party.records import SCAN_BUDGET, Record, RecordFile
 
 _BUFFER_BYTES = 1 << 16
@@ -17,17 +18,14 @@ _BAD_JSON = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def is_plain_jsonl(file: InputFile) -> bool:
-    """Whether its first line is a whole object in UTF-8. Every other form goes to the shared reader."""
-    if table_format(file.name):
-        return False
+    """Whether it has lines that end in line feeds, as they are stored. Every other form goes to the shared reader."""
     try:
         with open(file.path, "rb") as stream:
-            if not stream.peek(8).removeprefix(codecs.BOM_UTF8).startswith(b"{"):
-                return False
-            msgspec.json.decode(stream.readline(_LONGEST_LINE).removeprefix(codecs.BOM_UTF8), type=msgspec.Raw)
-    except (OSError, *_BAD_JSON):
+            first_line = stream.readline(_BUFFER_BYTES)
+        form = identify(file)
+    except OSError:
         return False
-    return True
+    return form.layout == "lines" and form.can_seek and b"\r" not in first_line[:-2]
 
 
 class JsonlFile(RecordFile):
@@ -98,9 +96,10 @@ def _lines(stream: IO[bytes], offset: int, *, skip_first: bool = False) -> Itera
         while len(rest) == _LONGEST_LINE and not rest.endswith(b"\n"):
             rest = stream.readline(_LONGEST_LINE)
             offset += len(rest)
-        if not skip_first and not line.isspace():
-            yield start, line
-        skip_first = False
+        for part in line.splitlines(keepends=True) if b"\r" in line else [line]:
+            if not skip_first and not part.isspace():
+                yield start, part
+            start, skip_first = start + len(part), False
 
 
 def _starts_backwards(stream: IO[bytes], end: int) -> Iterator[int]:
@@ -108,7 +107,7 @@ def _starts_backwards(stream: IO[bytes], end: int) -> Iterator[int]:
     has_text = False
     while end:
         start = stream.seek(max(end - _BUFFER_BYTES, 0))
-        first, *others = stream.read(end - start).split(b"\n")
+        first, *others = stream.read(end - start).replace(b"\r", b"\n").split(b"\n")
         for part in reversed(others):
             end -= len(part) + 1
             if has_text or part.strip():
