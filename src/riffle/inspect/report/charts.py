@@ -10,11 +10,13 @@ from riffle.inspect.report.axis import Axis
 from riffle.inspect.report.markup import Content, Html, join, note, tag
 from riffle.inspect.report.sketch import Counts, Sketch
 from riffle.inspect.report.tally import BUCKETS, GROUPS
-from riffle.inspect.report.wording import count_of, number, percent
+from riffle.inspect.report.wording import count_of, percent
 
 _TOP, _BASE, _HEIGHT = 8, 128, 148
 _BAR_HEIGHT = 12
 _MOST_BINS = 60
+# Without it, rounding leaves a line of background between some neighbours.
+_OVERLAP = 0.0005
 # A bar that is this many times the next tallest is cut short, or it would flatten the others.
 _SPIKE = 4
 
@@ -53,21 +55,22 @@ def histogram(name: str, sketch: Sketch, axis: Axis, cuts: Sequence[float] = (),
     places: list[float] = axis.place(cuts).tolist()
     borders = [place for bucket, place in enumerate(places) if _is_border(bucket)]
 
-    shapes = [_upright(place, "border" if _is_border(bucket) else "cut") for bucket, place in enumerate(places)]
+    lines = [_upright(place, "border" if _is_border(bucket) else "cut") for bucket, place in enumerate(places)]
+    bars = []
     for index, count in enumerate(counts):
         start, end = index / bins, (index + 1) / bins
         # A bar that straddles two categories changes colour at their border.
         for left, right in pairwise([start, *(x for x in borders if start < x < end), end] if count else []):
             bucket = int(np.searchsorted(places, (left + right) / 2))
             colour = colour_of(_GROUP_OF_BUCKET[bucket]) if cuts else "plain"
-            shapes.append(_column(left, right, min(count / ceiling, 1), colour, count_of(count, "row")))
+            bars.append(_column(left, right, min(count / ceiling, 1), colour, count_of(count, "row")))
     ticks = axis.ticks()
     labels = [_label(place, _tick_text(tick)) for tick, place in zip(ticks, axis.place(ticks).tolist(), strict=True)]
     remarks = [
         "The axis is logarithmic. " * axis.is_log,
         f"The tallest bar, {percent(tallest, sketch.size)} of the rows, is cut short." * (ceiling < tallest),
     ]
-    picture = _picture(f"Histogram of {name}", _HEIGHT, shapes, _level(0, "base"), labels)
+    picture = _picture(f"Histogram of {name}", _HEIGHT, bars, lines, _level(0, "base"), labels)
     return join(picture, note(remarks) if any(remarks) else None)
 
 
@@ -105,7 +108,8 @@ def _across(share: float) -> str:
 
 
 def _box(left: float, right: float, top: float, bottom: float, colour: str, title: str) -> Html:
-    place = {"x": _across(left), "width": _across(right - left), "y": f"{top:.1f}", "height": f"{bottom - top:.1f}"}
+    width = min(right + _OVERLAP, 1) - left
+    place = {"x": _across(left), "width": _across(width), "y": f"{top:.1f}", "height": f"{bottom - top:.1f}"}
     return tag("rect", tag("title", title), class_=colour, **place)
 
 
@@ -124,8 +128,11 @@ def _level(share: float, kind: str) -> Html:
 
 
 def _tick_text(tick: float) -> str:
-    """Three digits cannot tell the ticks of a narrow axis apart."""
-    return number(tick) if float(f"{tick:.3g}") == float(f"{tick:.6g}") else f"{tick:.6g}"
+    """Short enough for a phone, but with the digits that tell the ticks of a narrow axis apart."""
+    for suffix, scale in (("M", 1e6), ("k", 1e3)):
+        if scale <= abs(tick) < 1e9:
+            return f"{tick / scale:.6g}{suffix}"
+    return f"{tick:.6g}".replace("e-0", "e-")
 
 
 def _label(place: float, text: str) -> Html:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from riffle.inspect.report import charts
 from riffle.inspect.report.axis import Axis
-from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag
+from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag, with_commands
 from riffle.inspect.report.sketch import Counts, Sketch
 from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import GROUPS, NO_LABEL, ROWS, TIE, UNSCORED, Sample, Score, Tally
@@ -23,8 +23,8 @@ def categories(subject: Subject, tally: Tally) -> Html | None:
     if not tally.total:
         return None
     if tally.groups == [UNSCORED]:
-        remedy = "`riffle annotate` or `riffle run` adds one."
-        return section("categories", "Categories", note(f"No row has a quality score with thresholds. {remedy}"))
+        remedy = with_commands("`riffle annotate` or `riffle run` adds one.")
+        return section("categories", "Categories", note("No row has a quality score with thresholds. ", remedy))
     amounts = {"rows": tally.rows, **{unit_of(name): length.totals for name, length in tally.measures.items()}}
     columns: list[tuple[Content, str]] = [("Category", "key"), ("", "bar wide")]
     columns += [(unit[:1].upper() + unit[1:] if " " not in unit else unit, "number") for unit in amounts]
@@ -36,7 +36,7 @@ def categories(subject: Subject, tally: Tally) -> Html | None:
         ]
         for group in tally.groups
     ]
-    rows.append(["Total", None, *(join(int(counts.sum()), tag("small")) for counts in amounts.values())])
+    rows.append(["Total", None, *(join(int(counts.sum()), " ", tag("small")) for counts in amounts.values())])
     remark = None
     if subject.reading.tries_cuts and tally.rows_recategorized:
         moved = count_of(tally.rows_recategorized, "row")
@@ -75,7 +75,7 @@ def _quality_score(name: str, score: Score, tally: Tally) -> Html:
         note(_spread(score.sketch, tally)),
         _pair(
             tag("figure", tag("figcaption", "Rows by score, with the 19 cuts"), values),
-            tag("figure", tag("figcaption", "Rows by bucket. Cuts that fit fill each to the 5% line"), buckets),
+            tag("figure", tag("figcaption", "Rows by bucket, and the 5% that each is due"), buckets),
         ),
         tag("details", tag("summary", f"The cuts, {_ORIGINS[origin]}"), note(", ".join(f"{c:.6g}" for c in cuts))),
     )
@@ -176,7 +176,7 @@ def _sample(sample: Sample, folder: str, tally: Tally) -> Html:
         tag("blockquote", "\n".join(lines) or tag("em", "No text"), dir="auto"),
         tag(
             "figcaption",
-            tag("p", " · ".join(facts)),
+            tag("p", (tag("span", fact) for fact in facts), class_="facts"),
             tag("p", f"{folder}{sample.piece.file.name}, row ", tally.row_in_file(sample)),
         ),
     )

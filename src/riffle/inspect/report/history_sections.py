@@ -24,7 +24,9 @@ def steps(history: History) -> Html | None:
         return None
     changes = {key: title for key, title in _CHANGES.items() if history.total(key)}
     counts = {"rows_in": "Rows in", **changes, "rows_out": "Rows out"}
-    rows = ([stage, *(history.total(key, stage) for key in counts)] for stage in history.by_stage())
+    rows: list[list[Content]] = [
+        [stage, *(history.total(key, stage) for key in counts)] for stage in history.by_stage()
+    ]
     return section(
         "steps",
         "What each step removed",

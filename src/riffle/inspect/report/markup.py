@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 # Controls, marks that reverse the text around them, and the surrogates that stand for bytes of a file's name.
 _INVISIBLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COMMAND = re.compile("`(riffle [a-z]+)`")
 
 
 class Html(str):
@@ -41,6 +42,11 @@ def start_tag(name: str, /, **attributes: str | int | None) -> Html:
     pairs = ((key.rstrip("_").replace("_", "-"), value) for key, value in attributes.items() if value is not None)
     listed = "".join(f' {key}="{escape(str(value))}"' for key, value in pairs)
     return Html(f"<{name}{listed}>")
+
+
+def with_commands(text: str) -> Html:
+    """Sets the commands that a message quotes in backticks as code."""
+    return join(tag("code", part) if index % 2 else part for index, part in enumerate(_COMMAND.split(text)))
 
 
 def section(key: str, title: str, *children: Content) -> Html:

@@ -12,7 +12,7 @@ from typing import Any
 from riffle._version import __version__
 from riffle.inspect.report import corpus_sections, history_sections
 from riffle.inspect.report.findings import Finding, can_judge_fit
-from riffle.inspect.report.markup import Html, join, note, start_tag, tag
+from riffle.inspect.report.markup import Html, join, note, start_tag, tag, with_commands
 from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import Tally
 from riffle.inspect.report.wording import compact, count_of, percent, size, unit_of
@@ -78,7 +78,7 @@ def _describe_source(subject: Subject) -> str:
 
 def _verdict(subject: Subject, tally: Tally, warnings: Sequence[Finding]) -> Html:
     if warnings:
-        items = (tag("li", tag("strong", found.headline), " ", found.detail) for found in warnings)
+        items = (tag("li", tag("strong", found.headline), " ", with_commands(found.detail)) for found in warnings)
         heading = tag("h2", count_of(len(warnings), "warning"))
         return tag("aside", heading, tag("ul", items), id="verdict", class_="warns")
     checked = ["No row was rejected." if subject.history.steps else "Every row could be read."]

@@ -66,7 +66,8 @@ def _read_excerpts(tally: Tally, text_field: str, executor: Executor) -> None:
 
 
 def _excerpts(piece: Piece, rows: list[int], text_field: str, advance: Advance) -> dict[int, str]:
-    found, first = {}, 0
+    found: dict[int, str] = {}
+    first = 0
     for batch in PieceReader(piece, advance).batches(with_parents([text_field]), range(max(rows) + 1)):
         found |= {row: values.excerpt(batch, row - first, text_field) for row in rows if 0 <= row - first < len(batch)}
         first += len(batch)

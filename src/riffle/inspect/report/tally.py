@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -29,8 +28,13 @@ _MOST_FIELDS = 200
 Cuts = tuple[Thresholds, str]
 """A score's thresholds, and where they came from."""
 
-_by_group = partial(np.zeros, len(GROUPS), np.int64)
-_by_bucket = partial(np.zeros, BUCKETS, np.int64)
+
+def _by_group() -> Counts:
+    return np.zeros(len(GROUPS), np.int64)
+
+
+def _by_bucket() -> Counts:
+    return np.zeros(BUCKETS, np.int64)
 
 
 @dataclass
