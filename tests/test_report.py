@@ -402,6 +402,14 @@ def test_what_the_steps_removed_is_shown(make, run):
     assert "7 rows rejected" in summary["warnings"][0] and "notes.txt" in summary["warnings"][1]
 
 
+def test_a_run_writes_the_page_with_the_rows_that_it_rejected(tmp_path, out):
+    write_bytes(tmp_path / "in/a.jsonl", b'{"text": "fine"}\n{oops\n')
+    summary = riffle.run(tmp_path / "in", out, on_error="skip")
+    [reason] = summary["rejected"]
+    assert Page(out / "report.html").table("rejected", 1)[1:] == [["a.jsonl", "line 2", reason]]
+    assert summary["report"]["warnings"][0].startswith(f"1 row rejected. The commonest reason: {reason}")
+
+
 def test_a_run_with_a_stray_a_lost_file_or_no_end_is_not_trusted(make, run):
     write_jsonl(run / "quality/stray.jsonl", [{"body": "a"}])
     assert "has 201 rows, but riffle wrote 200" in make(run)[0]["warnings"][0]

@@ -75,7 +75,8 @@ class History:
 
 
 def _rejects(folder: Path) -> Iterator[tuple[str, str, str]]:
-    for path in sorted(folder.rglob("*.jsonl")):
+    # Its folders are named after the input files.
+    for path in filter(Path.is_file, sorted(folder.rglob("*.jsonl"))):
         with open(path, "rb") as lines:
             for line in lines:
                 try:
