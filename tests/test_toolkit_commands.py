@@ -164,6 +164,13 @@ def test_a_damaged_pile_is_named_and_its_remedy_works(run, high, out, seed):
     assert sorted(row["text"] for row in read_rows(out / "_jsonl")) == sorted(row["text"] for row in read_rows(high))
 
 
+@pytest.mark.parametrize("seed", [42, 1])
+def test_numbers_that_json_lacks_are_counted_once(run, high, out, seed):
+    write_scored(high / "part-0.parquet", [float("nan"), float("inf")])
+    run(FIRST, out, high, 16)
+    assert json.loads(run(*second(out, "--seed", seed, "--json")).out)["repairs"] == {"non_finite_numbers": 2}
+
+
 def test_an_input_without_rows_gives_no_shards(run, tmp_path, out):
     write_scored(tmp_path / "in/a.parquet", [])
     run(FIRST, out, tmp_path / "in", 16)

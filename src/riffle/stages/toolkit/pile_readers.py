@@ -42,6 +42,7 @@ class ScatterAgain:
         permutation = Permutation(self.total_rows, int(hash_value(["second pass", self.seed]), 16))
         writer = RunWriter(file, permutation, self.positions.start, run_bytes(workspace.memory))
         runs = Runs([Path(name) for name in self.piles], Blocks(self.total_rows))
+        writer.non_finite = runs.non_finite if self.positions.start == 0 else 0
         for addresses, sizes in runs.windows(self.positions, memory):
             for start, end, size in spans_within(sizes):
                 lines = scratch(size)
@@ -64,9 +65,3 @@ def _blaming_piles(work: Callable[[Workspace], dict[str, Any]], workspace: Works
     except DamagedSpillError as error:
         place = error.path or "The folder _piles"
         raise DataError(f"{place} is damaged. Delete it, then run both passes again.", error.path) from error
-
-
-def warm_up() -> None:
-    from riffle.stages.shuffle import frames
-
-    frames.warm_up()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -18,14 +19,14 @@ from riffle.engine.plan import load_plan
 from riffle.engine.records import Written
 from riffle.engine.spills import SPILLS
 from riffle.engine.stage import Forecast, Phase, Stage, Unit
-from riffle.engine.summary import Summary, count_rows
+from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.errors import RefusedError, require_integer
 from riffle.formats.discovery import Input, InputFile
 from riffle.stages.shuffle import layout
 from riffle.stages.shuffle.gather import Spills
-from riffle.stages.shuffle.stage import SHUFFLE_STEPS, ShuffleSettings
+from riffle.stages.shuffle.stage import SHUFFLE_STEPS, ShuffleSettings, warm_up
 from riffle.stages.toolkit.first_pass import FIRST_PASS, FORMAT, PILE_PREFIX, PILES, Piles
-from riffle.stages.toolkit.pile_readers import GatherShards, ScatterAgain, blaming_piles, warm_up
+from riffle.stages.toolkit.pile_readers import GatherShards, ScatterAgain, blaming_piles
 from riffle.storage.identity import hash_value
 
 _MOST_SHARDS_IN_UNIT = 256
@@ -93,8 +94,12 @@ def _stage(name: str, piles: Piles, source: Input, rows: int, settings: ShuffleS
         input=source,
         settings={**settings.describe(), "piles": piles.order},
         phases=[*phases, Phase(name="gather", units=lambda _: gathers)],
-        summarize=lambda records: {**count_rows([], records["gather"]), "rows_in": rows},
-        warm_up=warm_up,
+        summarize=lambda records: {
+            **count_rows([], records["gather"]),
+            "rows_in": rows,
+            "repairs": count_repairs(records["gather"]),
+        },
+        warm_up=partial(warm_up, False),
         forecast=lambda _: Forecast(units=len(gathers), files=shards, bytes=size, spill_bytes=size * len(phases)),
     )
 
