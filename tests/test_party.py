@@ -160,7 +160,7 @@ def test_a_damaged_file_is_named_and_left_out_of_a_folders_sample(party, tmp_pat
     assert f"Left out of the sample: {bad}" in party.err
     for words in ([bad], [tmp_path, "-i", 0]):
         party(*words, status=1)
-        assert f"{bad}: is not a whole, valid Parquet file" in party.err
+        assert f"{bad}: not a whole, valid Parquet file" in party.err
 
 
 def test_jsonl_is_repaired_and_refused_as_in_the_stages(party, tmp_path):
