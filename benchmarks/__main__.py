@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 import riffle
-from benchmarks import cluster, encoders, lazy_datasets, stages
+from benchmarks import cluster, encoders, lazy_datasets, party, report, stages
 from benchmarks.corpus import Corpus
 from benchmarks.table import HEADER, table_line, write_page
 from riffle.annotators.encoder.device import DEVICES, DTYPES
@@ -22,6 +22,7 @@ BENCHMARKS = (
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls),
     *(encoders.encoders, encoders.bfloat16_changes),
     *(cluster.kills, cluster.workers, cluster.planning),
+    *(report.report, party.party_start, party.party_first_record),
 )
 LIBRARIES = (
     *("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars", "datasets"),

@@ -85,6 +85,7 @@ OTHER_FORMS = {
     "title-with-a-comma.csv": ("Pages, as of May\r\n\r\n" + table()).encode(),
     "empty-rows.csv": ("\r\n" + table().replace("\r\n", "\r\n,\r\n\r\n  \r\n", 3)).encode(),
     "empty-columns.csv": table(lineterminator=",,\r\n").encode(),
+    "spaced.csv": table(delimiter="|", quoting=csv.QUOTE_ALL).replace("|", ", ").encode(),
     "windows-1252.csv": table().encode("cp1252"),
     "really-csv.jsonl": table().encode(),
     "a.parquet": parquet(),

@@ -172,3 +172,24 @@ def test_a_cut_model_is_refused(small, tmp_path, size):
     (tmp_path / "cut.bin").write_bytes(small[1].with_suffix(".bin").read_bytes()[:size])
     with pytest.raises(riffle.RefusedError, match=r"cut\.bin is not a usable fastText classifier"):
         load_profile(profile_of(tmp_path / "cut.bin"), None)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_random_damage_to_a_model_gives_scores_or_a_clear_error(tmp_path, cache, quantized):
+    model = train_small(tmp_path / "whole.bin", bucket=300, dim=4)
+    if quantized:
+        model.quantize(qnorm=True, cutoff=600)
+        model.save_model(str(tmp_path / "whole.bin"))
+    whole, rng, refused = (tmp_path / "whole.bin").read_bytes(), random.Random(0), 0
+    matrix = whole.rindex(b"__label__")
+    for number in range(150):
+        data = bytearray(whole)
+        at = rng.choice([rng.randrange(92), matrix + rng.randrange(60), rng.randrange(len(data))])
+        data[at : at + rng.choice([1, 1, 1, 0, 5])] = rng.randbytes(1)
+        (tmp_path / f"{number}.bin").write_bytes(data)
+        try:
+            assert len(scores(profile_of(tmp_path / f"{number}.bin"), EXAMPLE_TEXTS[:2])[0]) == 2
+        except riffle.RiffleError as error:
+            assert f"{number}.bin" in str(error)
+            refused += 1
+    assert 50 < refused < 150

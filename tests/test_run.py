@@ -13,7 +13,7 @@ from helpers import RIFFLE, ROOT, cli, multiset, read_rows, snapshot, write_byte
 
 import riffle
 from riffle.cli.parser import build_parser
-from riffle.engine.options import Running
+from riffle.engine.options import Reads, Running
 
 
 def test_rows_in_equal_rows_out_on_the_real_web_folder(shared, out):
@@ -115,4 +115,5 @@ def test_each_command_takes_the_options_of_its_function():
         flags = {action.dest for action in parser._actions} - {"help", "json", "debug"}
         parameters = set(inspect.signature(getattr(riffle, name)).parameters)
         parameters |= set(Running.__annotations__) if "running" in parameters else set()
-        assert flags == parameters - {"progress", "running"}
+        parameters |= set(Reads.__annotations__) if "reads" in parameters else set()
+        assert flags == parameters - {"progress", "running", "reads"}

@@ -1,16 +1,29 @@
 """Values reach the shards unchanged, and Parquet's other types get their documented spelling."""
 
+import csv
 import datetime as dt
 import json
+import math
 import uuid
 from collections import Counter
 from decimal import Decimal
+from itertools import cycle
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import data_files, multiset, normalized, read_jsonl, read_rows, write_bytes, write_jsonl, write_parquet
+from helpers import (
+    EXAMPLE_TEXTS,
+    data_files,
+    multiset,
+    normalized,
+    read_jsonl,
+    read_rows,
+    write_bytes,
+    write_jsonl,
+    write_parquet,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -153,15 +166,44 @@ def test_each_parquet_type_has_its_documented_spelling(tmp_path, out, command):
     assert [[row[name] for name in columns] for row in rows] == [spelled, [None] * len(spelled), spelled]
 
 
-def test_every_file_of_the_parquet_project_is_shuffled_whole(shared, tmp_path):
-    for file in sorted(shared.glob("parquet/*.parquet")):
-        riffle.shuffle(file, tmp_path / file.name, workers=1)
-        expected = pq.ParquetFile(file).read()
-        rows = read_rows(tmp_path / file.name)
-        assert len(rows) == expected.num_rows, file
-        for field in expected.schema:
+def test_every_file_of_the_parquet_project_is_shuffled_whole(shared, out):
+    riffle.shuffle(shared / "parquet", out, include="*.parquet", lines_per_shard=10**6)
+    expected, scalars = Counter(), Counter()
+    for file in shared.glob("parquet/*.parquet"):
+        table = pq.ParquetFile(file).read()
+        expected[tuple(table.schema.names)] += table.num_rows
+        for field in table.schema:
             if pa.types.is_integer(field.type) or pa.types.is_string(field.type):
-                assert Counter(row[field.name] for row in rows) == Counter(expected[field.name].to_pylist()), file
+                scalars.update((field.name, value) for value in table[field.name].to_pylist())
+    rows = read_rows(out)
+    assert Counter(map(tuple, rows)) == expected
+    assert not scalars - Counter(pair for row in rows for pair in row.items() if not isinstance(pair[1], list | dict))
+
+
+def test_the_parquet_projects_files_have_the_values_that_it_expects(shared, cache):
+    expectations = sorted(shared.glob("parquet/*_expect.csv"))
+    assert len(expectations) == 4
+    for path in expectations:
+        rows = riffle.load(path.with_name(path.name.replace("_expect.csv", ".parquet")))
+        with open(path, newline="") as file:
+            expected = list(csv.reader(file))[1:]
+        assert [["" if value is None else str(value) for value in row.values()] for row in rows] == expected
+
+
+@settings(max_examples=6)
+@given(st.lists(st.lists(st.dictionaries(KEYS, VALUES, max_size=3), max_size=6), min_size=12, max_size=12))
+def test_any_records_come_out_of_run_as_they_went_in(tmp_path_factory, files):
+    folder, texts = tmp_path_factory.mktemp("any"), cycle(EXAMPLE_TEXTS)
+    files = [[{"text": next(texts), **row} for row in rows] for rows in files]
+    for number, rows in enumerate(files):
+        write_jsonl(folder / f"in/{number}.jsonl", rows)
+    riffle.run(folder / "in", folder / "out")
+    assert multiset(read_rows(folder / "out/shuffled")) == multiset(row for rows in files for row in rows)
+
+
+def test_floats_of_parquet_that_json_lacks_are_counted(tmp_path, out):
+    table = {"x": [1.0, math.nan], "deep": [{"list": [math.inf, None]}, None]}
+    assert riffle.shuffle(write_parquet(tmp_path / "a.parquet", table), out).repairs == {"non_finite_numbers": 2}
 
 
 def test_always_null_fields_in_lists_survive_a_late_change_of_schema(tmp_path, out):

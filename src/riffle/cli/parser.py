@@ -65,8 +65,8 @@ def build_parser() -> argparse.ArgumentParser:
         "quality/High shards/ --seed 7 --compression zstd",
         *(_output, _shuffling, _running),
     )
-    command("count", "count the rows in each immediate subfolder", "quality/", _workers)
-    command("report", "describe a corpus on one HTML page", "out/ report.html", _reporting, _workers)
+    command("count", "count the rows in each immediate subfolder", "quality/", _reading, _workers)
+    command("report", "describe a corpus on one HTML page", "out/ report.html", _reporting, _reading, _workers)
     own = _add_command(
         commands, "salvage", "recover what can be read of a Parquet file", "riffle salvage a.parquet b.parquet"
     )

@@ -28,6 +28,8 @@ from riffle.engine.workspace import UnitTask
 from riffle.errors import DamagedSpillError, DataError, RefusedError, RiffleError, explain_os_error
 from riffle.formats.estimate import estimate_volume
 
+_MOST_UNREAD_NAMES = 1000
+
 
 class Paused(Exception):
     """The phase after which a SLURM task is to stop is done."""
@@ -203,12 +205,14 @@ class Job:
 
     def _finish(self, records: Records) -> Summary:
         counts, units = self._stage.summarize(records), sum(filter(None, self._units.values()))
-        if not is_finished(self._output, self._plan):
+        stored = counts | {"files_unread": self._stage.input.ignored[:_MOST_UNREAD_NAMES]}
+        manifest = load_manifest(self._output, self._plan)
+        if manifest is None or manifest["summary"].get("files_unread") != stored["files_unread"]:
             files = [dataclasses.asdict(file) for done in records.values() for r in done for file in r.written]
             mark_finished(
                 self._output,
                 self._plan,
-                {"summary": counts, "units": self._units, "spill_phases": self._spill_phases, "files": files},
+                {"summary": stored, "units": self._units, "spill_phases": self._spill_phases, "files": files},
             )
         self._remove_spills()
         self._ledger.tidy()

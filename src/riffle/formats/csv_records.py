@@ -12,7 +12,7 @@ import msgspec
 from riffle.formats.content import Content
 from riffle.formats.reading import Reading
 from riffle.formats.records import Record, RefusedRecordError
-from riffle.formats.table_header import LINES_AHEAD, find_header
+from riffle.formats.table_header import LINES_AHEAD, find_header, has_spaced_cells
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _LARGEST_FIELD_LIMIT = 2**31 - 1
@@ -31,7 +31,8 @@ def csv_records(stream: Content, reading: Reading, repairs: Counter[str], *, tab
     if header:
         repairs.update({"title_lines": header.titles} if header.titles else {})
         source.line = blank + header.line + 1
-        yield from _rows(source, chain(ahead[header.line :], lines), header.delimiter)
+        is_spaced = has_spaced_cells(ahead[header.line :], header.delimiter)
+        yield from _rows(source, chain(ahead[header.line :], lines), header.delimiter, is_spaced)
     if stream.cut:
         yield source.bad_row(stream.cut, is_cut=True)
 
@@ -83,8 +84,8 @@ class _Source:
         return Record(self.line, original.rstrip("\r\n").encode(errors="surrogateescape"), problem, is_cut)
 
 
-def _rows(source: _Source, lines: Iterator[str], delimiter: str) -> Iterator[Record]:
-    reader = csv.reader(source.noting(lines), delimiter=delimiter, strict=True)
+def _rows(source: _Source, lines: Iterator[str], delimiter: str, is_spaced: bool) -> Iterator[Record]:
+    reader = csv.reader(source.noting(lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     width = 0
     while True:
@@ -104,7 +105,7 @@ def _rows(source: _Source, lines: Iterator[str], delimiter: str) -> Iterator[Rec
         elif (width > 1 and not cells[0].strip()) if len(cells) == 1 else not any(cells):
             pass  # A blank line, or an empty row of a spreadsheet.
         elif len(cells) not in (width, len(header)) or any(cells[len(header) :]):
-            shape = f"{len(cells)} cells, where the header has {len(header)}"
+            shape = f"cells: {len(cells)}, in the header: {len(header)}"
             yield source.bad_row(f"a ragged row ({shape}). Check its quotes, and that the header comes first")
         else:
             yield Record(source.line, msgspec.json.encode(dict(zip(header, cells, strict=False))))

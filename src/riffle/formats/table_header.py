@@ -45,6 +45,12 @@ def find_header(lines: list[str], *, tabs: bool) -> Header | None:
     return candidates[0]
 
 
+def has_spaced_cells(lines: list[str], delimiter: str) -> bool:
+    """Whether, from the header on, a space follows every delimiter, and so is no part of a cell."""
+    bare = _QUOTED.sub("", "".join(lines)).partition('"')[0]
+    return bare.count("\n") > 1 and 0 < bare.count(delimiter) == bare.count(f"{delimiter} ")
+
+
 def _delimiter(line: str, tabs: bool) -> str:
     bare = _QUOTED.sub("", line)
     return "\t" if tabs and "\t" in bare else max("\t" * tabs + _DELIMITERS, key=bare.count)

@@ -1,23 +1,29 @@
 """Count the rows in each immediate subfolder."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from typing_extensions import Unpack
+
 from riffle.engine.executors.base import Task, Work
 from riffle.engine.executors.local import LocalExecutor
-from riffle.engine.options import Options
+from riffle.engine.options import Options, Reads
 from riffle.engine.output import require_finished
 from riffle.engine.summary import Summary, describe_input
-from riffle.formats.discovery import Input, find_input, is_passed_over
+from riffle.formats.discovery import Input, is_passed_over
 from riffle.formats.pieces import Piece, split
 from riffle.formats.reader import PieceReader
+from riffle.formats.strays import open_input
 
 
-def count(input: str | os.PathLike[str], *, workers: int | None = None, progress: bool = False) -> Summary:
+def count(
+    input: str | os.PathLike[str], *, workers: int | None = None, progress: bool = False, **reads: Unpack[Reads]
+) -> Summary:
     """Rows under `per_subdir`, by name, and under `TOTAL`. Files in `input` itself count under "."."""
-    options = Options.checked(workers=workers, memory="64MB", progress=progress)
-    source = find_input(input)
+    options = Options.checked(workers=workers, memory="64MB", progress=progress, **reads)
+    source = open_input(input, options.reading)
     require_finished(source)
     return count_input(input, source, options)
 
@@ -28,14 +34,20 @@ def count_input(input: str | os.PathLike[str], source: Input, options: Options) 
     pieces = split(source.files)
     with LocalExecutor(options) as executor:
         counts = list(executor.map(Work("count", [Task(p.label, p.size, partial(_count, p)) for p in pieces])))
-    for piece, found in zip(pieces, counts, strict=True):
+    for piece, (found, _) in zip(pieces, counts, strict=True):
         folder, slash, _ = piece.file.name.partition("/")
         name = folder if slash else "."
         rows[name] = rows.get(name, 0) + found
     return Summary(
-        stage="count", per_subdir=dict(sorted(rows.items())), TOTAL=sum(rows.values()), **describe_input(source)
+        stage="count",
+        per_subdir=dict(sorted(rows.items())),
+        TOTAL=sum(rows.values()),
+        rows_rejected=sum(rejected for _, rejected in counts),
+        **describe_input(source),
     )
 
 
-def _count(piece: Piece, advance: Callable[[int], None]) -> int:
-    return PieceReader(piece, advance).count()[0]
+def _count(piece: Piece, advance: Callable[[int], None]) -> tuple[int, int]:
+    """The rows, and those that were skipped."""
+    rejected = Counter[str]()
+    return PieceReader(piece, advance, lambda error: rejected.update(rows=error.rows)).count()[0], rejected["rows"]

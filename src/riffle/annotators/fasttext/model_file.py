@@ -15,6 +15,11 @@ _NEWEST_VERSION = 12
 _SOFTMAX = _SUPERVISED = 3
 _HEADER = struct.Struct("<2i12id3i2q")
 _MATRIX_SHAPE = struct.Struct("<2q")
+_QUANTIZED, _QUANTIZER = struct.Struct("<?2qi"), struct.Struct("<4i")
+_CENTROIDS = 256
+_LOSSES = range(1, 5)
+_LONGEST_NGRAM = 64
+_WRONG_SHAPE = "a matrix does not have the shape that its header gives"
 # A word, its terminator, its count and its type.
 _ENTRY = re.compile(rb"([^\0]*)\0.{9}", re.DOTALL)
 
@@ -57,29 +62,51 @@ def _parse(path: Path, data: mmap.mmap) -> ModelLayout:
         raise ValueError("it holds word vectors, and has no labels")
     if min(dimension, labels) < 1 or min(buckets, words) < 0 or size != words + labels or (ngrams > 1 and not buckets):
         raise ValueError("its header is damaged")
+    if loss not in _LOSSES or not 0 <= ngrams <= _LONGEST_NGRAM or (maxn > 0 and not buckets):
+        raise ValueError("its header is damaged")
 
-    entries, at = [], _HEADER.size
+    entries, at = list[bytes](), _HEADER.size
     for _ in range(size):
         entry = _ENTRY.match(data, at)
         if entry is None:
             raise ValueError("it is cut short")
+        if entry[0][-1] != (len(entries) >= words):
+            raise ValueError("its dictionary is damaged")
         entries.append(entry[1])
         at = entry.end()
-    at += 8 * max(pruned, 0)
+    kept = np.frombuffer(data[at : at + 8 * max(pruned, 0)], "<i4")[1::2]
+    if len(kept) != max(pruned, 0) or not ((kept >= 0) & (kept < pruned)).all():
+        raise ValueError("its dictionary is damaged")
+    at += 8 * len(kept)
 
-    matrices = None
-    if not data[at]:  # Not quantized.
-        starts = []
-        for rows in (words + (buckets if pruned < 0 else pruned), labels):
-            if _MATRIX_SHAPE.unpack_from(data, at + 1) != (rows, dimension):
-                raise ValueError("a matrix does not have the shape that its header gives")
-            starts.append(at + 1 + _MATRIX_SHAPE.size)
-            at = starts[-1] + 4 * rows * dimension
-        if at > len(data):
-            raise ValueError("it is cut short")
-        # Classifiers of version 11 never used character n-grams, whatever their header says.
-        usual_labels = all(label.startswith(b"__label__") for label in entries[words:])
-        if loss == _SOFTMAX and pruned < 0 and (maxn <= 0 or version == 11) and usual_labels:
-            matrices = starts[0], starts[1]
+    # The library trusts every size in the file, so all are checked here, for its models too.
+    is_quantized, starts = bool(data[at]), []
+    for rows in (words + (buckets if pruned < 0 else pruned), labels):
+        if is_quantized and data[at]:
+            at = _pass_quantized(data, at + 1, rows, dimension)
+            continue
+        if _MATRIX_SHAPE.unpack_from(data, at + 1) != (rows, dimension):
+            raise ValueError(_WRONG_SHAPE)
+        starts.append(at + 1 + _MATRIX_SHAPE.size)
+        at = starts[-1] + 4 * rows * dimension
+    if at > len(data):
+        raise ValueError("it is cut short")
+    # Classifiers of version 11 never used character n-grams, whatever their header says.
+    is_usual = (maxn <= 0 or version == 11) and all(label.startswith(b"__label__") for label in entries[words:])
+    matrices = (starts[0], starts[1]) if is_usual and loss == _SOFTMAX and pruned < 0 and not is_quantized else None
     names = [label.decode(errors="replace") for label in entries[words:]]
     return ModelLayout(path, dimension, ngrams, buckets, entries[:words], names, matrices)
+
+
+def _pass_quantized(data: mmap.mmap, at: int, rows: int, dimension: int) -> int:
+    """The end of the quantized matrix that begins there."""
+    has_norms, *shape, codes = _QUANTIZED.unpack_from(data, at)
+    if shape != [rows, dimension] or codes < 0:
+        raise ValueError(_WRONG_SHAPE)
+    at += _QUANTIZED.size
+    for size, width in [(codes, dimension), (rows, 1)][: 1 + has_norms]:
+        found, parts, step, last = _QUANTIZER.unpack_from(data, at + size)
+        if found != width or size != rows * parts or not 0 < last <= step or (parts - 1) * step + last != width:
+            raise ValueError(_WRONG_SHAPE)
+        at += size + _QUANTIZER.size + 4 * _CENTROIDS * width
+    return at

@@ -38,7 +38,7 @@ def categories(subject: Subject, tally: Tally) -> Html | None:
     ]
     rows.append(["Total", None, *(join(int(counts.sum()), " ", tag("small")) for counts in amounts.values())])
     remark = None
-    if subject.reading.tries_cuts and tally.rows_recategorized:
+    if subject.judging.tries_cuts and tally.rows_recategorized:
         moved = count_of(tally.rows_recategorized, "row")
         remark = note(f"As the thresholds given to this report would sort them: {moved} would change category.")
     return section("categories", "Categories", remark, table(columns, rows, total=True))

@@ -15,7 +15,7 @@ from riffle.formats.reader import Batch, PieceReader
 from riffle.inspect.labels import labels_for
 from riffle.inspect.report import values
 from riffle.inspect.report.sketch import Counts, Floats, Sketch
-from riffle.inspect.report.subject import Reading
+from riffle.inspect.report.subject import Judging
 from riffle.inspect.report.tally import (
     BUCKETS,
     GROUPS,
@@ -77,39 +77,39 @@ def with_parents(names: Sequence[str]) -> list[str]:
     return [column for name in names for column in (name, name.partition(".")[0])]
 
 
-def count_piece(piece: Piece, reading: Reading, tally: Tally, advance: Advance) -> None:
+def count_piece(piece: Piece, judging: Judging, tally: Tally, advance: Advance) -> None:
     reader = PieceReader(piece, advance)
     peek = PieceReader(piece).peek() if reader.is_parquet else None
     notes = peek.notes if peek else {}
     stored = {score: (tuple(cuts), "stored") for score, cuts in notes.get("thresholds", {}).items()}
-    cuts = {**reading.default_cuts, **stored, **reading.overriding_cuts}
-    labels = labels_for({**reading.labels, **notes.get("labels", {})})
-    fixed = _Columns.among(fields.names_within(peek.schema), cuts, labels, reading.text_field) if peek else None
+    cuts = {**judging.default_cuts, **stored, **judging.overriding_cuts}
+    labels = labels_for({**judging.labels, **notes.get("labels", {})})
+    fixed = _Columns.among(fields.names_within(peek.schema), cuts, labels, judging.text_field) if peek else None
     seed, done = xxhash.xxh3_64_intdigest(ascii((piece.file.name, piece.index)).encode()), 0
-    for batch in reader.batches(fixed.to_read(reading.text_field) if fixed else None):
+    for batch in reader.batches(fixed.to_read(judging.text_field) if fixed else None):
         schema = peek.schema if peek else batch.rows.schema
-        columns = fixed or _Columns.among(fields.names_within(schema), cuts, labels, reading.text_field)
+        columns = fixed or _Columns.among(fields.names_within(schema), cuts, labels, judging.text_field)
         tally.note_fields(dict.fromkeys(schema.names))
-        groups, numbers = _count_batch(batch, columns, reading, tally)
+        groups, numbers = _count_batch(batch, columns, judging, tally)
         if columns.has_text:
             tally.rows_with_text_field += len(batch)
-            text_field = reading.text_field if not peek or columns.counts_words else None
+            text_field = judging.text_field if not peek or columns.counts_words else None
             _draw_samples(batch, piece, done, _lots(seed, done, len(batch)), groups, numbers, text_field, tally)
         done += len(batch)
     if piece.size != piece.file.size:
         tally.rows_in_piece[piece.file.name, piece.index] = done
 
 
-def _count_batch(batch: Batch, columns: _Columns, reading: Reading, tally: Tally) -> tuple[Counts, dict[str, Floats]]:
+def _count_batch(batch: Batch, columns: _Columns, judging: Judging, tally: Tally) -> tuple[Counts, dict[str, Floats]]:
     """Gives each row's group, and the numbers to show beside a sample."""
     scores = {name: values.numbers(batch, name) for name in (*columns.quality, *columns.other_scores)}
     lengths = {name: values.numbers(batch, name) for name in columns.lengths}
     if columns.counts_words:
-        lengths[WORDS] = values.word_counts(batch, reading.text_field)
+        lengths[WORDS] = values.word_counts(batch, judging.text_field)
     lengths = {name: np.where((found >= 0) & (found < _LONGEST), found, np.nan) for name, found in lengths.items()}
     weights = {ROWS: np.ones(len(batch)), **{name: np.nan_to_num(found) for name, found in lengths.items()}}
     buckets = {name: quality.buckets(scores[name], cuts) for name, (cuts, _) in columns.quality.items()}
-    groups = _categorize(batch, columns, buckets, reading, tally)
+    groups = _categorize(batch, columns, buckets, judging, tally)
 
     tally.rows += _count(groups, len(GROUPS))
     for name, found in scores.items():
@@ -128,7 +128,7 @@ def _count_batch(batch: Batch, columns: _Columns, reading: Reading, tally: Tally
 
 
 def _categorize(
-    batch: Batch, columns: _Columns, buckets: dict[str, NDArray[np.int32]], reading: Reading, tally: Tally
+    batch: Batch, columns: _Columns, buckets: dict[str, NDArray[np.int32]], judging: Judging, tally: Tally
 ) -> Counts:
     stored = values.stored_groups(batch, _CATEGORY) if columns.has_category else np.full(len(batch), UNSCORED)
     if not buckets:
@@ -137,7 +137,7 @@ def _categorize(
     final = stacked.max(axis=0)
     computed = quality.categories(final)
     tally.rows_recategorized += int(((stored != computed) & (stored != UNSCORED)).sum())
-    groups = computed if reading.tries_cuts else np.where(stored == UNSCORED, computed, stored)
+    groups = computed if judging.tries_cuts else np.where(stored == UNSCORED, computed, stored)
     is_highest = stacked == final
     is_tie = is_highest.sum(axis=0) > 1
     for name, decided in (*zip(buckets, is_highest & ~is_tie, strict=True), (TIE, is_tie)):

@@ -66,7 +66,7 @@ def _miscounts(subject: Subject, tally: Tally) -> Iterator[Finding]:
             f"{step.folder}/ has {count_of(tally.total, 'row')}, but riffle wrote {step.count('rows_out'):,}.",
             "`riffle verify` names the files that differ.",
         )
-    if tally.rows_recategorized and not subject.reading.tries_cuts:
+    if tally.rows_recategorized and not subject.judging.tries_cuts:
         yield Finding(
             f"{count_of(tally.rows_recategorized, 'row')} bucketed by other cuts or scores than those shown.",
             "The categories here are the stored ones. Pass the cuts that were used with --thresholds.",
@@ -120,7 +120,7 @@ def _text_faults(subject: Subject, tally: Tally) -> Iterator[Finding]:
     if lacking := tally.total - tally.rows_with_text_field:
         who = "No row has a" if lacking == tally.total else f"{count_of(lacking, 'row')} without a"
         yield Finding(
-            f"{who} field {subject.reading.text_field!r}.",
+            f"{who} field {subject.judging.text_field!r}.",
             f"The fields are {list_names(list(tally.fields))}. Choose one with --text-field.",
         )
     for name, length in list(tally.measures.items())[:1]:

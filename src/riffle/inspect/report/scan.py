@@ -10,7 +10,7 @@ from riffle.formats.pieces import PIECE_BYTES, Piece, split
 from riffle.formats.reader import PieceReader
 from riffle.inspect.report import values
 from riffle.inspect.report.counting import count_piece, with_parents
-from riffle.inspect.report.subject import Reading
+from riffle.inspect.report.subject import Judging
 from riffle.inspect.report.tally import Tally
 
 # Tallies that arrive early wait for their turn, so this bounds the memory that they take.
@@ -19,15 +19,15 @@ _MOST_TASKS = 1024
 _BYTES_FOR_A_FILE = 1 << 20
 
 
-def scan(files: Sequence[InputFile], reading: Reading, executor: Executor) -> Tally:
+def scan(files: Sequence[InputFile], judging: Judging, executor: Executor) -> Tally:
     tasks = [
-        Task(_label(pieces), sum(piece.size for piece in pieces), partial(_count_pieces, pieces, reading))
+        Task(_label(pieces), sum(piece.size for piece in pieces), partial(_count_pieces, pieces, judging))
         for pieces in _bundle(split(files))
     ]
     tally = Tally()
     for part in executor.map(Work("report", tasks)):
         tally.add(part)
-    _read_excerpts(tally, reading.text_field, executor)
+    _read_excerpts(tally, judging.text_field, executor)
     return tally
 
 
@@ -45,10 +45,10 @@ def _label(pieces: list[Piece]) -> str:
     return pieces[0].label if len(pieces) == 1 else f"the files from {pieces[0].label}"
 
 
-def _count_pieces(pieces: list[Piece], reading: Reading, advance: Advance) -> Tally:
+def _count_pieces(pieces: list[Piece], judging: Judging, advance: Advance) -> Tally:
     tally = Tally()
     for piece in pieces:
-        count_piece(piece, reading, tally, advance)
+        count_piece(piece, judging, tally, advance)
     return tally
 
 

@@ -12,6 +12,8 @@ from riffle.engine.output import require_finished
 from riffle.engine.plan import has_plan, stage_of
 from riffle.errors import RefusedError
 from riffle.formats.discovery import Input, find_input
+from riffle.formats.reading import Reading
+from riffle.formats.strays import open_input
 from riffle.inspect.outputs import find_parts
 from riffle.inspect.report.history import History, Step
 from riffle.inspect.report.tally import Cuts
@@ -20,7 +22,7 @@ _CUTS_SETTING = "thresholds of "
 
 
 @dataclass(frozen=True)
-class Reading:
+class Judging:
     """What the workers need to know. The cuts that a file stores rank between the two sets here."""
 
     text_field: str
@@ -35,7 +37,7 @@ class Reading:
 class Subject:
     name: str
     source: Input
-    reading: Reading
+    judging: Judging
     history: History
     step: Step | None = None
     """In a run: the step whose files are read."""
@@ -58,19 +60,21 @@ def run_subject(root: Path, history: History, text_field: str, given: dict[str, 
             f"{root} has no finished quality/ or annotated/ folder. Run `riffle run` again, "
             f"or report on {root / 'shuffled'}."
         )
-    reading = _reading(history, text_field, given, {}, _cuts_of(bucketed))
+    judging = _judging(history, text_field, given, {}, _cuts_of(bucketed))
     # The folder's own name is left out, so that the page is the same wherever the output lies.
-    return Subject("riffle run", find_input(root / step.folder, allow_empty=True), reading, history, step)
+    return Subject("riffle run", find_input(root / step.folder, allow_empty=True), judging, history, step)
 
 
-def find_subject(input: str | os.PathLike[str], text_field: str, given: dict[str, Thresholds]) -> Subject:
+def find_subject(
+    input: str | os.PathLike[str], reading: Reading, text_field: str, given: dict[str, Thresholds]
+) -> Subject:
     path = Path(input)
     is_folder = bool(os.fspath(input)) and path.is_dir()
     if is_folder and stage_of(path) == "run":
         subject = run_subject(path, run_history(path), text_field, given)
         require_finished(subject.source)
         return subject
-    source = find_input(input, allow_empty=is_folder and has_plan(path))
+    source = open_input(input, reading, allow_empty=is_folder and has_plan(path))
     require_finished(source)
     history = History.of(path, find_parts(path) if is_folder else [])
     root = Path(os.path.abspath(source.root))
@@ -79,18 +83,18 @@ def find_subject(input: str | os.PathLike[str], text_field: str, given: dict[str
     return Subject(
         Path(os.path.abspath(path)).name,
         source,
-        _reading(around, text_field, given, _cuts_of(around.first("bucket")), {}),
+        _judging(around, text_field, given, _cuts_of(around.first("bucket")), {}),
         history,
         is_selection=root.name in (*CATEGORIES, "blend"),
         holds_copies=len(history.by_stage().keys() - {"tokenize"}) > 1,
     )
 
 
-def _reading(
+def _judging(
     history: History, text_field: str, given: dict[str, Thresholds], default: dict[str, Cuts], used: dict[str, Cuts]
-) -> Reading:
+) -> Judging:
     annotated = history.first("annotate")
-    return Reading(
+    return Judging(
         text_field=annotated.settings["--text-field"] if annotated and text_field == "text" else text_field,
         default_cuts={**{score: (cuts, "built in") for score, cuts in built_in_thresholds().items()}, **default},
         overriding_cuts={**used, **{score: (cuts, "--thresholds") for score, cuts in given.items()}},

@@ -5,11 +5,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from riffle._version import __version__
 from riffle.annotators.quality import read_thresholds
 from riffle.engine.executors.base import Executor
 from riffle.engine.executors.local import LocalExecutor
-from riffle.engine.options import Options
+from riffle.engine.options import Options, Reads
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, explain_os_error
 from riffle.formats.discovery import is_data_name
@@ -32,19 +34,20 @@ def report(
     thresholds: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     progress: bool = False,
+    **reads: Unpack[Reads],
 ) -> Summary:
     """Write to `file` one HTML page about `input`: any readable data, or the OUTPUT of `riffle run`.
 
     `thresholds` is a JSON file of cuts to try in place of the stored ones. The summary has `file`, `rows`,
     `categories` and `warnings`.
     """
-    target, options = Path(file), Options.checked(workers=workers, progress=progress)
+    target, options = Path(file), Options.checked(workers=workers, progress=progress, **reads)
     given = {} if thresholds is None else read_thresholds(thresholds)
     try:
         _check_target(target)
-        subject = find_subject(input, text_field, given)
+        subject = find_subject(input, options.reading, text_field, given)
         with LocalExecutor(options) as executor:
-            tally = scan(subject.source.files, subject.reading, executor)
+            tally = scan(subject.source.files, subject.judging, executor)
         if given and tally.total and not given.keys() & tally.scores.keys():
             raise RefusedError(
                 f"{thresholds} has cuts for {list_names(list(given))}, but the columns are "
@@ -63,7 +66,7 @@ def write_run_report(root: Path, executor: Executor) -> Summary:
     if stored.get("of") == identity:
         return _summary(target, stored)
     subject = run_subject(root, history, "text", {})
-    return _write(subject, scan(subject.source.files, subject.reading, executor), target, identity)
+    return _write(subject, scan(subject.source.files, subject.judging, executor), target, identity)
 
 
 def _check_target(target: Path) -> None:

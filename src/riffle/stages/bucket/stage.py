@@ -18,16 +18,18 @@ from riffle.engine.job import Job
 from riffle.engine.launch import launch
 from riffle.engine.options import Options, Running
 from riffle.engine.records import Record
+from riffle.engine.rejects import Rejects
 from riffle.engine.stage import Forecast, Phase, Stage, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.engine.workspace import Workspace
 from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
-from riffle.formats.discovery import Input, find_input
+from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume
 from riffle.formats.parquet_write import SHARE_OF_JSONL, PartWriter
 from riffle.formats.pieces import Piece, split
 from riffle.formats.reader import Batch, PieceReader
+from riffle.formats.strays import open_input
 from riffle.stages.bucket.columns import TRAINING_SCORES, Selection, check_selection, parse_selection, select
 from riffle.stages.peeking import peek_files
 from riffle.storage.identity import hash_value
@@ -55,7 +57,9 @@ def bucket(
     selection = parse_selection(columns)
 
     def lead(executor: Executor) -> Summary:
-        return Job(bucket_stage(find_input(input), given, selection, executor), call.output, executor).run()
+        return Job(
+            bucket_stage(open_input(input, options.reading), given, selection, executor), call.output, executor
+        ).run()
 
     return launch(call, options, BUCKET_STEPS, lead)
 
@@ -169,11 +173,13 @@ def _summarize(records: list[Record]) -> dict[str, Any]:
 def _bucket_piece(piece: Piece, settings: BucketSettings, workspace: Workspace) -> dict[str, Any]:
     # Named after its source rather than numbered, so that a new input file renames nothing.
     name = f"part-{hash_value(piece.file.name)[:16]}-{piece.index:06}.parquet"
-    reader = PieceReader(piece, workspace.advance)
+    rejects = Rejects(workspace, piece.file, piece.index)
+    reader = PieceReader(piece, workspace.advance, rejects)
     notes = {"thresholds": settings.thresholds, **reader.labels()}
     writers = [PartWriter(partial(workspace.create, f"{category}/{name}"), notes) for category in quality.CATEGORIES]
     total, seen = 0, set()
-    for batch in reader.batches():
+    needs_text = settings.selection == "training" and not settings.allow_absent
+    for batch in (batch for batch, _ in reader.documents("text")) if needs_text else reader.batches():
         rows, categories = _with_buckets(batch, settings)
         for index, writer in enumerate(writers):
             writer.write(rows.take(np.flatnonzero(categories == index)))
@@ -186,7 +192,7 @@ def _bucket_piece(piece: Piece, settings: BucketSettings, workspace: Workspace) 
         if writer.rows:
             workspace.keep(writer.finish(), writer.rows)
     workspace.note_read(piece.file, reader.spans)
-    return {"rows": total, "repairs": dict(reader.repairs)}
+    return {"rows": total, "repairs": dict(reader.repairs), **rejects.finish()}
 
 
 def _with_buckets(batch: Batch, settings: BucketSettings) -> tuple[pa.RecordBatch, np.typing.NDArray[np.int64]]:
