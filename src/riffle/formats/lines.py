@@ -35,13 +35,19 @@ class Lines:
     """Builds the error for a line of this batch, with its place in the file."""
     starts: NDArray[np.int64] | None = None
     """Where each line begins in the stream, if it stands there as it does here."""
+    numbers: NDArray[np.int64] | None = None
+    """The line of its piece on which each record begins, from 1."""
 
     @classmethod
     def joined(
-        cls, lines: list[bytes], error: Callable[[int, str], BadInputError], starts: NDArray[np.int64] | None = None
+        cls,
+        lines: list[bytes],
+        error: Callable[[int, str], BadInputError],
+        starts: NDArray[np.int64] | None = None,
+        numbers: NDArray[np.int64] | None = None,
     ) -> "Lines":
         offsets = np.cumsum([0, *(len(line) + 1 for line in lines)], dtype=np.int64)
-        return cls(b"\n".join([*lines, b""]), offsets, error, starts)
+        return cls(b"\n".join([*lines, b""]), offsets, error, starts, numbers)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -53,11 +59,13 @@ class Lines:
     def part(self, start: int, end: int) -> "Lines":
         offsets = self.offsets[start : end + 1]
         data = memoryview(self.data)[offsets[0] : offsets[-1]]
-        return Lines(data, offsets - offsets[0], lambda row, problem: self.error(start + row, problem))
+        numbers = None if self.numbers is None else self.numbers[start:end]
+        return Lines(data, offsets - offsets[0], lambda row, problem: self.error(start + row, problem), None, numbers)
 
     def without(self, rows: set[int]) -> "Lines":
         kept, lines = [row for row in range(len(self)) if row not in rows], list(self)
-        return Lines.joined([bytes(lines[row][:-1]) for row in kept], lambda row, why: self.error(kept[row], why))
+        left, numbers = [bytes(lines[row][:-1]) for row in kept], None if self.numbers is None else self.numbers[kept]
+        return Lines.joined(left, lambda row, why: self.error(kept[row], why), None, numbers)
 
     def are_braced(self) -> bool:
         """Whether each line opens with `{` and closes with `}`.
@@ -88,7 +96,7 @@ class LineReader:
     ) -> None:
         self._stream, self._file, self._reject, self._start, self._end = stream, file, reject, start, end
         self._first_offset = start
-        self._lines_read = 0
+        self.lines_read = 0
         self._lines_before: int | None = None
 
     @property
@@ -113,7 +121,7 @@ class LineReader:
             if len(block) > mark and len(lines := self._split(block[mark:], start)):
                 yield lines
         if cut := self._cut():
-            self._reject(bad_input(self._file.path, self._place(self._lines_read, offset), cut, torn, is_cut=True))
+            self._reject(bad_input(self._file.path, self._place(self.lines_read, offset), cut, torn, is_cut=True))
 
     def _cut(self) -> str | None:
         return self._stream.cut if isinstance(self._stream, Content) else None
@@ -139,7 +147,7 @@ class LineReader:
             if (rest := rest + len(part)) > self._file.reading.max_record + 2:
                 before = bytes(block[:size])
                 last = max(before.rfind(b"\n"), before.rfind(b"\r")) + 1
-                raise self._too_long(self._lines_read + count_line_ends(before), self._first_offset + last)
+                raise self._too_long(self.lines_read + count_line_ends(before), self._first_offset + last)
         if rest > _SCAN_BYTES:
             return memoryview(b"".join((block[:size], *parts)))
         block[size : size + rest] = b"".join(parts)
@@ -153,8 +161,8 @@ class LineReader:
         if not (is_plain := bool((data[ends] == _LF).all())):
             before_lf = data[np.minimum(ends + 1, len(data) - 1)] == _LF
             ends = ends[(data[ends] == _LF) | (data[ends] == _CR) & ~before_lf]
-        offsets, first = np.concatenate(([0], ends + 1)), self._lines_read
-        self._lines_read += len(ends)
+        offsets, first = np.concatenate(([0], ends + 1)), self.lines_read
+        self.lines_read += len(ends)
         sizes = np.diff(offsets)
         if sizes[longest := int(sizes.argmax())] > self._file.reading.max_record + 2:
             raise self._too_long(first + longest, start + int(offsets[longest]))
@@ -163,7 +171,7 @@ class LineReader:
             original = bytes(block[offsets[line] : offsets[line + 1]]).rstrip(b"\r\n")
             return bad_input(self._file.path, self._place(first + line, start + offsets[line]), problem, original)
 
-        lines = Lines(block, offsets, error, start + offsets[:-1])
+        lines = Lines(block, offsets, error, start + offsets[:-1], np.arange(first + 1, self.lines_read + 1))
         if is_plain and lines.are_braced():
             return lines
         numbers, kept, starts = [], [], []
@@ -175,7 +183,8 @@ class LineReader:
                 numbers.append(number)
                 kept.append(line.rstrip(b" \t\r"))
                 starts.append(start + end - len(line))
-        return Lines.joined(kept, lambda row, problem: error(numbers[row], problem), np.array(starts, np.int64))
+        in_piece = np.array(numbers, np.int64) + first + 1
+        return Lines.joined(kept, lambda row, why: error(numbers[row], why), np.array(starts, np.int64), in_piece)
 
     def _too_long(self, line_in_piece: int, offset: int) -> BadInputError:
         return bad_input(self._file.path, self._place(line_in_piece, offset), self._file.reading.too_long())

@@ -107,7 +107,8 @@ class ParquetPiece:
 
     def _joined(self, batches: list[pa.RecordBatch], first: int) -> Batch:
         rows = batches[0] if len(batches) == 1 else pa.concat_batches(batches)
-        return Batch(rows, lambda row, problem: self._error(first + row, rows.slice(row, 1), problem))
+        numbers = np.arange(first + 1, first + rows.num_rows + 1)
+        return Batch(rows, lambda row, problem: self._error(first + row, rows.slice(row, 1), problem), numbers)
 
     def _small_batches(self, columns: Sequence[str] | None) -> Iterator[tuple[int, pa.RecordBatch]]:
         """Each with the number of its first row in the file."""

@@ -62,6 +62,8 @@ class PieceReader:
         self.repairs: Counter[str] = Counter()
         self.spans: list[Span] = [(0, piece.file.size)]
         """Once the piece is read: the bytes of the file that decided its rows."""
+        self.lines_read = 0
+        """Once a piece of plain JSONL is read: its lines, blank and bad ones too."""
         self._advance, self._reported = advance, 0
         self._path, self._reading = piece.file.path, piece.file.reading
         self._reject = reject if self._reading.skip else fail
@@ -176,6 +178,7 @@ class PieceReader:
         """The lines that begin in this piece."""
         reader = LineReader(file, self.piece.file, self._reject, self.piece.start, self.piece.end)
         yield from reader.batches(batch_bytes)
+        self.lines_read = reader.lines_read
         # One byte more on each side: they show where the first line begins and the file ends.
         start = 0 if reader.has_counted_earlier_lines else max(self.piece.start - 1, 0)
         self.spans = [(start, max(file.tell(), self.piece.end) + 1)]

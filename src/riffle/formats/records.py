@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from riffle.formats.faults import BadInputError, Reject, bad_input
 from riffle.formats.lines import Lines
 
@@ -41,7 +43,8 @@ def batch_records(records: Iterator[Record], path: Path, reject: Reject, batch_b
 
 
 def _lines(batch: list[Record], path: Path) -> Lines:
-    return Lines.joined([record.data for record in batch], lambda row, problem: _error(path, batch[row], problem))
+    lines, numbers = [record.data for record in batch], np.array([record.line for record in batch], np.int64)
+    return Lines.joined(lines, lambda row, problem: _error(path, batch[row], problem), None, numbers)
 
 
 def _error(path: Path, record: Record, problem: str) -> BadInputError:
