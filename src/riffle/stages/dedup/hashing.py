@@ -1,0 +1,42 @@
+"""The first phase: store a hash of each text of a piece."""
+
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from riffle.engine.plan import BOOKKEEPING
+from riffle.engine.rejects import Rejects
+from riffle.engine.workspace import Workspace
+from riffle.formats.pieces import Piece
+from riffle.formats.reader import PieceReader
+from riffle.stages.dedup.documents import numbers_of, read_documents
+from riffle.stages.dedup.runs import RunWriter
+
+HASHES = f"{BOOKKEEPING}/hashes"
+"""They outlast the job, so that --update need not parse the files that it has seen."""
+
+HASHED = np.dtype([("key", "<u8"), ("rest", "<u8"), ("row", "<u8"), ("number", "<u8")])
+"""The two halves of the hash, the row's index among those of its piece, and its number as `numbers_of` gives it."""
+
+# Fixed, so that the file is the same for any --memory.
+_RUN_ENTRIES = 1 << 18
+
+
+def hash_piece(piece: Piece, text_field: str, normalize: bool, name: str, workspace: Workspace) -> dict[str, Any]:
+    rejects = Rejects(workspace, piece.file, piece.index)
+    reader = PieceReader(piece, workspace.advance, rejects)
+    runs = RunWriter(workspace.create(name), _RUN_ENTRIES)
+    for rows, texts in read_documents(reader, text_field, rejects, only_texts=True):
+        if normalize:
+            texts = [" ".join(text.decode().casefold().split()).encode() for text in texts]
+        entries = np.empty(len(texts), HASHED)
+        entries["key"], entries["rest"] = np.frombuffer(b"".join(map(xxh3_128_digest, texts)), ">u8").reshape(-1, 2).T
+        entries["row"], entries["number"] = np.arange(runs.entries, runs.entries + len(texts)), numbers_of(rows)
+        runs.add(entries)
+    workspace.keep(runs.finish(), runs.entries)
+    workspace.note_read(piece.file, reader.spans)
+    # The other columns may have bad rows that a later run is asked to skip.
+    unread = {"unread": True} if reader.is_parquet and not piece.file.reading.skip else {}
+    counts = {"rows": runs.entries, "lines": reader.lines_read, "is_parquet": reader.is_parquet}
+    return counts | {"repairs": dict(reader.repairs)} | unread | rejects.finish()

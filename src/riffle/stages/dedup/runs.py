@@ -1,0 +1,125 @@
+"""Files of fixed-size entries in sorted runs, from which a range of keys is read without the rest.
+
+    file   = run... , footer , the number of runs , the footer's checksum , MAGIC
+    run    = entries in order of their field `key` , index
+    index  = for each block of entries: its first key , its checksum
+    footer = for each run: its offset , its entries , its least and greatest key , the checksum of its index
+
+All numbers are 64-bit and little-endian.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from riffle.errors import DamagedSpillError
+from riffle.storage.atomic import PendingFile
+
+VERSION = 1
+BLOCK_ENTRIES = 256
+
+Entries = NDArray[Any]
+
+_MAGIC = int.from_bytes(b"rifdup%02d" % VERSION, "little")
+_WORD = np.dtype("<u8")
+_WORDS_OF_A_RUN = 5
+_TAIL_BYTES = 3 * _WORD.itemsize
+
+
+class RunWriter:
+    """Holds entries until there are `run_entries`, then writes them as a run. Equal keys keep their order."""
+
+    def __init__(self, file: PendingFile, run_entries: int) -> None:
+        self._file, self._run_entries = file, run_entries
+        self._waiting: list[Entries] = []
+        self._held = 0
+        self._footer: list[int] = []
+        self.entries = 0
+
+    def add(self, entries: Entries) -> None:
+        self._waiting.append(entries)
+        self._held += len(entries)
+        self.entries += len(entries)
+        if self._held >= self._run_entries:
+            self._write_run()
+
+    def finish(self) -> PendingFile:
+        if self._held:
+            self._write_run()
+        footer = np.array(self._footer, _WORD).tobytes()
+        tail = [len(self._footer) // _WORDS_OF_A_RUN, xxh3_64_intdigest(footer), _MAGIC]
+        self._file.write(footer + np.array(tail, _WORD).tobytes())
+        return self._file
+
+    def _write_run(self) -> None:
+        run = np.concatenate(self._waiting)
+        self._waiting, self._held = [], 0
+        run = by_key(run)
+        keys, data = run["key"], run.view(np.uint8).data
+        index = np.stack([keys[::BLOCK_ENTRIES], np.array(_checksums(data, run.dtype), _WORD)], axis=1).tobytes()
+        self._footer += [self._file.size, len(run), int(keys[0]), int(keys[-1]), xxh3_64_intdigest(index)]
+        self._file.write(data)
+        self._file.write(index)
+
+
+def by_key(entries: Entries) -> Entries:
+    return entries.take(np.argsort(entries["key"], kind="stable"))
+
+
+def read_keys(path: Path, kind: np.dtype[Any], keys: range) -> Iterator[Entries]:
+    """The entries with those keys, run by run. All that is read is checked, as spills are not synced."""
+    least, greatest = np.uint64(keys.start), np.uint64(keys.stop - 1)
+    try:
+        with open(path, "rb", buffering=0) as file:
+            for offset, entries, first, last, checksum in _read_footer(file.fileno()):
+                if first <= least <= last or least <= first <= greatest:
+                    found = _read_blocks(file.fileno(), kind, offset, entries, checksum, least, greatest)
+                    yield found[np.searchsorted(found["key"], least) : np.searchsorted(found["key"], greatest, "right")]
+    except (FileNotFoundError, _Damaged):
+        problem = f"The temporary file {path} is missing or damaged. Check the disk, then run again."
+        raise DamagedSpillError(problem, str(path)) from None
+
+
+class _Damaged(Exception):
+    pass
+
+
+def _read_footer(file: int) -> list[list[int]]:
+    end = os.fstat(file).st_size - _TAIL_BYTES
+    runs, checksum, magic = np.frombuffer(_read(file, end, _TAIL_BYTES), _WORD).tolist()
+    size = runs * _WORDS_OF_A_RUN * _WORD.itemsize
+    if magic != _MAGIC or xxh3_64_intdigest(footer := _read(file, end - size, size)) != checksum:
+        raise _Damaged
+    return np.frombuffer(footer, _WORD).reshape(runs, _WORDS_OF_A_RUN).tolist()
+
+
+def _read_blocks(
+    file: int, kind: np.dtype[Any], offset: int, entries: int, checksum: int, least: np.uint64, greatest: np.uint64
+) -> Entries:
+    """Those of one run that may hold a key from `least` to `greatest`."""
+    index = _read(file, offset + entries * kind.itemsize, -(-entries // BLOCK_ENTRIES) * 2 * _WORD.itemsize)
+    if xxh3_64_intdigest(index) != checksum:
+        raise _Damaged
+    first_keys, checksums = np.frombuffer(index, _WORD).reshape(-1, 2).T
+    first, end = max(int(first_keys.searchsorted(least)) - 1, 0), int(first_keys.searchsorted(greatest, "right"))
+    start, stop = first * BLOCK_ENTRIES, min(end * BLOCK_ENTRIES, entries)
+    data = _read(file, offset + start * kind.itemsize, (stop - start) * kind.itemsize)
+    if _checksums(memoryview(data), kind) != checksums[first:end].tolist():
+        raise _Damaged
+    return np.frombuffer(data, kind)
+
+
+def _checksums(data: memoryview, kind: np.dtype[Any]) -> list[int]:
+    step = BLOCK_ENTRIES * kind.itemsize
+    return [xxh3_64_intdigest(data[at : at + step]) for at in range(0, len(data), step)]
+
+
+def _read(file: int, offset: int, size: int) -> bytes:
+    if offset < 0 or len(data := os.pread(file, size, offset)) != size:
+        raise _Damaged
+    return data
