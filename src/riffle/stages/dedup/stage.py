@@ -27,7 +27,7 @@ from riffle.formats.names import spellings
 from riffle.formats.pieces import Piece, largest_piece, split
 from riffle.formats.strays import open_input
 from riffle.stages.dedup import runs
-from riffle.stages.dedup.hashing import HASHED, HASHES, hash_piece
+from riffle.stages.dedup.hashing import HASHED, HASHES, hash_piece, warm_up
 from riffle.stages.dedup.matching import ALL_HASHES, REPEAT, Hashed, Match, divide
 from riffle.stages.dedup.places import Places, spell_place
 from riffle.stages.dedup.writing import Matches, Write
@@ -91,6 +91,7 @@ def dedup_stage(source: Input, settings: DedupSettings, executor: Executor) -> S
             Phase(name="write", units=lambda done: list(_Planner(pieces, done["hash"], settings).write_units())),
         ],
         summarize=_summarize,
+        warm_up=partial(warm_up, settings.normalize),
         forecast=partial(forecast_dedup, len(pieces)),
     )
 
