@@ -1,1 +1,1 @@
-"""The `tokens` kind: the length of each text's default encoding, as `tokenizers` gives it."""
+"""Texts as token ids, equal to those of `tokenizers`; and the `tokens` kind, which counts them."""

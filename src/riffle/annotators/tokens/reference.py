@@ -52,8 +52,40 @@ def special_ids(model: ModelFile) -> tuple[list[int], list[int]]:
 
 def vocabulary_size(model: ModelFile) -> int:
     """One more than the largest id."""
-    _load(model)
-    stored = msgspec.json.decode(model.path.read_bytes())
-    vocabulary = stored["model"]["vocab"]
+    stored = _stored(model)
+    vocabulary = stored.model.vocab
     largest = max(vocabulary.values(), default=0) if isinstance(vocabulary, dict) else len(vocabulary) - 1
-    return max([largest, *(token["id"] for token in stored.get("added_tokens") or ())]) + 1
+    return max([largest, *(token.id for token in stored.added_tokens or ())]) + 1
+
+
+def token_ids(model: ModelFile) -> dict[str, int]:
+    """Of the vocabulary and the added tokens."""
+    stored = _stored(model)
+    vocabulary = stored.model.vocab
+    ids = vocabulary if isinstance(vocabulary, dict) else {token: id for id, (token, _) in enumerate(vocabulary)}
+    return ids | {token.content: token.id for token in stored.added_tokens or ()}
+
+
+def special_tokens(model: ModelFile) -> list[str]:
+    return [token.content for token in _stored(model).added_tokens or () if token.special]
+
+
+class _AddedToken(msgspec.Struct):
+    id: int
+    content: str
+    special: bool = False
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _Stored(msgspec.Struct):
+    model: _Model
+    added_tokens: list[_AddedToken] | None = None
+
+
+@lru_cache(maxsize=1)
+def _stored(model: ModelFile) -> _Stored:
+    _load(model)  # It refuses a file that is no tokenizer.
+    return msgspec.json.decode(model.path.read_bytes(), type=_Stored)

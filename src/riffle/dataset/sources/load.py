@@ -12,13 +12,14 @@ from riffle.dataset.dataset import Dataset
 from riffle.dataset.rows import Rows
 from riffle.dataset.sources.files import file_parts
 from riffle.dataset.sources.hub import folder_part, hub_part, is_saved_dataset
-from riffle.dataset.sources.prepared import Part
 from riffle.dataset.sources.source import DatasetsSource, ListSource, PreparedSource
+from riffle.dataset.sources.tokens import TokenSource, find_token_files
 from riffle.engine.output import require_finished
 from riffle.engine.plan import has_plan, load_plan
 from riffle.errors import RefusedError
 from riffle.formats.discovery import find_input, is_data_name
 from riffle.formats.strays import open_input
+from riffle.formats.token_files import is_token_file, token_file_for
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -33,37 +34,51 @@ def load(
 ) -> Dataset:
     """Open a file, folder, glob, Hub id, list of dicts or `datasets.Dataset` for random access.
 
-    The first load of a file reads it once, and ranks that start together divide that work.
+    The first load of a file reads it once, and ranks that start together divide that work. Token files are
+    read in place, as rows of `input_ids`.
     """
     root = cache_root(cache_dir)
     if isinstance(source, str | os.PathLike):
-        return Dataset(PreparedSource(os.fspath(source), root, _parts(source, split, subset, revision, root)))
+        return Dataset(_on_disk(source, split, subset, revision, root))
     return Dataset(_in_memory(source, split, subset or revision, root))
 
 
-def _parts(
+def _on_disk(
     source: str | os.PathLike[str], split: str | None, subset: str | None, revision: str | None, root: Path
-) -> list[Part]:
+) -> Rows:
     name = os.fspath(source)
     path = Path(name).expanduser()
-    if not path.exists() and isinstance(source, str) and _HUB_ID.fullmatch(name) and not is_data_name(name):
-        return [hub_part(name, subset, split, revision, root)]
+    tokens = _named_token_file(path)
+    if not (path.exists() or tokens) and isinstance(source, str) and _HUB_ID.fullmatch(name) and not is_data_name(name):
+        return PreparedSource(name, root, [hub_part(name, subset, split, revision, root)])
     if revision is not None:
         raise RefusedError(f"revision= is for a dataset on the Hub, but {name} is a path. Leave it out.")
     if path.is_dir() and not has_plan(path) and (split or subset or is_saved_dataset(path)):
-        return [folder_part(path, subset, split, root)]
+        return PreparedSource(name, root, [folder_part(path, subset, split, root)])
     if subset is not None or split not in (None, "train"):
         raise RefusedError(f"{name} has no splits or subsets. Leave those out, and use select or holdout.")
-    if path.is_dir() and (plan := load_plan(path)) and plan.stage == "run":
+    stage = plan.stage if path.is_dir() and (plan := load_plan(path)) else None
+    if tokens or stage == "tokenize":
+        return TokenSource(name, root, find_token_files(tokens or path))
+    if stage == "run":
         # Its other folders hold the same rows again.
         require_finished(find_input(path, allow_empty=True))
         path /= "shuffled"
-    found = open_input(path if name else name)
+    found = open_input(path if name else name, allow_empty=True)
+    if not found.files and any(is_token_file(found.root / other) for other in found.ignored):
+        return TokenSource(name, root, find_token_files(path))
+    found = found if found.files else open_input(path)  # This one refuses, and says what riffle reads.
     require_finished(found)
     if found.ignored:
         others = f"{len(found.ignored):,} of a type that riffle does not read, such as {found.ignored[0]}"
         warnings.warn(f"Of the files in {name}, passed over {others}.", stacklevel=3)
-    return file_parts(found.files, root)
+    return PreparedSource(name, root, file_parts(found.files, root))
+
+
+def _named_token_file(path: Path) -> Path | None:
+    """`path` may be a file of ids, its index, or Megatron's prefix."""
+    ids = None if path.is_dir() else token_file_for(path)
+    return ids if ids and (path.exists() or ids.exists()) else None
 
 
 def _in_memory(source: Any, split: str | None, other_option: str | None, root: Path) -> Rows:

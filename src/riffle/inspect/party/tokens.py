@@ -1,6 +1,9 @@
 """Token files as records: each document's ids, and its text where a tokenizer is known."""
 
+import contextlib
+import json
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -58,11 +61,26 @@ def _load(name: str, folder: Path) -> Any:
         raise RefusedError(f"{path} is not a usable tokenizer ({error}). Give a tokenizer.json.") from error
 
 
+def _in_manifest(file: InputFile) -> str | None:
+    """Megatron's files cannot name their tokenizer, but the output of riffle's that holds them does."""
+    path = file.path.resolve()
+    for folder in path.parents:
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            stored = json.loads((folder / ".riffle/manifest.json").read_bytes())
+            listed = any((folder / own["name"], own["size"]) == (path, file.size) for own in stored["files"])
+            return str(stored["summary"]["tokenizer"]) if listed else None
+    return None
+
+
 class TokenRecords(RecordFile):
     def __init__(self, file: InputFile, tokenizers: Tokenizers, note: Note) -> None:
         super().__init__(file)
         self._source = open_token_file(file.path, window=WINDOW)
         self._tokenizers, self._note = tokenizers, note
+
+    @cached_property
+    def _tokenizer(self) -> str | None:
+        return self._source.tokenizer or _in_manifest(self.file)
 
     def count(self) -> int:
         return len(self._source)
@@ -75,6 +93,6 @@ class TokenRecords(RecordFile):
             ids, length = TokenIds(*source.read([number], MOST_TOKENS)), source.length(number)
             if length > len(ids):
                 self._note(f"Document {number:,} of {path} is cut to the first {len(ids):,} of its {length:,} tokens.")
-            decoded = self._tokenizers.decode(ids, source.tokenizer, path)
+            decoded = self._tokenizers.decode(ids, self._tokenizer, path)
             value = {**decoded, "tokens": ids, "token_count": length}
             yield Record(value, path, number, hidden=("tokens",) if decoded else ())

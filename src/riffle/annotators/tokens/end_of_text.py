@@ -1,0 +1,68 @@
+"""Find the token that ends a document."""
+
+import difflib
+from typing import Any
+
+import msgspec
+
+from riffle.annotators.models.files import ModelFile
+from riffle.annotators.models.source import ModelSource
+from riffle.annotators.tokens.reference import special_tokens, token_ids
+from riffle.errors import RefusedError
+
+_CONFIGS = ("tokenizer_config.json", "config.json", "special_tokens_map.json")
+_WELL_KNOWN = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>")
+# The config of a chat model may name one of these instead.
+_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|return|>")
+_MOST_LISTED = 8
+
+
+def end_of_text(source: ModelSource, model: ModelFile, chosen: str | None) -> tuple[str, int]:
+    """The token and its id. `chosen` is the user's."""
+    ids, special = token_ids(model), special_tokens(model)
+    listed = f" Its special tokens include {', '.join(special[:_MOST_LISTED])}." if special else ""
+    if chosen is not None:
+        if chosen not in ids:
+            near = difflib.get_close_matches(str(chosen), special, 1)
+            hint = f" Did you mean {near[0]!r}?" if near else listed
+            raise RefusedError(f"--eos {chosen!r} is not a token of {source.name}. Give a token, not an id.{hint}")
+        return chosen, ids[chosen]
+    token = _configured(source, ids, special)
+    known = [token] if token else [token for token in special if token in _WELL_KNOWN]
+    if len(known) != 1:
+        problem = f"could end a text with {' or '.join(known)}" if known else "names no end-of-text token"
+        raise RefusedError(f"The tokenizer {source.name} {problem}. Choose one with --eos TOKEN.{listed}")
+    return known[0], ids[known[0]]
+
+
+def _configured(source: ModelSource, ids: dict[str, int], special: list[str]) -> str | None:
+    for name in () if source.local and source.local.is_file() else _CONFIGS:
+        try:
+            path = source.optional(name)
+        except RefusedError as error:
+            # Without a connection, go on only where the file could not change the answer.
+            if any(token in special for token in _ENDS_OF_TURNS):
+                problem = f"Cannot get {name} of {source.name}, which would name its end-of-text token"
+                raise RefusedError(f"{problem}. Choose one with --eos TOKEN, or run with a connection.") from error
+            return None
+        try:
+            config = msgspec.json.decode(path.read_bytes(), type=_Config) if path else _Config()
+        except (OSError, msgspec.DecodeError) as error:
+            raise RefusedError(f"Cannot read {path} ({error}). Mend it, or pass --eos TOKEN.") from error
+        if (token := config.token(ids)) in ids:
+            return token
+        if token is not None:
+            raise RefusedError(f"{path} ends a text with {token}, which tokenizer.json lacks. Pass --eos TOKEN.")
+    return None
+
+
+class _Config(msgspec.Struct):
+    eos_token: str | dict[str, Any] | None = None
+    eos_token_id: int | list[int] | None = None
+    """Several ids tell where to stop generating, and not which one ends a document."""
+
+    def token(self, ids: dict[str, int]) -> str | None:
+        named = self.eos_token.get("content") if isinstance(self.eos_token, dict) else self.eos_token
+        if named or not isinstance(self.eos_token_id, int):
+            return named or None
+        return next((token for token, id in ids.items() if id == self.eos_token_id), f"the id {self.eos_token_id}")

@@ -1,0 +1,62 @@
+"""Token files as rows of `input_ids`, read in place."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+from pathlib import Path
+
+from riffle.dataset.rows import Row
+from riffle.dataset.sources.files import stamp
+from riffle.dataset.sources.source import Source
+from riffle.engine.output import require_finished
+from riffle.errors import DataError
+from riffle.formats.discovery import find_input
+from riffle.formats.reading import Reading
+from riffle.formats.token_files import TokenFile, is_token_file, open_token_file
+from riffle.storage.identity import hash_value
+
+_IDS_AND_INDEXES = Reading(include=("*.bin", "*.idx", "*.ds", "*.ds.index"))
+
+
+class TokenSource(Source):
+    """Known by the files' sizes and times, since a checksum would read them all."""
+
+    def __init__(self, title: str, root: Path, paths: list[Path]) -> None:
+        self._files = [open_token_file(path.absolute()) for path in paths]
+        self._states = list(map(_state, self._files))
+        self._starts = list(accumulate(map(len, self._files), initial=0))
+        stamps = [[file.typecode, stamp(file.path), stamp(file.index_path or file.path)] for file in self._files]
+        super().__init__(title, root, self._starts[-1], ["input_ids"], hash_value(stamps))
+
+    def get(self, indices: Sequence[int]) -> list[Row]:
+        places, rows = defaultdict(list), [Row() for _ in indices]
+        for place, index in enumerate(indices):
+            places[bisect_right(self._starts, index) - 1].append(place)
+        for number, own in places.items():
+            file, first = self._files[number], self._starts[number]
+            if _state(file) != self._states[number]:
+                raise DataError(f"{file.path} has changed since it was loaded. Load it again.", str(file.path))
+            for place, ids in zip(own, file.read(indices[place] - first for place in own), strict=True):
+                rows[place]["input_ids"] = ids.tolist()
+        return rows
+
+    def name_row(self, index: int) -> str:
+        number = bisect_right(self._starts, index) - 1
+        within = f", which is document {index - self._starts[number]} of {self._files[number].path}"
+        return super().name_row(index) + within * (len(self._files) > 1)
+
+
+def find_token_files(source: Path) -> list[Path]:
+    """The files of ids in a file, folder or glob, in sorted order. An unfinished output of riffle's is refused."""
+    found = find_input(source, _IDS_AND_INDEXES, allow_empty=True)
+    require_finished(found)
+    return [file.path for file in found.files if is_token_file(file.path) or not found.pattern]
+
+
+def _state(file: TokenFile) -> list[tuple[int, int]] | None:
+    try:
+        statuses = [path.stat() for path in (file.path, file.index_path or file.path)]
+    except OSError:
+        return None
+    return [(status.st_size, status.st_mtime_ns) for status in statuses]

@@ -1,0 +1,85 @@
+"""The work of one unit: read texts, encode them, and write them as a part."""
+
+import os
+from collections import Counter
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from riffle.annotators.models.files import ModelFile
+from riffle.engine.rejects import Rejects
+from riffle.engine.workspace import Workspace
+from riffle.formats.batch import Batch
+from riffle.formats.reader import PieceReader
+from riffle.formats.token_write import MOST_TOKENS_IN_A_DOCUMENT, WRITERS, TokenWriter
+from riffle.stages.tokenize.layout import Part
+from riffle.stages.tokenize.settings import TokenizeSettings
+
+if TYPE_CHECKING:
+    from riffle.annotators.tokens.encoder import TokenEncoder
+
+
+@lru_cache(maxsize=1)
+def load_encoder(model: ModelFile) -> "TokenEncoder":
+    """A worker loads it once and keeps it."""
+    from riffle.annotators.tokens.encoder import TokenEncoder  # Loads numba.
+
+    encoder = TokenEncoder(model, skips_offsets=True)
+    if encoder.is_fast:
+        encoder.encode(pa.array(["warm up"], pa.large_string()))
+    return encoder
+
+
+def tokenize_part(part: Part, settings: TokenizeSettings, workspace: Workspace) -> dict[str, Any]:
+    """A part without rows gets no files, since Megatron cannot map an empty one."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The other cores have workers of their own.
+    writer, repairs, notes = None, Counter[str](), _Notes()
+    columns = [settings.text_field, settings.text_field.partition(".")[0]]
+    for piece in part.pieces:
+        rejects = Rejects(workspace, piece.file, piece.index)
+        reader = PieceReader(piece, workspace.advance, rejects)
+        for batch, texts in reader.documents(settings.text_field, columns):
+            writer = writer or WRITERS[settings.format](workspace.create, part.prefix, settings.width)
+            _write(batch, texts, settings, writer)
+        workspace.note_read(piece.file, reader.spans)
+        repairs += reader.repairs
+        notes.add(reader, rejects.finish())
+    if writer:
+        ids, index = writer.finish()
+        workspace.keep(ids, writer.documents)
+        workspace.keep(index, 0)
+    counts = {"rows": writer.documents if writer else 0, "tokens": writer.tokens if writer else 0}
+    return {**counts, "repairs": dict(repairs), **notes.result()}
+
+
+def _write(batch: Batch, texts: pa.Array, settings: TokenizeSettings, writer: TokenWriter) -> None:
+    encoded = load_encoder(settings.model).encode(texts)
+    lengths = encoded.lengths + 1
+    if lengths.max(initial=0) > MOST_TOKENS_IN_A_DOCUMENT:
+        raise batch.error(int(lengths.argmax()), f"the text has over {MOST_TOKENS_IN_A_DOCUMENT:,} tokens. Split it")
+    ids = encoded.ids.astype(f"u{settings.width}", copy=False)
+    writer.write(np.insert(ids, np.cumsum(encoded.lengths), settings.eos_id), lengths)
+
+
+class _Notes:
+    """What the engine must know of bad input, over all the pieces of a part."""
+
+    def __init__(self) -> None:
+        self._reasons: Counter[str] = Counter()
+        self._cut: list[str] = []
+        self._files: dict[str, None] = {}
+        self._left_columns_unread = False
+
+    def add(self, reader: PieceReader, rejected: dict[str, Any]) -> None:
+        # Damage to another column than the text's shows only to a run that skips bad rows.
+        self._left_columns_unread |= reader.is_parquet and not reader.piece.file.reading.skip
+        if rejected:
+            self._reasons.update(rejected["rejected"])
+            self._cut += rejected["files_cut"]
+            self._files[reader.piece.file.name] = None
+
+    def result(self) -> dict[str, Any]:
+        rejected = {"rejected": dict(self._reasons), "files_cut": self._cut, "rejected_in": list(self._files)}
+        return (rejected if self._files else {}) | ({"unread": True} if self._left_columns_unread else {})
