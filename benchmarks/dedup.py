@@ -54,7 +54,7 @@ def _short_rows(corpus: Corpus) -> Path:
 
 def _texts(folder: Path) -> Iterator[bytes]:
     for path in sorted(folder.rglob("*.jsonl")):
-        if "_dropped" not in path.relative_to(folder).parts:
+        if path.is_file() and "_dropped" not in path.relative_to(folder).parts:
             with open(path, "rb") as lines:
                 yield from (xxh3_128_digest(json.loads(line)["text"].encode()) for line in lines)
 

@@ -56,5 +56,4 @@ def datatrove_dedup(source: Path, output: Path) -> None:
 
 
 if __name__ == "__main__":
-    os.environ["LOGURU_LEVEL"] = "ERROR"
     globals()[sys.argv[1]](*map(Path, sys.argv[2:]))
