@@ -7,9 +7,10 @@ from riffle.cli.text import size
 from riffle.engine.records import Read, Record
 from riffle.formats.discovery import InputFile
 from riffle.formats.pieces import Piece, largest_piece
+from riffle.stages.shuffle.counted import Counted
 from riffle.stages.shuffle.gather import window_bytes
 from riffle.stages.shuffle.scatter import run_bytes
-from riffle.stages.shuffle.stage import Counted, ShuffleSettings
+from riffle.stages.shuffle.settings import ShuffleSettings
 
 ROW_BYTES = 4000
 RANKS = (64, 512, 2048)

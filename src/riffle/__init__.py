@@ -20,12 +20,14 @@ if TYPE_CHECKING:
     from riffle.inspect.salvage import salvage
     from riffle.inspect.status import status
     from riffle.inspect.verify import verify
-    from riffle.pipeline import run
+    from riffle.pipeline.run import run
     from riffle.stages.annotate.stage import annotate
     from riffle.stages.bucket.stage import bucket
     from riffle.stages.calibrate import calibrate
     from riffle.stages.count import count
+    from riffle.stages.dedup.stage import dedup
     from riffle.stages.shuffle.stage import shuffle
+    from riffle.stages.tokenize.stage import tokenize
 
 __all__ = [
     "CacheWarning",
@@ -40,6 +42,7 @@ __all__ = [
     "bucket",
     "calibrate",
     "count",
+    "dedup",
     "load",
     "load_mixture",
     "main_process_first",
@@ -50,6 +53,7 @@ __all__ = [
     "sft",
     "shuffle",
     "status",
+    "tokenize",
     "verify",
 ]
 
@@ -66,8 +70,10 @@ _LAZY = {
     "bucket": "riffle.stages.bucket.stage",
     "calibrate": "riffle.stages.calibrate",
     "count": "riffle.stages.count",
+    "dedup": "riffle.stages.dedup.stage",
+    "tokenize": "riffle.stages.tokenize.stage",
     "report": "riffle.inspect.report",
-    "run": "riffle.pipeline",
+    "run": "riffle.pipeline.run",
     "salvage": "riffle.inspect.salvage",
     "shuffle": "riffle.stages.shuffle.stage",
     "status": "riffle.inspect.status",

@@ -8,6 +8,7 @@ from riffle._version import __version__
 from riffle.errors import RefusedError
 
 _INPUT = "a file, a folder (searched recursively) or a quoted glob, of JSONL, Parquet or CSV"
+_TOKEN_FORMATS = ("megatron", "datatrove")
 _PROFILES = "lite|fast|full|FILE.toml"
 
 
@@ -39,7 +40,13 @@ def build_parser() -> argparse.ArgumentParser:
         "run",
         "annotate, bucket by quality, and shuffle each category",
         "corpus/ out/ --tokenizer openai-community/gpt2",
-        *(_output, _annotating, _bucketing, _shuffling, _running),
+        *(_output, _extra_steps, _annotating, _bucketing, _shuffling, _running),
+    )
+    command(
+        "dedup",
+        "drop documents whose text came earlier",
+        "corpus/ deduped/ --normalize",
+        *(_output, _text_field, _normalize, _running),
     )
     command(
         "annotate",
@@ -62,8 +69,14 @@ def build_parser() -> argparse.ArgumentParser:
     command(
         "shuffle",
         "shuffle rows exactly into JSONL shards",
-        "quality/High shards/ --seed 7 --compression zstd",
-        *(_output, _shuffling, _running),
+        "quality/ shards/ --repeat High=3,Low=0 --holdout 0.001 --compression zstd",
+        *(_output, _shuffling, _text_field, _running),
+    )
+    command(
+        "tokenize",
+        "write token files for Megatron or datatrove",
+        "shards/ tokens/ --tokenizer openai-community/gpt2",
+        *(_output, _tokenizing, _text_field, _running),
     )
     command("count", "count the rows in each immediate subfolder", "quality/", _reading, _workers)
     command("report", "describe a corpus on one HTML page", "out/ report.html", _reporting, _reading, _workers)
@@ -143,11 +156,41 @@ def _output(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUTPUT", help="the folder to write, outside INPUT")
 
 
+def _text_field(parser: argparse._ActionsContainer) -> None:
+    where = "where the text is; a.b reaches into an object (default: text)"
+    parser.add_argument("--text-field", metavar="FIELD", help=where)
+
+
+def _normalize(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--normalize", action="store_true", help="ignore case and white space when comparing texts")
+
+
+def _eos(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--eos", metavar="TOKEN", help="ends each document (default: the tokenizer's own)")
+
+
+def _extra_steps(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("more steps")
+    group.add_argument("--dedup", action="store_true", help="first drop documents whose text came earlier")
+    _normalize(group)
+    group.add_argument("--calibrate", action="store_true", help="take the thresholds from this corpus")
+    group.add_argument("--weight", metavar="rows|COLUMN", help="what each bucket gets 5%% of (default: rows)")
+    group.add_argument("--tokenize", choices=_TOKEN_FORMATS, help="write the shards as token files, with --tokenizer")
+    _eos(group)
+
+
+def _tokenizing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokenizer", metavar="NAME", required=True, help="a Hub id, a folder or a tokenizer.json")
+    parser.add_argument("--format", choices=_TOKEN_FORMATS, help="of the files (default: megatron)")
+    _eos(parser)
+
+
 def _annotating(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("annotating").add_argument
+    group = parser.add_argument_group("annotating")
+    add = group.add_argument
     add("--profile", metavar=_PROFILES, help="the annotators to run (default: lite, with no download)")
     add("--tokenizer", metavar="NAME", help="also count tokens, with this Hub id, folder or tokenizer.json")
-    add("--text-field", metavar="FIELD", help="where the text is; a.b reaches into an object (default: text)")
+    _text_field(group)
     add("--flatten", action="store_true", help="turn objects into columns such as meta.url, one level deep")
     add("--device", choices=["auto", "cpu", "cuda"], help="for transformers (default: auto, the GPUs if there are any)")
     add("--dtype", choices=["auto", "float32", "bfloat16"], help="for transformers (default: auto, the faster one)")
@@ -163,7 +206,7 @@ def _calibrating(parser: argparse.ArgumentParser) -> None:
 def _reporting(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", metavar="FILE", help="the HTML file to write")
-    add("--text-field", metavar="FIELD", help="where the text is (default: text)")
+    _text_field(parser)
     add("--thresholds", metavar="FILE", help="cuts to try in place of the stored ones")
 
 
@@ -186,6 +229,8 @@ def _shuffling(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="decides the order (default: 42)")
     add("--lines-per-shard", type=int, metavar="N", help="rows in each shard but the last (default: 100000)")
     add("--compression", choices=["none", "gzip", "zstd"], help="of the shards (default: none)")
+    add("--repeat", metavar="NAME=TIMES,...", help="blend subfolders or categories, as in High=3,Medium=0.5,Low=0")
+    add("--holdout", type=float, metavar="SHARE", help="set this share of the texts aside in OUTPUT/_holdout")
 
 
 def _workers(parser: argparse._ActionsContainer) -> None:

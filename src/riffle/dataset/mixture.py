@@ -10,10 +10,11 @@ from itertools import accumulate
 from riffle import permutation
 from riffle.dataset.cache.entry import Parts
 from riffle.dataset.dataset import Dataset
-from riffle.dataset.orders import Ordered, Repeated, derived_seed
+from riffle.dataset.orders import Ordered, Repeated
 from riffle.dataset.rows import Row, Rows, View
 from riffle.errors import RefusedError, require_integer
 from riffle.permutation import Permutation
+from riffle.storage.identity import derived_seed
 
 
 def mix(

@@ -12,9 +12,9 @@ import yaml
 from riffle.annotators.functions import import_function
 from riffle.dataset.dataset import Dataset
 from riffle.dataset.mixture import mix
-from riffle.dataset.orders import derived_seed
 from riffle.dataset.sources.load import load
 from riffle.errors import RefusedError
+from riffle.storage.identity import derived_seed
 
 
 class _Source(msgspec.Struct, forbid_unknown_fields=True):

@@ -14,12 +14,7 @@ from riffle import permutation
 from riffle.dataset.cache.entry import Parts
 from riffle.dataset.rows import Row, Rows, View, after
 from riffle.permutation import Permutation
-from riffle.storage.identity import hash_value
-
-
-def derived_seed(*parts: object) -> int:
-    """Hashed together, so that neighbouring seeds, and different uses of one seed, share nothing."""
-    return int(hash_value(parts), 16)
+from riffle.storage.identity import derived_seed
 
 
 class Order(ABC):

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 from riffle import permutation
-from riffle.dataset.orders import derived_seed
 from riffle.errors import RefusedError, require_integer
 from riffle.permutation import Permutation
+from riffle.storage.identity import derived_seed
 
 _STATE_FORMAT = 1
 _INDICES_AT_ONCE = 1024

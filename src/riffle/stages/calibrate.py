@@ -33,6 +33,8 @@ from riffle.stages.peeking import peek_files
 from riffle.stages.quantiles import Histogram, QuantileSearch
 from riffle.storage.atomic import replace_file
 
+CALIBRATE_STEPS = [Step("calibrate", "calibrate")]
+
 _Observed = tuple[Counter[str], dict[str, Histogram]]
 """The rows read and rejected, and a histogram for each score."""
 
@@ -51,16 +53,20 @@ def calibrate(
     quality scores that riffle knows, and the `*_score` columns that `annotate` added.
     """
     call = Call.of("calibrate", locals(), Path(file), Path(file).parent / f".riffle-{Path(file).name}")
-    lead = partial(calibrate_with, input, Path(file), weight, scores)
-    return launch(call, Options.checked(**running), [Step("calibrate", "calibrate")], lead)
+    options = Options.checked(**running)
+
+    def lead(executor: Executor) -> Summary:
+        source = open_input(input, options.reading)
+        require_finished(source)
+        return calibrate_input(source, Path(file), weight, scores, executor, replace=options.update)
+
+    return launch(call, options, CALIBRATE_STEPS, lead)
 
 
-def calibrate_with(
-    input: str | os.PathLike[str], target: Path, weight: str, scores: str | Sequence[str] | None, executor: Executor
+def calibrate_input(
+    source: Input, target: Path, weight: str, scores: str | Sequence[str] | None, executor: Executor, *, replace: bool
 ) -> Summary:
     started = time.monotonic()
-    source = open_input(input, executor.options.reading)
-    require_finished(source)
     if target.is_dir():
         raise RefusedError(f"{target} is a folder. Give the name of a JSON file to write.")
     if source.would_read(target):
@@ -87,11 +93,13 @@ def calibrate_with(
         )
         for name, histogram in histograms.items():
             if not len(histogram.bins):
-                raise DataError(f"No row of {input} has a finite {name!r} and a weight above 0. Annotate it first.")
+                raise DataError(
+                    f"No row of {source.root} has a finite {name!r} and a weight above 0. Annotate it first."
+                )
             searches[name] = searches[name].narrow(histogram)
 
     thresholds = {name: _increasing(search.found or ()) for name, search in searches.items()}
-    _write(target, thresholds, executor.options.update)
+    _write(target, thresholds, replace)
     return summary(units_run=passes * len(pieces), rows_in=rows.total(), **rows, thresholds=thresholds)
 
 

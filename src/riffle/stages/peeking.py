@@ -1,10 +1,14 @@
 """Look at the start of every input file. Many files are shared out among the workers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 
 from riffle.engine.executors.base import Advance, Executor, Task, Work
+from riffle.errors import DataError
 from riffle.formats.discovery import InputFile
+from riffle.formats.fields import no_text_field
+from riffle.formats.names import spellings
 from riffle.formats.reader import Peek, peek_all
 
 _FILES_IN_TASK = 256
@@ -23,6 +27,14 @@ def peek_files(
     peeks = [pair for pairs in executor.map(Work("look at the files", tasks)) for pair in pairs]
     executor.renew_workers()  # The next are forked with their models already loaded.
     return peeks
+
+
+def require_text_field(name: str, columns: Mapping[Path, list[str]]) -> None:
+    """Given those that the start of each file shows. Caught here, a slip cannot make --update delete finished work."""
+    tops = {column.partition(".")[0] for names in columns.values() for column in names}
+    if tops and not spellings(name.partition(".")[0], tops):
+        path, names = next((path, names) for path, names in columns.items() if names)
+        raise DataError(f"{path}, from its first row: {no_text_field(name, names)}.", str(path))
 
 
 def _peek(files: Sequence[InputFile], skip_unreadable: bool, advance: Advance) -> list[tuple[InputFile, Peek]]:

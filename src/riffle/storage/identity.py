@@ -33,3 +33,8 @@ def hash_file(path: Path) -> str:
 def hash_value(value: object) -> str:
     """The checksum of anything that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def derived_seed(*parts: object) -> int:
+    """Hashed together, so that neighbouring seeds, and different uses of one seed, share nothing."""
+    return int(hash_value(parts), 16)

@@ -20,18 +20,17 @@ from riffle.engine.options import Options, Running
 from riffle.engine.records import Record
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
-from riffle.errors import DataError, RefusedError
+from riffle.errors import RefusedError
 from riffle.formats import fields
 from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume
-from riffle.formats.names import spellings
 from riffle.formats.parquet_write import SHARE_OF_JSONL
 from riffle.formats.pieces import Piece, largest_piece, split
 from riffle.formats.strays import open_input
 from riffle.stages.annotate.parts import annotate_piece, annotate_rows, clash
 from riffle.stages.annotate.settings import AnnotateSettings, settle
 from riffle.stages.counting import count_phase
-from riffle.stages.peeking import peek_files
+from riffle.stages.peeking import peek_files, require_text_field
 from riffle.storage.identity import hash_value
 
 
@@ -78,12 +77,8 @@ def annotate_stage(source: Input, settings: AnnotateSettings, peeked: dict[Path,
         if problem := clash(names, settings.columns):
             raise RefusedError(f"{path}: {problem[1]}.")
 
-    # Caught here, a mistyped --text-field cannot make --update delete finished work.
+    require_text_field(settings.text_field, peeked)
     tops = {name.partition(".")[0] for names in peeked.values() for name in names}
-    if tops and not spellings(settings.text_field.partition(".")[0], tops):
-        path, names = next((path, names) for path, names in peeked.items() if names)
-        raise DataError(f"{path}, from its first row: {fields.no_text_field(settings.text_field, names)}.", str(path))
-
     for name in settings.fields:
         if tops and name.partition(".")[0] not in tops and name not in fields.URL_FIELDS:
             listed = fields.list_names(sorted(tops))

@@ -1,8 +1,9 @@
 """Read a range of positions from every run, a window at a time, and write it as shards."""
 
 import contextlib
+import json
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from riffle.engine.workspace import Workspace
 from riffle.errors import DamagedSpillError
 from riffle.formats.compression import SUFFIXES, CompressingWriter
-from riffle.stages.shuffle.layout import MAGIC, Blocks, scratch, spans_within
+from riffle.stages.shuffle.layout import MAGIC, NON_FINITE, TRAILER, Blocks, scratch, spans_within
 
 _BYTES_PER_ROW = 32
 _MOST_PENDING_WRITES = 16
@@ -46,7 +48,11 @@ class Spills:
 class Gather:
     shards: range
     lines_per_shard: int
+    section: range
+    """The positions of all the shards of its folder."""
     total_rows: int
+    aside: str | None = None
+    """That folder, if its rows are set aside."""
     compression: str
     spills: Spills
     size: int
@@ -55,11 +61,11 @@ class Gather:
     @property
     def positions(self) -> range:
         lines = self.lines_per_shard
-        return range(self.shards.start * lines, min(self.shards.stop * lines, self.total_rows))
+        return self.section[self.shards.start * lines : self.shards.stop * lines]
 
     def shard_name(self, shard: int) -> str:
         # Names have one width, so that sorting them gives the shuffled order.
-        digits = max(6, len(str((self.total_rows - 1) // self.lines_per_shard)))
+        digits = max(6, len(str((len(self.section) - 1) // self.lines_per_shard)))
         return f"part-{shard:0{digits}}.jsonl{SUFFIXES[self.compression]}"
 
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
@@ -73,8 +79,8 @@ class Gather:
                     pending.popleft().result()
             for write in pending:
                 write.result()
-        # The records of the scatter go with its spills, so the first shard carries its count.
-        return {"repairs": {"non_finite_numbers": runs.non_finite}} if runs.non_finite and 0 in self.shards else {}
+        repairs = {kind: count for kind, count in runs.notes.items() if kind == NON_FINITE}
+        return {"notes": dict(runs.notes), "repairs": repairs} if 0 in self.positions else {}
 
     def _steps(self, runs: "Runs", workspace: Workspace) -> Iterator[Callable[[], None]]:
         """Assembles the shards, and yields what is to be done with each finished chunk or shard."""
@@ -83,9 +89,10 @@ class Gather:
         windows = runs.windows(self.positions, workspace.memory)
         addresses = sizes = np.zeros(0, np.int64)
         for shard in self.shards:
-            file = workspace.create(self.shard_name(shard))
+            name = self.shard_name(shard)
+            file = workspace.create_aside(f"{self.aside}/{name}") if self.aside else workspace.create(name)
             writer = CompressingWriter(file, self.compression)
-            rows = left = min(self.lines_per_shard, self.total_rows - shard * self.lines_per_shard)
+            rows = left = min(self.lines_per_shard, len(self.section) - shard * self.lines_per_shard)
             while left:
                 if not len(sizes):
                     addresses, sizes = next(windows)
@@ -109,9 +116,11 @@ class Runs:
 
     def __init__(self, spills: list[Path], blocks: Blocks) -> None:
         self._blocks = blocks
-        footers = {path: _read_footer(path) for path in spills}
-        self._directories = {path: footer[:-1] for path, footer in footers.items()}
-        self.non_finite = sum(footer[-1] for footer in footers.values())
+        self._directories: dict[Path, list[int]] = {}
+        self.notes: Counter[str] = Counter()
+        for path in spills:
+            self._directories[path], notes = _read_footer(path)
+            self.notes.update(notes)
         self._count = sum(map(len, self._directories.values()))
         self._window = scratch(0)
 
@@ -165,16 +174,16 @@ class Runs:
         return addresses, sizes
 
 
-def _read_footer(path: Path) -> list[int]:
+def _read_footer(path: Path) -> tuple[list[int], dict[str, int]]:
     with _open(path) as file:
-        end = file.seek(0, os.SEEK_END) - 16
-        runs, magic = _read_into(file, end, np.empty(2, np.int64)).tolist()
-        if magic != MAGIC or not 0 <= 8 * runs < end:
+        end = file.seek(0, os.SEEK_END) - TRAILER.size
+        size, checksum, magic = TRAILER.unpack(_read_into(file, end, np.empty(TRAILER.size, np.uint8)).data)
+        if magic != MAGIC or size > end:
             raise _damaged(path)
-        footer = _read_into(file, end - 8 * runs - 8, np.empty(runs + 1, np.int64)).tolist()
-    if max(footer) > end:
+        text = _read_into(file, end - size, np.empty(size, np.uint8)).tobytes()
+    if xxh3_64_intdigest(text) != checksum:
         raise _damaged(path)
-    return footer
+    return json.loads(text)
 
 
 @contextlib.contextmanager

@@ -1,22 +1,28 @@
 """The layout of a spill file, which scatter writes and gather reads.
 
-    spill     = run... , the offset of each run's directory , the floats that became null , the number of runs , MAGIC
+    spill     = run... , footer , the footer's size , its checksum , MAGIC
+    footer    = as JSON: the offset of each run's directory, and counts for the summary
     run       = frames in order of position , directory
     directory = for each block, and one past the last, the offset of its first frame
 
 A block is a fixed range of positions. All numbers are 64-bit.
 """
 
-from collections.abc import Iterator
+import json
+import struct
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 VERSION = 1
 FRAME_HEADER_BYTES = 24
 MAGIC = int.from_bytes(b"rifrun%02d" % VERSION, "little")
+TRAILER = struct.Struct("<3Q")
+NON_FINITE = "non_finite_numbers"
 
 # Enough blocks that a window can follow --memory closely, and few enough that directories stay small.
 _USUAL_BLOCKS = 1 << 14
@@ -39,6 +45,11 @@ class Blocks:
 
     def first_position(self, block: int) -> int:
         return min(block * self.rows, self.total_rows)
+
+
+def footer(directories: list[int], notes: Mapping[str, int]) -> bytes:
+    text = json.dumps([directories, notes]).encode()
+    return text + TRAILER.pack(len(text), xxh3_64_intdigest(text), MAGIC)
 
 
 def scratch(size: int) -> NDArray[np.uint8]:

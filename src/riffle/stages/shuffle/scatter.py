@@ -1,5 +1,6 @@
 """Turn rows into JSON lines, once, and spill them as runs sorted by their final position."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,41 +8,59 @@ import numpy as np
 from numpy.typing import NDArray
 
 from riffle.engine.workspace import Workspace
-from riffle.formats.pieces import Piece
 from riffle.formats.reader import PieceReader
-from riffle.permutation import Permutation
-from riffle.stages.shuffle.layout import FRAME_HEADER_BYTES, MAGIC, Blocks, scratch, spans_within
+from riffle.stages.shuffle.blend import Share, permutation_of
+from riffle.stages.shuffle.holdout import marked_lines
+from riffle.stages.shuffle.layout import FRAME_HEADER_BYTES, NON_FINITE, Blocks, footer, scratch, spans_within
+from riffle.stages.shuffle.settings import ShuffleSettings
 from riffle.storage.atomic import PendingFile
+from riffle.storage.identity import derived_seed
 
-# Its position, address and size, and the temporaries of the permutation and the sort.
+# Its position, address and size, and the temporaries of the sort.
 _BYTES_PER_ROW = 80
+
+_Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scatter:
-    pieces: list[tuple[Piece, int]]
-    """Consecutive pieces of the input, each with its number of rows."""
-    first_row: int
+    """Rows that are held out take the positions after all the others."""
+
+    shares: list[Share]
     total_rows: int
-    seed: int
+    total_held: int
+    settings: ShuffleSettings
     spill: str
 
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
         file = workspace.create(self.spill)
-        permutation = Permutation(self.total_rows, self.seed)
-        runs = RunWriter(file, permutation, self.first_row, run_bytes(workspace.memory))
-        for piece, counted in self.pieces:
-            rows, reader = 0, PieceReader(piece, workspace.advance)
-            for data, offsets in reader.json_lines():
-                rows += len(offsets) - 1
-                if rows <= counted:
-                    runs.add(data, offsets)
-            if rows != counted:
-                raise piece.changed_since_counted()
-            runs.non_finite += reader.repairs["non_finite_numbers"]
+        runs = RunWriter(file, self.total_rows + self.total_held, run_bytes(workspace.memory))
+        for share in self.shares:
+            self._scatter(share, runs, PieceReader(share.piece, workspace.advance))
         runs.finish()
-        workspace.keep(file, sum(rows for _, rows in self.pieces))
+        workspace.keep(file, runs.rows)
         return {}
+
+    def _scatter(self, share: Share, runs: "RunWriter", reader: PieceReader) -> None:
+        seed, row, held_row = self.settings.seed, share.first_row, share.first_held
+        for data, offsets, is_held in marked_lines(reader, self.settings):
+            starts, sizes = offsets[:-1], np.diff(offsets)
+            kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+            rows, held_rows = np.arange(row, row + len(kept)), np.arange(held_row, held_row + len(held))
+            row, held_row = row + len(kept), held_row + len(held)
+            if row > share.first_row + share.rows or held_row > share.first_held + share.held:
+                break
+            for chosen, numbers in share.source.copies(rows, seed):
+                lines = kept[chosen]
+                runs.add(data, starts[lines], sizes[lines], permutation_of(self.total_rows, seed).positions(numbers))
+                if self.settings.repeat:
+                    runs.notes[f"/{share.source.name}"] += int(sizes[lines].sum())
+            if len(held):
+                positions = permutation_of(self.total_held, derived_seed("holdout", seed)).positions(held_rows)
+                runs.add(data, starts[held], sizes[held], self.total_rows + positions)
+        if (row, held_row) != (share.first_row + share.rows, share.first_held + share.held):
+            raise share.piece.changed_since_counted()
+        runs.notes[NON_FINITE] += reader.repairs[NON_FINITE] * reader.is_parquet
 
 
 def run_bytes(memory: int) -> int:
@@ -49,30 +68,36 @@ def run_bytes(memory: int) -> int:
 
 
 class RunWriter:
-    def __init__(self, file: PendingFile, permutation: Permutation, first_row: int, run_bytes: int) -> None:
-        self._file, self._permutation, self._next_row, self._run_bytes = (file, permutation, first_row, run_bytes)
-        self._batches: list[tuple[NDArray[np.uint8], NDArray[np.int64]]] = []
+    def __init__(self, file: PendingFile, total_rows: int, run_bytes: int) -> None:
+        self._file, self._blocks, self._run_bytes = file, Blocks(total_rows), run_bytes
+        self._data: list[NDArray[np.uint8]] = []
+        self._lines: list[tuple[_Integers, _Integers, _Integers]] = []
         self._held = 0
         self._directories: list[int] = []
-        self.non_finite = 0
+        self.rows = 0
+        self.notes: Counter[str] = Counter()
+        """Counts for the summary. The scatter's records go with its spills, so the gather carries these on."""
 
-    def add(self, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> None:
-        self._batches.append((data, offsets))
-        self._held += len(data) + _BYTES_PER_ROW * len(offsets)
+    def add(self, data: NDArray[np.uint8], starts: _Integers, sizes: _Integers, positions: _Integers) -> None:
+        if not self._data or self._data[-1] is not data:
+            self._data.append(data)
+            self._held += len(data)
+        self._lines.append((positions, data.ctypes.data + starts, sizes))
+        self._held += _BYTES_PER_ROW * len(sizes)
+        self.rows += len(sizes)
         if self._held >= self._run_bytes:
             self._write_run()
 
     def finish(self) -> None:
-        if self._batches:
+        if self._lines:
             self._write_run()
-        self._file.write(np.array([*self._directories, self.non_finite, len(self._directories), MAGIC], np.int64).data)
+        self._file.write(footer(self._directories, +self.notes))
 
     def _write_run(self) -> None:
         from riffle.stages.shuffle import frames  # Loads numba, which a run with nothing to do is spared.
 
-        addresses = np.concatenate([data.ctypes.data + offsets[:-1] for data, offsets in self._batches])
-        sizes = np.concatenate([np.diff(offsets) for _, offsets in self._batches])
-        positions = self._permutation.positions(np.arange(self._next_row, self._next_row + len(sizes)))
+        positions, addresses, sizes = map(np.concatenate, zip(*self._lines, strict=True))
+        self._lines = []
         order = np.argsort(positions)
         positions, addresses, sizes = positions[order], addresses[order], sizes[order]
         framed = sizes + FRAME_HEADER_BYTES
@@ -82,8 +107,7 @@ class RunWriter:
             frames.write_frames(positions[start:end], addresses[start:end], sizes[start:end], chunk)
             self._file.write(chunk.data)
 
-        blocks = Blocks(self._permutation.size)
+        blocks = self._blocks
         self._directories.append(self._file.size)
         self._file.write(offsets[np.searchsorted(positions, np.arange(blocks.count + 1) * blocks.rows)].data)
-        self._next_row += len(sizes)
-        self._batches, self._held = [], 0
+        self._data, self._held = [], 0

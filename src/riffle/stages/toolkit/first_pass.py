@@ -21,7 +21,8 @@ from riffle.formats.discovery import Input
 from riffle.stages.shuffle import layout
 from riffle.stages.shuffle.gather import Spills
 from riffle.stages.shuffle.scatter import Scatter
-from riffle.stages.shuffle.stage import SHUFFLE_STEPS, ShuffleSettings, shuffle_stage
+from riffle.stages.shuffle.settings import ShuffleSettings
+from riffle.stages.shuffle.stage import SHUFFLE_STEPS, shuffle_stage
 from riffle.stages.toolkit.inputs import find_parquet, require_none_gone
 from riffle.storage.identity import hash_value
 

@@ -16,7 +16,7 @@ from riffle.permutation import Permutation
 from riffle.stages.shuffle.gather import Gather, Runs, Spills
 from riffle.stages.shuffle.layout import Blocks, scratch, spans_within
 from riffle.stages.shuffle.scatter import RunWriter, run_bytes
-from riffle.storage.identity import hash_value
+from riffle.storage.identity import derived_seed
 
 
 class GatherShards(Gather):
@@ -39,15 +39,16 @@ class ScatterAgain:
         from riffle.stages.shuffle import frames  # Loads numba, which a run with nothing to do is spared.
 
         file, memory = workspace.create(self.spill), workspace.memory // 2
-        permutation = Permutation(self.total_rows, int(hash_value(["second pass", self.seed]), 16))
-        writer = RunWriter(file, permutation, self.positions.start, run_bytes(workspace.memory))
+        permutation = Permutation(self.total_rows, derived_seed("second pass", self.seed))
+        writer = RunWriter(file, self.total_rows, run_bytes(workspace.memory))
         runs = Runs([Path(name) for name in self.piles], Blocks(self.total_rows))
-        writer.non_finite = runs.non_finite if self.positions.start == 0 else 0
+        writer.notes.update(runs.notes if 0 in self.positions else {})
         for addresses, sizes in runs.windows(self.positions, memory):
             for start, end, size in spans_within(sizes):
                 lines = scratch(size)
                 frames.join_lines(addresses[start:end], sizes[start:end], lines)
-                writer.add(lines, np.concatenate(([0], np.cumsum(sizes[start:end]))))
+                own, numbers = sizes[start:end], np.arange(end - start) + self.positions.start + writer.rows
+                writer.add(lines, np.cumsum(own) - own, own, permutation.positions(numbers))
             workspace.advance(self.size * len(sizes) // len(self.positions))
         writer.finish()
         workspace.keep(file, len(self.positions))

@@ -24,7 +24,8 @@ from riffle.errors import RefusedError, require_integer
 from riffle.formats.discovery import Input, InputFile
 from riffle.stages.shuffle import layout
 from riffle.stages.shuffle.gather import Spills
-from riffle.stages.shuffle.stage import SHUFFLE_STEPS, ShuffleSettings, warm_up
+from riffle.stages.shuffle.settings import ShuffleSettings
+from riffle.stages.shuffle.stage import SHUFFLE_STEPS, warm_up
 from riffle.stages.toolkit.first_pass import FIRST_PASS, FORMAT, PILE_PREFIX, PILES, Piles
 from riffle.stages.toolkit.pile_readers import GatherShards, ScatterAgain, blaming_piles
 from riffle.storage.identity import hash_value
@@ -120,6 +121,12 @@ def _gathers(spills: Spills, order: str, rows: int, size: int, lines: int) -> It
         own = range(first, min(first + step, shards))
         share = size * len(own) // shards
         work = GatherShards(
-            shards=own, lines_per_shard=lines, total_rows=rows, compression="none", spills=spills, size=share
+            shards=own,
+            lines_per_shard=lines,
+            section=range(rows),
+            total_rows=rows,
+            compression="none",
+            spills=spills,
+            size=share,
         )
         yield Unit(label=work.shard_name(first), identity=[order, lines, first, own.stop], work=work, size=share)

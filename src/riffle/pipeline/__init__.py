@@ -1,0 +1,1 @@
+"""`riffle run`: the stages in order, then the report."""

@@ -1,0 +1,62 @@
+"""A run's `thresholds.json`, with a record of what it was taken from, so that a rerun can keep it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from riffle.annotators.quality import read_thresholds
+from riffle.engine.executors.base import Executor
+from riffle.engine.output import load_manifest, mark_unfinished
+from riffle.engine.plan import BOOKKEEPING, load_plan
+from riffle.engine.records import FORMAT
+from riffle.engine.summary import ROW_COUNTS, Summary
+from riffle.errors import RefusedError
+from riffle.formats.discovery import find_input
+from riffle.stages.calibrate import calibrate_input
+from riffle.storage.atomic import replace_file
+from riffle.storage.identity import hash_file, hash_value
+
+
+class Calibration:
+    def __init__(self, root: Path) -> None:
+        self._root, self.file, self._record = root, root / "thresholds.json", root / BOOKKEEPING / "calibration.json"
+
+    def require_room(self) -> None:
+        if self.file.exists() and not self._record.exists():
+            raise RefusedError(f"--calibrate would replace {self.file}, which this run did not write. Move it.")
+
+    def run(self, weight: str, executor: Executor) -> Summary:
+        annotated, stored = self._root / "annotated", self._load()
+        manifest = (plan := load_plan(annotated)) and load_manifest(annotated, plan)
+        identity = hash_value([manifest and manifest["files"], weight])
+        if stored.get("of") == identity and self._is_ours(stored):
+            rows = dict.fromkeys(ROW_COUNTS, 0) | dict.fromkeys(("rows_in", "rows_out"), stored["rows"])
+            preview = {"dry_run": True, "up_to_date": True, "units_to_run": 0} if executor.options.dry_run else {}
+            kept = {"units_run": 0, "units_reused": stored["units"], "thresholds": read_thresholds(self.file)}
+            return Summary(stage="calibrate", output=str(self.file), weight=weight, **rows, **kept, **preview)
+        if not executor.options.dry_run:
+            mark_unfinished(self._root)
+            self._save()  # From here on, the file is known to be riffle's.
+        summary = calibrate_input(find_input(annotated), self.file, weight, None, executor, replace=True)
+        if not executor.options.dry_run:
+            self._save(of=identity, checksum=hash_file(self.file), rows=summary["rows_out"], units=summary["units_run"])
+        return summary
+
+    def remove(self, *, keep: Path | None) -> None:
+        """`keep` is the file that the user now gives as --thresholds."""
+        if self._record.exists():
+            if self._is_ours(self._load()) and not (keep and keep.samefile(self.file)):
+                self.file.unlink()
+            self._record.unlink()
+
+    def _is_ours(self, stored: dict[str, Any]) -> bool:
+        return self.file.is_file() and hash_file(self.file) == stored.get("checksum")
+
+    def _load(self) -> dict[str, Any]:
+        try:
+            return json.loads(self._record.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def _save(self, **contents: object) -> None:
+        replace_file(self._record, json.dumps({"format": FORMAT, **contents}).encode())

@@ -1,0 +1,154 @@
+"""Run the stages, each on the output of the one before."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from riffle.annotators.quality import CATEGORIES, read_thresholds
+from riffle.engine.executors.base import Executor
+from riffle.engine.job import Job, Paused, begin
+from riffle.engine.ledger import Ledger
+from riffle.engine.output import is_finished, mark_finished, mark_unfinished, open_output, sweep_temporaries
+from riffle.engine.plan import Plan, has_plan, load_plan, refusal, setting_changes
+from riffle.engine.stage import Stage
+from riffle.engine.summary import ROW_COUNTS, Summary, describe_forecast
+from riffle.errors import RefusedError
+from riffle.formats.discovery import Input, find_input
+from riffle.formats.reading import Reading
+from riffle.formats.strays import open_input
+from riffle.inspect.report import write_run_report
+from riffle.pipeline import totals
+from riffle.pipeline.calibration import Calibration
+from riffle.pipeline.recipe import Recipe
+from riffle.stages.annotate.stage import annotate_stage, peek_columns
+from riffle.stages.bucket.stage import bucket_stage
+from riffle.stages.dedup.stage import dedup_stage
+from riffle.stages.shuffle.stage import shuffle_stage
+from riffle.stages.tokenize.stage import tokenize_stage
+
+_BLEND = "blend"
+_SHUFFLES = [f"shuffled/{name}" for name in (*CATEGORIES, _BLEND)]
+
+
+def run_chain(input: str | os.PathLike[str], root: Path, recipe: Recipe, executor: Executor) -> Summary:
+    started, options = time.monotonic(), executor.options
+    source = open_input(input, options.reading)
+    stored = open_output(root, "run", source)
+    written = ["quality", "shuffled", "tokens", *(["deduped", "annotated"] if recipe.dedup else ())]
+    if any(source.root.resolve().is_relative_to((root / name).resolve()) for name in written):
+        raise RefusedError(f"The input {input} lies in a folder that this run writes. Choose another output.")
+    peeked = peek_columns(source, recipe.annotate, executor)
+    recipe.check_columns(peeked)
+    chain, annotation = _Chain(root, recipe, executor), annotate_stage(source, recipe.annotate, peeked)
+    leading = dedup_stage(source, recipe.dedup, executor) if recipe.dedup else annotation
+    first = chain.job(leading, "deduped" if recipe.dedup else "annotated")
+
+    plan = Plan.of("run", recipe.describe())
+    changes = _changes(root, recipe, stored, plan, first)
+    if changes and not options.update:
+        raise refusal(root, changes)
+    if not options.dry_run and stored != plan:
+        begin(root, plan)
+
+    stages = {}
+    for summary in chain.summaries(first, source):
+        stages[summary["stage"]] = summary
+        if totals.is_pending(summary):  # In a dry run, a stage is left out if its input is not ready.
+            break
+    if options.dry_run:
+        counts = totals.preview(stages, recipe.steps()) | {"changes": changes}
+        counts |= describe_forecast(totals.forecasts(recipe, source, leading, annotation), root, options.scratch)
+        counts["up_to_date"] = counts["next_phase"] is None and is_finished(root, plan)
+        return Summary.of("run", source, root, started, **counts, stages=stages)
+    counts = totals.reconcile(stages) | {"report": write_run_report(root, executor)}
+    if not is_finished(root, plan):
+        sweep_temporaries(root, even_if_live=True)
+        mark_finished(root, plan, {"summary": {key: counts[key] for key in ROW_COUNTS}, "parts": chain.parts})
+    return Summary.of("run", source, root, started, **counts, stages=stages)
+
+
+def _changes(root: Path, recipe: Recipe, stored: Plan | None, plan: Plan, first: Job) -> list[str]:
+    """The first stage guards its own settings and the input. What later stages read is riffle's own work."""
+    if stored is None or first.is_false_start:
+        return first.changes
+    changes = list(setting_changes(stored.settings, plan.settings))
+    if stored.settings.get("--dedup") != plan.settings["--dedup"]:
+        return changes
+    annotated = load_plan(root / "annotated") if recipe.dedup else None
+    if annotated and not Ledger(root / "annotated", []).is_blank():
+        changes += setting_changes(annotated.settings, Plan.of("annotate", recipe.annotate.describe()).settings)
+    return list(dict.fromkeys([*changes, *first.changes]))
+
+
+class _Chain:
+    def __init__(self, root: Path, recipe: Recipe, executor: Executor) -> None:
+        self._root, self._recipe, self._executor, self._options = root, recipe, executor, executor.options
+        self._calibration = Calibration(root)
+        if recipe.calibrate:
+            self._calibration.require_room()
+        self._last_stage = ""
+        self.parts: list[str] = []
+        """The folders of the stages so far."""
+
+    def job(self, stage: Stage, folder: str, title: str | None = None) -> Job:
+        self.parts.append(folder)
+        if stage.name != self._last_stage:
+            self._executor.renew_workers()  # The next are forked with this stage's kernels and models loaded.
+        self._last_stage = stage.name
+        return Job(stage, self._root / folder, self._executor, part_of=self._root, title=title, update=True)
+
+    def summaries(self, first: Job, source: Input) -> Iterator[Summary]:
+        recipe, executor = self._recipe, self._executor
+        if not recipe.dedup and not source.root.resolve().is_relative_to((self._root / "deduped").resolve()):
+            self._remove("deduped")
+        yield (annotated := first.run())
+        if recipe.dedup:
+            deduped = self._input("deduped")
+            stage = annotate_stage(deduped, recipe.annotate, peek_columns(deduped, recipe.annotate, executor))
+            yield (annotated := self.job(stage, "annotated").run())
+
+        thresholds = recipe.thresholds
+        if recipe.calibrate and annotated["rows_out"]:
+            yield self._calibration.run(recipe.calibrate, executor)
+            thresholds = read_thresholds(self._calibration.file)
+        elif not self._options.dry_run:
+            self._calibration.remove(keep=recipe.thresholds_file)
+        self._pause_in("calibrate")
+
+        stage = bucket_stage(self._input("annotated"), thresholds, recipe.selection, executor)
+        yield (bucketed := self.job(stage, "quality").run())
+        yield (shuffled := self._shuffle([name for name, rows in bucketed["categories"].items() if rows]))
+        if recipe.tokenize and shuffled["rows_out"]:
+            yield self.job(tokenize_stage(self._input("shuffled"), recipe.tokenize, executor), "tokens").run()
+        else:
+            self._remove("tokens")
+            self._pause_in("tokenize")
+
+    def _shuffle(self, categories: list[str]) -> Summary:
+        settings = self._recipe.shuffle
+        inputs = {_BLEND: "quality"} if settings.repeat else {name: f"quality/{name}" for name in categories}
+        for folder in set(_SHUFFLES) - {f"shuffled/{name}" for name in inputs}:
+            self._remove(folder)
+        shuffles = {}
+        for name, folder in inputs.items():
+            stage = shuffle_stage(self._input(folder), settings, f"_holdout/{name}")
+            with contextlib.suppress(Paused):  # One SLURM array does its phase for every category.
+                shuffles[name] = self.job(stage, f"shuffled/{name}", f"shuffle {name}").run()
+        self._pause_in("shuffle")
+        return totals.of_shuffles(self._root / "shuffled", shuffles)
+
+    def _input(self, folder: str) -> Input:
+        # Scores make a record longer, and a table's becomes longer as JSON.
+        reading = Reading(max_record=8 * self._options.reading.max_record)
+        return find_input(self._root / folder, reading, allow_empty=True)
+
+    def _pause_in(self, stage: str) -> None:
+        if (self._options.until or "").partition(":")[0] == stage:
+            raise Paused
+
+    def _remove(self, folder: str) -> None:
+        if has_plan(self._root / folder) and not self._options.dry_run:
+            mark_unfinished(self._root)
+            Ledger(self._root / folder, []).remove_output()

@@ -1,0 +1,79 @@
+"""The settings of all the stages of a run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from riffle.annotators.profile import built_in_thresholds
+from riffle.annotators.quality import CATEGORIES
+from riffle.annotators.thresholds import Thresholds
+from riffle.engine.call import Step
+from riffle.errors import RefusedError
+from riffle.formats.fields import list_names
+from riffle.formats.names import spellings
+from riffle.stages.annotate.settings import AnnotateSettings
+from riffle.stages.bucket.columns import Selection
+from riffle.stages.bucket.stage import BUCKET_STEPS, choose_scores, column_clash
+from riffle.stages.calibrate import CALIBRATE_STEPS
+from riffle.stages.dedup.stage import DEDUP_STEPS, DedupSettings
+from riffle.stages.shuffle.settings import ShuffleSettings
+from riffle.stages.shuffle.stage import SHUFFLE_STEPS
+from riffle.stages.tokenize.settings import TokenizeSettings
+from riffle.stages.tokenize.stage import TOKENIZE_STEPS
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    dedup: DedupSettings | None
+    annotate: AnnotateSettings
+    calibrate: str | None
+    """The weight."""
+    thresholds: dict[str, Thresholds]
+    thresholds_file: Path | None
+    selection: Selection
+    shuffle: ShuffleSettings
+    tokenize: TokenizeSettings | None
+
+    def __post_init__(self) -> None:
+        self.shuffle.require_sources(CATEGORIES, "the categories")
+        text = self.shuffle.text_field
+        if (self.tokenize or self.shuffle.holdout) and not isinstance(self.selection, str):
+            kept = spellings(text, self.selection) or spellings(text.partition(".")[0], self.selection)
+            if not kept:
+                raise RefusedError(f"--holdout and --tokenize need the text. Add {text} to --columns.")
+
+    def steps(self) -> list[Step]:
+        return [
+            *(DEDUP_STEPS if self.dedup else ()),
+            *self.annotate.steps(),
+            *(CALIBRATE_STEPS if self.calibrate else ()),
+            *BUCKET_STEPS,
+            *SHUFFLE_STEPS,
+            *(TOKENIZE_STEPS if self.tokenize else ()),
+        ]
+
+    def describe(self) -> dict[str, Any]:
+        """What the plans of `dedup` and `annotate` do not guard."""
+        return {
+            "--dedup": bool(self.dedup),
+            **({"--calibrate": {"--weight": self.calibrate}} if self.calibrate else {}),
+            "--thresholds": self.thresholds,
+            "--columns": self.selection,
+            **self.shuffle.describe(),
+            **({"--tokenize": self.tokenize.describe()} if self.tokenize else {}),
+        }
+
+    def check_columns(self, peeked: dict[Path, list[str]]) -> None:
+        """Refuse now what a later stage would refuse after hours of annotation."""
+        added, given = self.annotate.columns, self.thresholds
+        present = dict.fromkeys([*(name for names in peeked.values() for name in names), *added])
+        present |= {score: None for score in given if score.partition(".")[0] in present}
+        calibrated = [name for name in added if self.calibrate and name.endswith("_score")]
+        known = dict.fromkeys([*built_in_thresholds(), *self.annotate.notes()["thresholds"], *given, *calibrated])
+        scores = choose_scores(known, given, present)
+        for path, names in peeked.items():
+            if problem := column_clash([*names, *added], scores, self.selection):
+                raise RefusedError(f"{path}: {problem}.")
+        weight = self.calibrate or "rows"
+        if weight != "rows" and weight not in present and weight.partition(".")[0] not in present:
+            raise RefusedError(f"--weight names {weight!r}, but the columns are {list_names(list(present))}.")

@@ -1,0 +1,78 @@
+"""Take the options of all the stages, and refuse what cannot work before any of them starts."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from typing_extensions import Unpack
+
+from riffle.annotators.quality import read_thresholds
+from riffle.engine.call import Call
+from riffle.engine.launch import launch
+from riffle.engine.options import Options, Running
+from riffle.engine.summary import Summary
+from riffle.errors import RefusedError
+from riffle.pipeline.chain import run_chain
+from riffle.pipeline.recipe import Recipe
+from riffle.stages.annotate.settings import settle
+from riffle.stages.bucket.columns import parse_selection
+from riffle.stages.dedup.stage import DedupSettings
+from riffle.stages.shuffle.settings import ShuffleSettings, parse_repeat
+from riffle.stages.tokenize.stage import settle_tokenizer
+
+
+def run(
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    dedup: bool = False,
+    normalize: bool = False,
+    profile: str | os.PathLike[str] = "lite",
+    tokenizer: str | os.PathLike[str] | None = None,
+    text_field: str = "text",
+    flatten: bool = False,
+    device: str = "auto",
+    dtype: str = "auto",
+    calibrate: bool = False,
+    weight: str = "rows",
+    thresholds: str | os.PathLike[str] | None = None,
+    columns: str | Sequence[str] = "all",
+    seed: int = 42,
+    lines_per_shard: int = 100_000,
+    compression: str = "none",
+    repeat: str | Mapping[str, float] | None = None,
+    holdout: float | None = None,
+    tokenize: str | None = None,
+    eos: str | None = None,
+    **running: Unpack[Running],
+) -> Summary:
+    """Write `annotated/`, `quality/CATEGORY/`, `shuffled/CATEGORY/` and `report.html` into `output`.
+
+    `dedup` adds `deduped/`, `calibrate` adds `thresholds.json`, and `tokenize`, a format, adds `tokens/`. With
+    `repeat` there is one blend, in `shuffled/blend/`. The other options are those of the stages.
+    """
+    call, options = Call.of("run", locals(), Path(output)), Options.checked(**running)
+    for option, is_given, needed, is_there in (
+        ("--normalize", normalize, "--dedup", dedup),
+        ("--weight", weight != "rows", "--calibrate", calibrate),
+        ("--eos", eos is not None, "--tokenize", tokenize),
+        ("--tokenize", tokenize is not None, "--tokenizer", tokenizer),
+    ):
+        if is_given and not is_there:
+            raise RefusedError(f"{option} needs {needed}. Add that, or leave {option} out.")
+    if calibrate and thresholds is not None:
+        raise RefusedError("--calibrate finds the thresholds that --thresholds would give. Choose one of them.")
+    selection = parse_selection(columns)
+    kept_text = "text" if selection == "training" else text_field
+    recipe = Recipe(
+        dedup=DedupSettings(text_field, normalize) if dedup else None,
+        calibrate=weight if calibrate else None,
+        thresholds={} if thresholds is None else read_thresholds(thresholds),
+        thresholds_file=None if thresholds is None else Path(thresholds),
+        selection=selection,
+        shuffle=ShuffleSettings(seed, lines_per_shard, compression, parse_repeat(repeat), holdout, kept_text),
+        tokenize=settle_tokenizer(tokenizer, tokenize, eos, kept_text) if tokenizer and tokenize is not None else None,
+        annotate=settle(call.output / "annotated", profile, tokenizer, text_field, flatten, device, dtype, options),
+    )
+    return launch(call, options, recipe.steps(), partial(run_chain, input, call.output, recipe))
