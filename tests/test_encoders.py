@@ -314,3 +314,14 @@ def test_auto_takes_bfloat16_only_with_the_instructions_for_it(tmp_path):
 def test_cuda_without_a_gpu_is_refused():
     with pytest.raises(riffle.RefusedError, match="--device cpu"):
         choose_device("cuda", "auto")
+
+
+@pytest.mark.parametrize("only_first", [False, True])
+def test_attention_in_blocks_equals_torchs_own(only_first):
+    from riffle.annotators.encoder.attention import Packing, attend_in_blocks, attend_one_by_one
+
+    asked = Packing.of([1, 70, 400, 1900], torch.device("cpu"))
+    asking = Packing.of([1] * 4, torch.device("cpu")) if only_first else asked
+    queries, keys, values = torch.randn(3, asked.bounds[-1], 5, 8, generator=torch.Generator().manual_seed(0))
+    inputs = queries[: asking.bounds[-1]], keys, values, asking, asked
+    torch.testing.assert_close(attend_in_blocks(*inputs), attend_one_by_one(*inputs))

@@ -3,11 +3,16 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from riffle.annotators.encoder.device import cpu_flags
+
+_SCORES_IN_BLOCK = 1 << 19
+_FEWEST_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,21 @@ def attend_one_by_one(queries: Tensor, keys: Tensor, values: Tensor, asking: Pac
     return out
 
 
+def attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor, asking: Packing, asked: Packing) -> Tensor:
+    """By plain products, in blocks whose scores stay in the processor's cache."""
+    out, (_, heads, width) = queries.new_empty(queries.shape), queries.shape
+    for (first, last), (start, end) in zip(pairwise(asking.bounds), pairwise(asked.bounds), strict=True):
+        q = queries[first:last].transpose(0, 1).contiguous() * width**-0.5
+        k, v = (part[start:end].transpose(0, 1).contiguous() for part in (keys, values))
+        own, scores = out[first:last].transpose(0, 1), _SCORES_IN_BLOCK * torch.get_num_threads()
+        rows = max(_FEWEST_ROWS, scores // (end - start))
+        step = max(1, rows // (last - first))
+        for head, row in product(range(0, heads, step), range(0, last - first, rows)):
+            some, block = slice(head, head + step), slice(row, row + rows)
+            own[some, block] = torch.bmm(torch.bmm(q[some, block], k[some].mT).softmax(-1), v[some])
+    return out
+
+
 def attend_with_flash(queries: Tensor, keys: Tensor, values: Tensor, asking: Packing, asked: Packing) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
@@ -46,6 +66,13 @@ def attend_with_flash(queries: Tensor, keys: Tensor, values: Tensor, asking: Pac
 
 def choose_attention(device: torch.device, dtype: torch.dtype, heads: int, width: int) -> Attention:
     """Flash attention needs a recent GPU and torch, and half precision. It is tried before it is trusted."""
+    # torch's fused attention uses AMX. With only AVX-512 BF16, it is no faster than in float32.
+    if (
+        device.type == "cpu"
+        and dtype == torch.bfloat16
+        and cpu_flags() & {"avx512_bf16", "amx_bf16"} == {"avx512_bf16"}
+    ):
+        return attend_in_blocks
     if device.type != "cuda" or dtype == torch.float32:
         return attend_one_by_one
     packing = Packing.of([5, 130, 1], device)

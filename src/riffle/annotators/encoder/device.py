@@ -11,6 +11,7 @@ DEVICES = ("auto", "cpu", "cuda")
 DTYPES = ("auto", "float32", "bfloat16")
 
 _BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
+_CPU_DESCRIPTION = Path("/proc/cpuinfo")
 _FIRST_GPU_WITH_BFLOAT16 = 8
 
 
@@ -55,8 +56,12 @@ def _gpu_has_bfloat16() -> bool:
     return torch.cuda.get_device_capability()[0] >= _FIRST_GPU_WITH_BFLOAT16
 
 
-def cpu_has_bfloat16(description: Path = Path("/proc/cpuinfo")) -> bool:
+def cpu_has_bfloat16(description: Path = _CPU_DESCRIPTION) -> bool:
     """Without these instructions it is emulated, and slower than float32."""
+    return not _BFLOAT16_FLAGS.isdisjoint(cpu_flags(description))
+
+
+def cpu_flags(description: Path = _CPU_DESCRIPTION) -> set[str]:
     with contextlib.suppress(OSError):
-        return not _BFLOAT16_FLAGS.isdisjoint(description.read_text().split())
-    return False
+        return set(description.read_text().split())
+    return set()
