@@ -43,7 +43,7 @@ def read_pages(path: Path) -> list[Page]:
 def extract(texts: list[str]) -> tuple[scipy.sparse.csr_array, np.ndarray]:
     """Each page's counts of terms, and its statistics."""
     statistics = np.zeros((len(texts), features.STATISTICS))
-    terms = np.zeros((2, features.MOST_TOKENS), np.int64)
+    terms = np.zeros((2, features.ROOM), np.int64)
     found = [
         terms[:, : features.extract(np.frombuffer(text.encode(), np.uint8), terms, row)].flatten()
         for text, row in zip(texts, statistics, strict=True)

@@ -13,15 +13,28 @@ STATISTICS = 10
 # The classifier that this one imitates reads only the start of a page too.
 MOST_TOKENS = 1024
 _MOST_BYTES = 1 << 14
+ROOM = MOST_TOKENS + 1
+"""The length of each row of `terms`."""
 
-_SPACE, _MARK, _LETTER = range(3)
-_CLASSES = np.array(
-    [_SPACE if b <= 32 else _LETTER if b > 127 or chr(b).isalnum() else _MARK for b in range(256)], np.uint8
-)
 _LOWER = np.frombuffer(bytes(range(256)).lower(), np.uint8).astype(np.uint64)
 # Curly quotes, dashes and bullets are three bytes that begin with this one.
 _WIDE_MARK = 0xE2
-_CLASSES[_WIDE_MARK] = _MARK
+_BETWEEN, _IN_WORD, _TWO_TO_GO, _ONE_TO_GO = range(0, 1024, 256)
+_STATE, _BEGINS, _IS_SPACE = 768, 1, 2
+
+
+def _step(state: int, byte: int) -> int:
+    """The next state, and whether the byte begins a token or belongs to none."""
+    if state in (_TWO_TO_GO, _ONE_TO_GO):
+        return _ONE_TO_GO if state == _TWO_TO_GO else _BETWEEN
+    if byte <= 32:
+        return _BETWEEN | _IS_SPACE
+    if byte == _WIDE_MARK:
+        return _TWO_TO_GO | _BEGINS
+    return _IN_WORD | (state != _IN_WORD) if byte > 127 or chr(byte).isalnum() else _BETWEEN | _BEGINS
+
+
+_STEPS = np.array([_step(index & _STATE, index & 255) for index in range(1024)], np.int64)
 _TERM_FREQUENCY = np.concatenate(([0.0], 1 + np.log(np.arange(1, MOST_TOKENS + 1))))
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -37,30 +50,31 @@ def _extract(text: NDArray[np.uint8], terms: NDArray[np.int64], statistics: NDAr
 
     A word is a run of letters and digits, in lower case, or one punctuation mark.
     """
+    # Byte by byte and without branches, as no processor can foretell where a word ends.
     end = min(len(text), _MOST_BYTES)
-    at = tokens = words = letters = long_words = 0
+    at = tokens = state = size = 0
+    token = np.uint64(0)
+    while at < end:
+        byte = text[at]
+        step = _STEPS[as_int(np.uint64(state + byte))]
+        state, begins, is_space = step & _STATE, step & _BEGINS, step & _IS_SPACE
+        if tokens + begins > MOST_TOKENS or (tokens == MOST_TOKENS and is_space):
+            break
+        tokens += begins
+        longer = ((np.uint64(1) if begins else token) + _LOWER[byte]) * _ODD
+        token = token if is_space else longer
+        size = (0 if begins else size) + (state == _IN_WORD)
+        terms[0, np.uint64(tokens)], terms[1, np.uint64(tokens)] = as_int(token), size
+        at += 1
+
+    words = letters = long_words = 0
     previous = np.uint64(0)
-    while at < end and tokens < MOST_TOKENS:
-        kind, start = _CLASSES[text[at]], at
-        if kind == _SPACE:
-            at += 1
-            continue
-        token = np.uint64(1)
-        if kind == _LETTER:
-            while at < end and _CLASSES[text[at]] == _LETTER:
-                token = (token + _LOWER[text[at]]) * _ODD
-                at += 1
-            words += 1
-            letters += at - start
-            long_words += at - start >= 8
-        else:
-            at = min(at + (3 if text[at] == _WIDE_MARK else 1), end)
-            for byte in text[start:at]:
-                token = (token + np.uint64(byte)) * _ODD
-        terms[0, tokens] = _bucket(token, WORD_BUCKETS)
-        terms[1, tokens] = WORD_BUCKETS + _bucket((previous >> np.uint64(7)) * _ODD + token, PAIR_BUCKETS)
+    for index in range(tokens):
+        token, size = np.uint64(terms[0, index + 1]), terms[1, index + 1]
+        words, letters, long_words = words + (size > 0), letters + size, long_words + (size >= 8)
+        terms[0, index] = _bucket(token, WORD_BUCKETS)
+        terms[1, index] = WORD_BUCKETS + _bucket((previous >> np.uint64(7)) * _ODD + token, PAIR_BUCKETS)
         previous = token
-        tokens += 1
 
     capitals = digits = lines = stops = 0
     for byte in text[:at]:
@@ -95,7 +109,7 @@ def _score(
     bias: float,
 ) -> NDArray[np.float32]:
     scores = np.zeros(len(offsets) - 1, np.float32)
-    terms, statistics = np.zeros((2, MOST_TOKENS), np.int64), np.zeros(STATISTICS)
+    terms, statistics = np.zeros((2, ROOM), np.int64), np.zeros(STATISTICS)
     counts = np.zeros(WORD_BUCKETS + PAIR_BUCKETS, np.uint16)
     for row in range(len(scores)):
         tokens = _extract(data[offsets[row] : offsets[row + 1]], terms, statistics)
