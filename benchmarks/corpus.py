@@ -45,14 +45,14 @@ class Corpus:
 
         return self._repeated("parquet", write)
 
-    def parquet_times_ten(self) -> Path:
+    def times_ten(self, suffix: str) -> Path:
         def link(folder: Path) -> None:
             folder.mkdir()
             for copy in range(10):
-                for file in self.parquet().iterdir():
+                for file in getattr(self, suffix)().iterdir():
                     os.link(file, folder / f"{copy}-{file.name}")
 
-        return self.once(f"parquet-{self.gigabytes}GB-x10", link)
+        return self.once(f"{suffix}-{self.gigabytes}GB-x10", link)
 
     def fasttext_models(self) -> list[Path]:
         """Two classifiers with the settings of the real ones: 100 dimensions, 2M buckets, word pairs."""

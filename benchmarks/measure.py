@@ -21,6 +21,12 @@ def ratio(work: str, ours: float, peer: str, theirs: float, target: float) -> Ro
     return work, f"{ours:.3g} s", f"{peer}: {theirs:.3g} s", f"{times:.3g} times (target {target})", times >= target
 
 
+def at_most(work: str, ours: float, peer: str, theirs: float, target: float, unit: str = "s") -> Row:
+    spelled = (f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}" for value in (ours, theirs))
+    result = f"{ours / theirs:.3g} times as {'long' if unit == 's' else 'much'} (target {target} at most)"
+    return work, next(spelled), f"{peer}: {next(spelled)}", result, ours <= target * theirs
+
+
 def _clear(output: Path) -> None:
     shutil.rmtree(output, ignore_errors=True)
     output.mkdir(parents=True)
@@ -43,14 +49,20 @@ def median_seconds(commands: dict[str, Command], output: Path, rounds: int) -> d
 
 
 def peak_megabytes(command: Command, output: Path) -> float:
-    """The most resident memory of the command and its workers together. Shared pages count in each."""
+    return timed_peak(command, output, 0.01)[1]
+
+
+def timed_peak(command: Command, output: Path, pause: float = 0.1) -> tuple[float, float]:
+    """The seconds, and the most resident megabytes of the command and its workers. Shared pages count in each."""
     _clear(output)
+    started = time.perf_counter()
     process, peak = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):
             peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children(recursive=True))))
-        time.sleep(0.01)
+        time.sleep(pause)
+    seconds = time.perf_counter() - started
     _clear(output)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args)
-    return peak / 1e6
+    return seconds, peak / 1e6

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.corpus import Corpus
-from benchmarks.measure import Row, median_seconds, peak_megabytes, ratio
+from benchmarks.measure import Row, at_most, median_seconds, peak_megabytes, ratio
 from benchmarks.peers import library_scores
 from riffle.annotators.base import load_scorer
 from riffle.annotators.models.source import find_model
@@ -50,18 +50,18 @@ def fasttext_scoring(corpus: Corpus, rounds: int) -> Iterator[Row]:
     yield ratio("fastText scoring, one core", ours, "fastText", theirs, 10)
 
 
-def _gpt2() -> Path:
+def gpt2_file() -> Path:
     return find_model("openai-community/gpt2", "tokenizer.json", Path()).path
 
 
 def annotate_command(corpus: Corpus, output: Path, command: str = "annotate") -> list[object]:
     profile = _profile(corpus, corpus.fasttext_models())
-    return [*RIFFLE, command, corpus.jsonl(), output, "--profile", profile, "--tokenizer", _gpt2()]
+    return [*RIFFLE, command, corpus.jsonl(), output, "--profile", profile, "--tokenizer", gpt2_file()]
 
 
 def annotate(corpus: Corpus, rounds: int) -> Iterator[Row]:
     source, models, output = corpus.jsonl(), corpus.fasttext_models(), corpus.work / "out"
-    gpt2, ours = _gpt2(), annotate_command(corpus, output)
+    gpt2, ours = gpt2_file(), annotate_command(corpus, output)
     median_seconds({"riffle, filling its cache": ours}, output, 1)
     seconds = median_seconds(
         {"riffle": ours, "loop": [*PEER, "annotate_loop", source, output, gpt2, *models]}, output, rounds
@@ -76,16 +76,20 @@ def shuffle(corpus: Corpus, rounds: int) -> Iterator[Row]:
         "riffle": [*RIFFLE, "shuffle", source, output],
         "DuckDB": [*PEER, "duckdb_shuffle", source, output],
         "Polars": [*PEER, "polars_shuffle", source, output],
+        "Polars, not shuffling": [*PEER, "polars_convert", source, output],
+        "DuckDB, not shuffling": [*PEER, "duckdb_convert", source, output],
     }
     median_seconds({"riffle, filling its cache": commands["riffle"]}, output, 1)
     seconds = median_seconds(commands, output, 2 * rounds + 1)
     for peer, target in (("DuckDB", 1.7), ("Polars", 1.0)):
         yield ratio("`shuffle`, Parquet to JSONL", seconds["riffle"], peer, seconds[peer], target)
+    converter = min((name for name in seconds if "not shuffling" in name), key=seconds.__getitem__)
+    yield at_most("The same", seconds["riffle"], converter, seconds[converter], 1.5)
 
 
 def shuffle_memory(corpus: Corpus, rounds: int) -> Iterator[Row]:
     output = corpus.work / "out"
-    for times, source in ((1, corpus.parquet()), (10, corpus.parquet_times_ten())):
+    for times, source in ((1, corpus.parquet()), (10, corpus.times_ten("parquet"))):
         peak = peak_megabytes([*RIFFLE, "shuffle", source, output, "--workers", 1, "--memory", "256MB"], output)
         work = f"`shuffle --workers 1 --memory 256MB`, {times * corpus.gigabytes:g} GB"
         yield work, f"{peak:.0f} MB", "", "target 600 MB at most", peak <= 600

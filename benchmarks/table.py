@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from benchmarks.chart import draw
 from benchmarks.measure import Row
 
 PAGE = Path(__file__).parents[1] / "docs/performance.md"
@@ -22,3 +23,4 @@ def write_page(machine: str, order: list[str], measured: dict[str, list[str]]) -
     old = _BLOCK.search(text)[0].splitlines()
     rows = [row for name in order for row in measured.get(name) or [r for r in old if f"<!-- {name} -->" in r]]
     PAGE.write_text(_BLOCK.sub(lambda _: "\n".join([*HEADER, *rows, "", machine, ""]), text))
+    PAGE.with_suffix(".svg").write_text(draw(rows))
