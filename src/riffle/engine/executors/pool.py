@@ -25,6 +25,8 @@ from riffle.storage.claims import HEARTBEAT_THREAD
 Event = tuple[int, str, Any]
 """A task's index, then "advance" and a size, "done" and its result, or "failed" and an error."""
 
+# These hold no lock that a worker needs. Any progress bar, once shown, leaves the second behind.
+_HARMLESS_THREADS = (HEARTBEAT_THREAD, "tqdm_monitor")
 _START_WORKER = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[3]); from riffle.engine.executors.worker import main; main()"
 )
@@ -100,7 +102,7 @@ class Pool:
 
     def can_fork(self) -> bool:
         """A fork spares the workers their imports."""
-        threads = sum(thread.name != HEARTBEAT_THREAD for thread in threading.enumerate())
+        threads = sum(thread.name not in _HARMLESS_THREADS for thread in threading.enumerate())
         return not self._needs.new_interpreter and sys.platform == "linux" and threads == 1
 
     def close(self) -> None:
