@@ -11,6 +11,9 @@ import pytest
 from helpers import RIFFLE, cli, without_locks, write_profile
 
 import riffle
+from riffle.annotators import pull
+from riffle.annotators.models.lock import Pin
+from riffle.annotators.models.source import ModelSource, find_model
 
 OLD, NEW = "a" * 40, "b" * 40
 
@@ -156,3 +159,29 @@ def test_a_bad_lock_file_is_refused(corpus, out, tmp_path, monkeypatch, content,
     with pytest.raises(riffle.RefusedError, match=named):
         riffle.annotate(corpus, out, profile=profile)
     assert not out.exists()
+
+
+def test_two_files_of_one_repository_stay_apart_under_a_lock_file(hub, local_models, tmp_path, monkeypatch):
+    hub.repositories["our/models"] = {name: local_models.parent / name for name in ("eli5.bin", "preselect.bin")}
+    entry = {"kind": "fasttext", "model": "our/models", "label": "__label__1"}
+    tables = [entry | {"column": name, "file": f"{name}.bin"} for name in ("eli5", "preselect")]
+    cli("models", "pull", "--profile", write_profile(tmp_path / "p.toml", *tables))
+    monkeypatch.setenv("PRETRAINING_MODEL_MANIFEST", "models.lock.json")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf/hub"))
+    monkeypatch.setattr("riffle.annotators.models.hub.download", None)
+    for table in tables:
+        assert find_model("our/models", table["file"], tmp_path).path.name == table["file"]
+
+
+def test_a_relative_path_survives_a_pull_into_another_folder(local_models, tmp_path, monkeypatch):
+    monkeypatch.chdir(local_models.parent)
+    monkeypatch.setenv("PRETRAINING_MODEL_MANIFEST", local_models.name)
+    pull.pull(lock_output=tmp_path / "other.json")
+    monkeypatch.setenv("PRETRAINING_MODEL_MANIFEST", str(tmp_path / "other.json"))
+    assert all(model["present"] for model in pull.list_models()["models"])
+
+
+def test_a_local_copy_may_have_another_filename(tmp_path):
+    (tmp_path / "mine.bin").touch()
+    source = ModelSource("a/b", tmp_path, Pin(path=str(tmp_path), filename="mine.bin"))
+    assert source.single_file("theirs.bin") == tmp_path / "mine.bin"

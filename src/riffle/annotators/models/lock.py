@@ -51,7 +51,9 @@ def _pin(entry: msgspec.Raw, where: str) -> Pin:
 
 def anchored(pin: Pin, lock: Path) -> Pin:
     """The pin, with a path that holds from any folder."""
-    return msgspec.structs.replace(pin, path=str(lock.parent / Path(pin.path).expanduser())) if pin.path else pin
+    if not pin.path:
+        return pin
+    return msgspec.structs.replace(pin, path=str(lock.absolute().parent / Path(pin.path).expanduser()))
 
 
 def selected_pins() -> dict[str, Pin]:

@@ -35,7 +35,10 @@ class ModelSource:
         if self.local and self.local.is_file():
             self.fetched.append(self.local)
             return self.local
-        if not (file := self._pin.filename or file):
+        # A lock file has one name for a repository, and a profile may read several of its files.
+        if not file or (self.local and not (self.local / file).is_file()):
+            file = self._pin.filename or file
+        if not file:
             raise RefusedError(f"The model {self.name!r} is not a file. Give its path, or name the file with `file`.")
         return self.required(file)
 
