@@ -138,3 +138,13 @@ def test_many_files_are_looked_at_and_compared_by_the_workers(tmp_path, out, mon
     monkeypatch.setattr("builtins.open", lambda path, *a, **k: (opened.append(str(path)), real_open(path, *a, **k))[1])
     assert riffle.annotate(tmp_path / "in", out).units_run == 0
     assert opened and not [path for path in opened if path.endswith(".jsonl")]
+
+
+def test_a_folder_of_categories_is_not_complete_before_their_run_is(corpus, out):
+    riffle.run(corpus, out)
+    assert riffle.status(out / "shuffled").complete
+    category = next((out / "shuffled").iterdir())
+    shutil.move(category, out.parent / "aside")
+    assert not riffle.status(out / "shuffled").complete
+    (out / ".riffle/manifest.json").unlink()  # As when the run is killed between two categories.
+    assert not riffle.status(out / "shuffled").complete and riffle.status(out / "annotated").complete

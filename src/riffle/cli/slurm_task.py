@@ -11,7 +11,7 @@ import riffle
 from riffle.cli.main import guarded
 from riffle.engine.executors.slurm import commands
 from riffle.engine.executors.slurm.submission import Submission
-from riffle.errors import RefusedError, RiffleError
+from riffle.errors import DataError, RefusedError, RiffleError
 
 
 def run_task(submission: Submission, step: int) -> int:
@@ -30,11 +30,13 @@ def run_task(submission: Submission, step: int) -> int:
         summary = getattr(riffle, call["function"])(**call["arguments"], progress=True, _until=until, _tally=ran)
     except RiffleError as error:
         submission.note_failure(step, str(error), submission.log(step, task), refused=isinstance(error, RefusedError))
-        commands.cancel(submission.jobs()[step:], only_pending=True)
+        if isinstance(error, DataError):  # Any other fault may be this node's alone, and then the others go on.
+            commands.cancel(submission.jobs()[step:], only_pending=True)
         raise
     finally:
         submission.note_ran(step, ran)
     submission.note_done(step, summary)
+    commands.cancel(submission.jobs()[step : step + 1], only_pending=True)  # The next array would wait for them.
     print(f"Done. This task ran {ran.total():,} units.")
     return 0
 

@@ -10,7 +10,7 @@ import msgspec
 from riffle.engine.activity import is_alive, load_activity
 from riffle.engine.executors.slurm import commands, follow
 from riffle.engine.executors.slurm.submission import Submission
-from riffle.engine.plan import BOOKKEEPING
+from riffle.engine.plan import BOOKKEEPING, has_plan, stage_of
 from riffle.engine.summary import Summary
 from riffle.errors import RiffleError
 from riffle.inspect.outputs import Part, find_parts, not_an_output
@@ -30,16 +30,25 @@ def status(output: str | os.PathLike[str]) -> Summary:
         phases += [{"output": str(part.folder), "stage": part.plan.stage, **row} for row in rows]
         errors += failures
     complete = bool(parts) and not errors and all(part.manifest for part in parts)
-    complete = complete and not any(phase["missing"] for phase in phases)
+    complete = complete and not any(phase["missing"] for phase in phases) and not _lacks_categories(root)
     jobs: list[dict[str, Any]] = []
     if submissions:
         jobs, failures = _slurm_jobs(submissions[0])
         complete = complete and not any(job["pending"] and not job["done"] for job in jobs)
-        errors += [] if complete or errors else failures
+        errors += [] if complete or (errors and not jobs) else failures
     totals = {f"units_{state}": sum(phase[state] or 0 for phase in phases) for state in _STATES}
     return Summary(
         stage="status", output=str(root), complete=complete, **totals, phases=phases, errors=errors, slurm_jobs=jobs
     )
+
+
+def _lacks_categories(folder: Path) -> bool:
+    """A run's `shuffled/` is no output itself, and only the run knows which categories belong there."""
+    around = Path(os.path.abspath(folder)).parent
+    if has_plan(folder) or not has_plan(around) or stage_of(around) != "run":
+        return False
+    run = find_parts(around)[0]
+    return not run.manifest or any(lost.parent.name == Path(os.path.abspath(folder)).name for lost in run.lost_parts())
 
 
 def _describe(part: Part) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
@@ -72,18 +81,22 @@ def _describe(part: Part) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 
 
 def _slurm_jobs(submission: Submission) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The arrays that are in the queue, or else why the submission ended early."""
+    """The arrays that are in the queue, and why the submission is stuck or has ended early."""
     steps = list(enumerate(zip(submission.jobs(), submission.steps(), strict=False)))
     unfinished = [number for number, _ in steps if submission.summary(number) is None]
     if not unfinished:
         return [], []
     try:
-        tasks = commands.queued(submission.jobs())
+        tasks = commands.queued(submission.jobs(), ending=True)
     except RiffleError:  # This is not a machine of the cluster.
         return [], []
     if not tasks:
         return [], [{"unit": None, "error": str(follow.failure_of(submission, unfinished[0]))}]
     states = Counter((task.job, task.state == "PENDING") for task in tasks)
+    stuck = follow.why_stuck(tasks)
+    errors = (
+        [{"unit": None, "error": f"{stuck}\nCancel the jobs: scancel {' '.join(submission.jobs())}"}] if stuck else []
+    )
     reasons = {task.job: task.reason for task in tasks if task.state == "PENDING"}
     return [
         {
@@ -95,4 +108,4 @@ def _slurm_jobs(submission: Submission) -> tuple[list[dict[str, Any]], list[dict
             "reason": reasons.get(job),
         }
         for number, (job, step) in steps
-    ], []
+    ], errors

@@ -10,6 +10,8 @@ from riffle.errors import RefusedError, RiffleError
 
 # Those of a job that submits another would bind the new one to its CPUs, or pass for its ranks.
 _OF_THE_PARENT_JOB = re.compile(r"(SLURM|SLURMD|SRUN)_(?!CONF(_SERVER)?$|JWT$|CLUSTERS$).*|(LOCAL_)?(RANK|WORLD_SIZE)")
+# A user's defaults, such as SQUEUE_STATES, would hide jobs that run or show those that have ended.
+_FILTERS = ("SQUEUE_", "SCANCEL_")
 _TIMEOUT_SECONDS = 120
 
 
@@ -21,7 +23,11 @@ class Queued:
 
 
 def _call(*words: str) -> subprocess.CompletedProcess[str]:
-    environment = {name: value for name, value in os.environ.items() if not _OF_THE_PARENT_JOB.fullmatch(name)}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not _OF_THE_PARENT_JOB.fullmatch(name) and not name.startswith(_FILTERS)
+    }
     try:
         return subprocess.run(
             words, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS
@@ -60,9 +66,13 @@ def cancel(jobs: Sequence[str], *, only_pending: bool = False) -> None:
         _call("scancel", "--quiet", *["--state=PENDING"] * only_pending, *jobs)
 
 
-def queued(jobs: Sequence[str]) -> list[Queued]:
-    """The tasks of those arrays that are pending or running."""
+def queued(jobs: Sequence[str], *, ending: bool = False) -> list[Queued]:
+    """The tasks of those arrays that are pending or running.
+
+    With `ending`, also those that their node is cleaning up after, which can take minutes. A requeued task is one.
+    """
     done = _call("squeue", "--noheader", "--all", "--array", f"--jobs={','.join(jobs)}", "--format=%F|%T|%r")
     if done.returncode and "Invalid job id" not in done.stderr:  # Which means that all have been forgotten.
         raise RiffleError(f"squeue failed: {done.stderr.strip()}")
-    return [Queued(*line.split("|", 2)) for line in done.stdout.splitlines() if line.count("|") >= 2]
+    tasks = (Queued(*line.split("|", 2)) for line in done.stdout.splitlines() if line.count("|") >= 2)
+    return [task for task in tasks if ending or task.state != "COMPLETING"]

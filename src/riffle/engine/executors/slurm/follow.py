@@ -15,20 +15,37 @@ from riffle.errors import RefusedError, RiffleError
 
 _NEVER_STARTS = re.compile(
     r"DependencyNeverSatisfied|Partition(Config|TimeLimit|NodeLimit)|BadConstraints|Invalid(Account|QOS)"
-    r"|(QOS|Assoc)M(ax|in).*PerJob.*|QOSMin.*|QOSNotAllowed|AccountNotAllowed|JobHoldMaxRequeue|.*requeued.held"
+    r"|(QOS|Assoc)M(ax|in).*PerJob.*|QOSMin.*|QOSNotAllowed|AccountNotAllowed"
 )
+# SLURM does this to single tasks, as after a node failed to launch one.
+_HELD = re.compile(r"JobHoldMaxRequeue|.*requeued.held")
+_RESUME = "Finished work is kept; run the same command to resume."
 _SQUEUE_PATIENCE_SECONDS = 600
 _LOG_LINES = 8
 
 
+def why_stuck(tasks: list[commands.Queued]) -> RiffleError | None:
+    """An array is stuck if none of its tasks runs or will ever start."""
+    stuck = {
+        task
+        for task in tasks
+        if task.state == "PENDING" and any(p.fullmatch(task.reason) for p in (_NEVER_STARTS, _HELD))
+    }
+    moving = {task.job for task in tasks if task not in stuck}
+    if not (task := next((task for task in tasks if task.job not in moving), None)):
+        return None
+    if _HELD.fullmatch(task.reason):
+        return RiffleError(f"SLURM holds all that is left of job {task.job} ({task.reason}). {_RESUME}")
+    return RefusedError(
+        f"SLURM job {task.job} can never start ({task.reason}). "
+        "Check --partition, --time, --gpus, --account and --workers against the site's limits."
+    )
+
+
 def refuse_if_stuck(submission: Submission, tasks: list[commands.Queued]) -> None:
-    for task in tasks:
-        if task.state == "PENDING" and _NEVER_STARTS.fullmatch(task.reason):
-            commands.cancel(submission.jobs())
-            raise RefusedError(
-                f"SLURM job {task.job} can never start ({task.reason}), so it and the others were cancelled. "
-                "Check --partition, --time, --gpus, --account and --workers against the site's limits."
-            )
+    if error := why_stuck(tasks):
+        commands.cancel(submission.jobs())
+        raise type(error)(f"{error}\nThat job and those after it were cancelled.")
 
 
 def follow(submission: Submission, output: Path, *, shown: bool) -> dict[str, Any]:
@@ -50,14 +67,15 @@ def _wait_for(submission: Submission, step: int, display: "_Display") -> None:
     started = answered = time.monotonic()
     while True:
         try:
-            tasks = commands.queued([job])
+            tasks = commands.queued([job], ending=True)
             answered = time.monotonic()
         except RiffleError:  # A busy controller times out now and then.
             if time.monotonic() - answered > _SQUEUE_PATIENCE_SECONDS:
                 raise
         else:
-            refuse_if_stuck(submission, tasks)
             is_done = submission.refreshed().summary(step) is not None
+            if not is_done:
+                refuse_if_stuck(submission, tasks)
             if not tasks and not is_done:
                 raise failure_of(submission, step)
             if not tasks:
@@ -73,12 +91,11 @@ def failure_of(submission: Submission, step: int) -> RiffleError:
     if failure := submission.failure(step):
         kind = RefusedError if failure["refused"] else RiffleError
         return kind(f"{which} failed: {failure['message']}\nIts log: {submission.folder / failure['log']}")
-    logs = sorted(submission.folder.glob(submission.log(step, "*").name), key=lambda log: log.stat().st_mtime_ns)
-    resume = "Finished work is kept; run the same command to resume."
+    logs = sorted(submission.folder.glob(submission.log(step, "[0-9]*").name), key=lambda log: log.stat().st_mtime_ns)
     if not logs:
-        return RiffleError(f"{which} was cancelled before it wrote a log to {submission.folder}. {resume}")
+        return RiffleError(f"{which} was cancelled before it wrote a log to {submission.folder}. {_RESUME}")
     tail = "".join(f"\n  {line}" for line in logs[-1].read_text(errors="replace").splitlines()[-_LOG_LINES:])
-    return RiffleError(f"{which} was cancelled or killed before it finished. {resume}\nIts log: {logs[-1]}{tail}")
+    return RiffleError(f"{which} was cancelled or killed before it finished. {_RESUME}\nIts log: {logs[-1]}{tail}")
 
 
 class _Display:
