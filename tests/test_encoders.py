@@ -219,7 +219,7 @@ def test_models_with_one_tokenizer_and_template_share_the_tokenizing(models, pag
     np.testing.assert_allclose(short, oracle_logits(models["bert"], pages, 512)[:, 0], atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["distilbert", "roberta", "gpt2"])
+@pytest.mark.parametrize("kind", ["distilbert", "roberta", "gpt2", "convbert"])
 def test_other_classifiers_run_through_transformers(wordpiece, pages, tmp_path, kind):
     import transformers
 

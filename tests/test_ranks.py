@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -218,3 +219,36 @@ def test_ranks_on_one_machine_divide_its_gpus():
     needs = Needs(gpus=lambda: ("0", "1", "2", "3"))
     shares = [Share.of(Options(rank=Rank(local, 2, local, 2)), needs) for local in range(2)]
     assert [(share.workers, share.gpus) for share in shares] == [(2, ("0", "2")), (2, ("1", "3"))]
+
+
+ONE_STALE_READ = """
+import errno, os, sys
+from riffle.cli.main import main
+from riffle.engine.executors.ranks.board import Board
+
+real, marker = Board._open, sys.argv.pop(1)
+
+def flaky(board, name):
+    if name == "head" and os.path.exists(marker):
+        os.unlink(marker)
+        raise OSError(errno.ESTALE, "Stale file handle")
+    return real(board, name)
+
+Board._open = flaky
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_a_follower_that_fails_one_read_keeps_its_task(job, out, start, tmp_path):
+    job.hold()
+    ranks = [start(job.command(out), 0, 2)]
+    job.wait_for_workers(1)
+    ranks.append(
+        start([sys.executable, "-c", ONE_STALE_READ, tmp_path / "now", *job.command(out)[len(RIFFLE) :]], 1, 2)
+    )
+    job.wait_for_workers(2)
+    (tmp_path / "now").touch()
+    wait_until(lambda: not (tmp_path / "now").exists())
+    job.release()
+    summaries(ranks)
+    job.check(out)

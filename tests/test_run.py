@@ -45,7 +45,7 @@ def test_a_program_with_threads_gets_the_same_bytes_from_new_interpreters(corpus
 
 def test_the_table_shows_each_category_and_empty_ones_get_no_folder(tmp_path, out):
     printed = cli("run", write_jsonl(tmp_path / "a.jsonl", [{"text": ""}] * 1200), out).stdout
-    table = {line.split()[0]: line.split()[1:] for line in printed.splitlines()[3:]}
+    table = {line.split()[0]: line.split()[1:] for line in printed.splitlines()[3:9]}
     assert table["High"] == ["0", "0.0%"]
     assert table["Low"][:3] + table["Low"][-1:] == ["1,200", "100.0%", "1", str(out / "shuffled/Low")]
     assert os.listdir(out / "shuffled") == ["Low"]
@@ -58,7 +58,7 @@ def test_an_input_of_no_rows_finishes(tmp_path, out):
 def test_a_stray_data_file_in_the_output_is_not_taken_for_a_result(corpus, out):
     riffle.run(corpus, out)
     write_jsonl(out / "quality/Low/mine.jsonl", [{"text": "stray"}])
-    with pytest.raises(riffle.RiffleError, match="has 300 rows, but shuffle read 301"):
+    with pytest.raises(riffle.RiffleError, match="shuffle was given 300 rows, but read 301"):
         riffle.run(corpus, out)
 
 

@@ -119,7 +119,11 @@ def _dropped(summary: _Summary, output: str) -> list[str]:
 
 def _tokens(summary: _Summary) -> list[str]:
     tokens = many(summary["tokens"], "token")
-    return [f"{summary['output']} holds {tokens} for {summary['format']}, {size(summary['bytes_out'])}."]
+    lines = [f"{summary['output']} holds {tokens} for {summary['format']}, {size(summary['bytes_out'])}."]
+    if summary["data_path"]:
+        how = " Its paths are quoted, so paste them into a shell." * summary["data_path_is_quoted"]
+        lines.append(f"For --data-path: {os.path.join(summary['output'], summary['data_path'])}.{how}")
+    return lines
 
 
 def _dedup(summary: _Summary) -> list[str]:

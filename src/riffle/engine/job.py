@@ -73,9 +73,9 @@ class Job:
         self._stored = open_output(output, stage.name, stage.input)
         # After a false start, such as a wrong --text-field, there is nothing to protect.
         self.is_false_start = self._stored is not None and self._ledger.is_blank()
-        self._changes = self._find_changes(self._stored) if self._stored and not self.is_false_start else []
-        if self._changes and not (update or options.update):
-            raise refusal(output, self._changes)
+        self.changes = self._find_changes(self._stored) if self._stored and not self.is_false_start else []
+        if self.changes and not (update or options.update):
+            raise refusal(output, self.changes)
 
     def _find_changes(self, stored: Plan) -> list[str]:
         # An error told the user to mend these files, so doing so needs no --update.
@@ -242,12 +242,12 @@ class Job:
             next_phase=Step(self._stage.name, first).name,
             **describe_forecast([forecast], self._output, self._options.scratch),
             up_to_date=not to_run
-            and not self._changes
+            and not self.changes
             and bool(self._stored and is_finished(self._output, self._stored)),
             units_to_run=to_run,
             units_reused=sum(len(work.units) for work in works) - to_run,
             not_yet_planned=[phase.name for phase in self._stage.phases[len(works) :]],
-            changes=self._changes,
+            changes=self.changes,
             **({} if to_run else self._stage.summarize(done)),
         )
 

@@ -91,7 +91,8 @@ class Ledger:
     def skipped_in(self) -> set[str]:
         """The inputs in which finished units skipped rows, and that have not been mended since."""
         records = [r for r in filter(None, map(load_record, self._paths("*"))) if "rejected" in r.result]
-        return {read.name for record in records for read in record.read if self._is_unchanged(read)}
+        reads = (read for r in records for read in r.read if read.name in r.result.get("rejected_in", [read.name]))
+        return {read.name for read in reads if self._is_unchanged(read)}
 
     def is_blank(self) -> bool:
         """Whether the last run failed before it wrote anything."""

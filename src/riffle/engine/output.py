@@ -15,7 +15,7 @@ from riffle.errors import RefusedError
 from riffle.formats.discovery import Input, is_passed_over
 from riffle.storage.atomic import remove_temporaries, replace_file
 
-_PART_NAME = re.compile(r"part-[-0-9a-f]+(-text)?\.(parquet|jsonl(\.gz|\.zst)?)")
+_PART_NAME = re.compile(r"part-[-0-9a-f]+(-text)?\.(parquet|jsonl(\.gz|\.zst)?|bin|idx|ds(\.index|\.metadata)?)")
 
 
 def open_output(output: Path, stage: str, source: Input) -> Plan | None:

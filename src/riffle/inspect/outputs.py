@@ -1,12 +1,13 @@
 """The outputs of stages that lie in a folder which the user names."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from riffle.engine.ledger import Ledger
 from riffle.engine.output import load_manifest, outputs_within
-from riffle.engine.plan import Plan, load_plan
+from riffle.engine.plan import Plan, has_plan, load_plan, stage_of
 from riffle.errors import RefusedError
 
 
@@ -30,6 +31,15 @@ class Part:
 def find_parts(output: Path) -> list[Part]:
     plans = ((folder, load_plan(folder)) for folder in outputs_within(output))
     return [Part(folder, plan, load_manifest(folder, plan)) for folder, plan in plans if plan]
+
+
+def lacks_categories(folder: Path) -> bool:
+    """A run's `shuffled/` is no output itself, and only the run knows which categories belong there."""
+    around = Path(os.path.abspath(folder)).parent
+    if has_plan(folder) or not has_plan(around) or stage_of(around) != "run":
+        return False
+    run = find_parts(around)[0]
+    return not run.manifest or any(lost.parent.name == Path(os.path.abspath(folder)).name for lost in run.lost_parts())
 
 
 def not_an_output(output: Path) -> RefusedError:

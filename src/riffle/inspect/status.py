@@ -10,10 +10,10 @@ import msgspec
 from riffle.engine.activity import is_alive, load_activity
 from riffle.engine.executors.slurm import commands, follow
 from riffle.engine.executors.slurm.submission import Submission
-from riffle.engine.plan import BOOKKEEPING, has_plan, stage_of
+from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.summary import Summary
 from riffle.errors import RiffleError
-from riffle.inspect.outputs import Part, find_parts, not_an_output
+from riffle.inspect.outputs import Part, find_parts, lacks_categories, not_an_output
 
 _STATES = ("done", "running", "failed", "missing")
 
@@ -30,7 +30,7 @@ def status(output: str | os.PathLike[str]) -> Summary:
         phases += [{"output": str(part.folder), "stage": part.plan.stage, **row} for row in rows]
         errors += failures
     complete = bool(parts) and not errors and all(part.manifest for part in parts)
-    complete = complete and not any(phase["missing"] for phase in phases) and not _lacks_categories(root)
+    complete = complete and not any(phase["missing"] for phase in phases) and not lacks_categories(root)
     jobs: list[dict[str, Any]] = []
     if submissions:
         jobs, failures = _slurm_jobs(submissions[0])
@@ -40,15 +40,6 @@ def status(output: str | os.PathLike[str]) -> Summary:
     return Summary(
         stage="status", output=str(root), complete=complete, **totals, phases=phases, errors=errors, slurm_jobs=jobs
     )
-
-
-def _lacks_categories(folder: Path) -> bool:
-    """A run's `shuffled/` is no output itself, and only the run knows which categories belong there."""
-    around = Path(os.path.abspath(folder)).parent
-    if has_plan(folder) or not has_plan(around) or stage_of(around) != "run":
-        return False
-    run = find_parts(around)[0]
-    return not run.manifest or any(lost.parent.name == Path(os.path.abspath(folder)).name for lost in run.lost_parts())
 
 
 def _describe(part: Part) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

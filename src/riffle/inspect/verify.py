@@ -14,7 +14,7 @@ from riffle.engine.output import mark_unfinished, part_files
 from riffle.engine.records import Written
 from riffle.engine.spills import SPILLS
 from riffle.engine.summary import Summary
-from riffle.inspect.outputs import Part, find_parts, not_an_output
+from riffle.inspect.outputs import Part, find_parts, lacks_categories, not_an_output
 from riffle.storage.identity import hash_file
 
 
@@ -33,7 +33,7 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
     problems = [{"file": os.path.normpath(part.folder / file.name), "problem": why} for part, file, why in found]
     problems += [{"file": str(lost), "problem": "missing"} for part in parts for lost in part.lost_parts()]
     known = {os.path.normpath(part.folder / file.name) for part, file in files}
-    finished = all(part.manifest for part in parts)
+    finished = all(part.manifest for part in parts) and not lacks_categories(root)
     strays = sorted(set(map(os.path.normpath, part_files(root))) - known) if finished and not problems else []
     flagged = False
     with contextlib.suppress(OSError):  # It may be read-only.

@@ -121,7 +121,8 @@ class _Chain:
         yield (bucketed := self.job(stage, "quality").run())
         yield (shuffled := self._shuffle([name for name, rows in bucketed["categories"].items() if rows]))
         if recipe.tokenize and shuffled["rows_out"]:
-            yield self.job(tokenize_stage(self._input("shuffled"), recipe.tokenize, executor), "tokens").run()
+            stage = tokenize_stage(self._input("shuffled"), recipe.tokenize, executor, self._root / "tokens")
+            yield self.job(stage, "tokens").run()
         else:
             self._remove("tokens")
             self._pause_in("tokenize")

@@ -13,7 +13,7 @@ from riffle.formats.estimate import Volume, estimate_volume
 from riffle.pipeline.recipe import Recipe
 from riffle.stages.bucket.stage import forecast_bucket
 from riffle.stages.shuffle.stage import SHUFFLE_STEPS, forecast_shuffle
-from riffle.stages.tokenize.stage import forecast_tokenize
+from riffle.stages.tokenize.stage import forecast_tokens
 
 _SET_ASIDE = ("rows_rejected", "rows_dropped", "rows_held_out")
 _PASSED_ON = (("shuffle", "sources"), ("tokenize", "tokens"))
@@ -93,5 +93,5 @@ def forecasts(recipe: Recipe, source: Input, leading: Stage, annotation: Stage) 
     return [
         *([leading.forecast(volume)] if recipe.dedup else ()),
         *(annotated, bucketed, shuffled),
-        *([forecast_tokenize(shuffled.files, recipe.tokenize, blended)] if recipe.tokenize else ()),
+        *([forecast_tokens(recipe.tokenize, shuffled.files, blended)] if recipe.tokenize else ()),
     ]

@@ -11,6 +11,12 @@ from riffle.annotators.encoder.device import Device
 from riffle.annotators.encoder.prefixes import Ids
 from riffle.errors import RefusedError
 
+# In others, such as XLNet or FNet, padding changes the scores. They get one document at a time.
+_IGNORE_PADDING = {
+    *("albert", "bert", "camembert", "deberta", "deberta-v2", "distilbert", "electra", "modernbert", "mpnet"),
+    *("roberta", "xlm-roberta", "gemma", "gemma2", "gpt2", "llama", "mistral", "qwen2", "qwen3"),
+}
+
 
 def load_checked(folder: Path, device: Device) -> Any:
     import transformers
@@ -44,7 +50,8 @@ def load_checked(folder: Path, device: Device) -> Any:
 class TransformersNetwork:
     def __init__(self, folder: Path, device: Device) -> None:
         self._model = load_checked(folder, device)
-        self._padding = getattr(self._model.config, "pad_token_id", None)
+        config = self._model.config
+        self._padding = getattr(config, "pad_token_id", None) if config.model_type in _IGNORE_PADDING else None
 
     def cost(self, longest: int, tokens: int, documents: int) -> int:
         return longest * documents

@@ -61,6 +61,10 @@ class Member:
             self._pool.close()
         self._round = None
 
+    def is_in_open_round(self, board: Board) -> bool:
+        folder, number = self._round[:2] if self._round else (None, 0)
+        return folder == board.folder and (board.folder / f"{number}/tasks").exists()
+
     def close(self) -> None:
         self._pool.close()
         self._round = None

@@ -79,7 +79,9 @@ class _Rank:
             if board and (head := board.head()):
                 news = time.monotonic() if self._member.work(board, head, seconds) else news
             else:
-                self._member.leave_round()
+                # NFS can fail one read of the head. Leaving then would keep tasks that nobody reopens.
+                if not (board and self._member.is_in_open_round(board)):
+                    self._member.leave_round()
                 time.sleep(seconds)
         return None
 
