@@ -1,0 +1,99 @@
+"""A small sample of all that riffle stores. Run this file after giving any format a new version.
+
+    python tests/stored_sample.py NUMBER
+
+It adds `tests/stored/NUMBER.tar.gz`. The earlier samples stay, and every later riffle must open them.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import riffle
+from riffle.stages.toolkit.annotate_files import annotate_files
+from riffle.stages.toolkit.first_pass import first_pass
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = Path(__file__).with_name("stored")
+
+RUN = {
+    **{"dedup": True, "calibrate": True, "repeat": "High=2,Low=0.5", "holdout": 0.2, "on_error": "skip"},
+    **{"lines_per_shard": 8, "compression": "zstd", "tokenize": "megatron", "tokenizer": "tokenizer.json"},
+}
+ROWS = [{"number": number} for number in range(40)]
+# The key of a map names the module of its function, so these must not move.
+STEPS = """
+def square(row):
+    return {"square": row["number"] ** 2, "raw": bytes([row["number"]]), "pair": (1, 2.5)}
+
+def is_even(row):
+    return row["number"] % 2 == 0
+"""
+
+
+def dataset():
+    steps = {"__name__": "steps"}
+    exec(STEPS, steps)
+    return riffle.load(ROWS, cache_dir="cache").filter(steps["is_even"]).map(steps["square"])
+
+
+def _write_input():
+    import tokenizers
+
+    texts = [json.loads(line)["text"][:160] for line in (ROOT / "examples/input/web.jsonl").read_text().splitlines()]
+    rows = [{"text": text, "id": number if number % 2 else str(number)} for number, text in enumerate(texts * 2)]
+    Path("in").mkdir()
+    Path("in/a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + "not JSON\n")
+    Path("clean").mkdir()
+    Path("clean/a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, vocab_size=300, special_tokens=["<|endoftext|>"], show_progress=False)
+    tokenizer.save("tokenizer.json", pretty=False)
+
+
+def _leave_a_shuffle_unfinished():
+    """A file in the shard's place stops it after its spills are written."""
+    riffle.shuffle("clean", "finished")
+    Path("unfinished/.riffle").mkdir(parents=True)
+    shutil.copy("finished/.riffle/plan.json", "unfinished/.riffle")
+    Path("unfinished/part-000000.jsonl").touch()
+    with contextlib.suppress(riffle.RiffleError):
+        riffle.shuffle("clean", "unfinished")
+    Path("unfinished/part-000000.jsonl").unlink()
+
+
+def _write_sample():
+    _write_input()
+    riffle.run("in", "run", **RUN)
+    riffle.tokenize("clean", "datatrove", tokenizer="tokenizer.json", format="datatrove")
+    annotate_files("clean", "toolkit", profile="lite")
+    first_pass("passes", "run/quality", 4)
+    _leave_a_shuffle_unfinished()
+    sampler = riffle.Sampler(dataset(), seed=3)
+    sampler.set_epoch(1)
+    facts = {"state": sampler.state_dict(consumed=5), "rest": list(sampler)[5:], "python": sys.version_info[:3]}
+    list(dataset())
+    Path("facts.json").write_text(json.dumps(facts))
+
+
+def _anonymous(member):
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    return member
+
+
+if __name__ == "__main__":
+    # Some files name their own place, so it is one that tells nothing of this machine.
+    folder = Path(tempfile.gettempdir(), "riffle-sample")
+    folder.mkdir()
+    os.chdir(folder)
+    try:
+        _write_sample()
+        with tarfile.open(SAMPLES / f"{int(sys.argv[1])}.tar.gz", "x:gz") as archive:
+            archive.add(".", filter=_anonymous)
+    finally:
+        shutil.rmtree(folder)

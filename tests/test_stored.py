@@ -1,0 +1,82 @@
+"""What an earlier riffle stored opens whole."""
+
+import json
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+import stored_sample
+from helpers import multiset, read_jsonl, read_rows, snapshot
+
+import riffle
+from riffle.dataset.cache.upkeep import list_entries
+from riffle.stages.toolkit.annotate_files import annotate_files
+from riffle.stages.toolkit.second_pass import second_pass
+
+
+@pytest.fixture(params=sorted(stored_sample.SAMPLES.glob("*.tar.gz")), ids=lambda path: path.name, autouse=True)
+def sample(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, **({"filter": "data"} if hasattr(tarfile, "data_filter") else {}))
+    monkeypatch.chdir(tmp_path)
+    return json.loads(Path("facts.json").read_text())
+
+
+def test_a_finished_run_is_whole_and_only_its_place_is_written_again():
+    assert riffle.status("run").complete and riffle.verify("run").ok
+    before = snapshot(Path("run"))
+    summary = riffle.run("in", "run", **stored_sample.RUN)
+    assert (summary.units_run, summary.rows_in, summary.rows_rejected) == (1, 29, 1)
+    changed = {name for name, data in snapshot(Path("run")).items() if before[name] != data}
+    assert changed - {"report.html"} == {"tokens/data_path.txt"}
+
+
+def test_the_same_settings_still_give_the_same_order():
+    riffle.run("in", "again", **stored_sample.RUN)
+    for folder in ("shuffled", "_holdout"):
+        new, old = ([row["id"] for row in read_rows(Path(run, folder))] for run in ("again", "run"))
+        assert new == old != []
+
+
+def test_parts_and_tokens_give_their_values():
+    import tokenizers
+
+    tokenizer, rows = tokenizers.Tokenizer.from_file("tokenizer.json"), read_jsonl(Path("clean/a.jsonl"))
+    assert [row["id"] for row in riffle.load("run/annotated")] == [row["id"] for row in rows[:14]]
+    for folder, texts in (("run/tokens", read_rows(Path("run/shuffled"))), ("datatrove", rows)):
+        expected = [[*tokenizer.encode(row["text"]).ids, 0] for row in texts]
+        assert [list(row["input_ids"]) for row in riffle.load(folder)] == expected
+
+
+def test_an_unfinished_shuffle_goes_on_from_its_spills():
+    assert riffle.status("unfinished").errors
+    assert riffle.shuffle("clean", "unfinished").units_run == 1
+    assert snapshot(Path("unfinished")) == snapshot(Path("finished"))
+
+
+def test_a_receipt_still_tells_a_changed_input():
+    assert annotate_files("clean", "toolkit", profile="lite").units_run == 0
+    Path("clean/a.jsonl").write_text('{"text": "new"}\n')
+    with pytest.raises(riffle.DataError, match="was made from another file"):
+        annotate_files("clean", "toolkit", profile="lite")
+
+
+def test_piles_give_their_rows():
+    second_pass("passes", 4)
+    assert multiset(read_rows(Path("passes/_jsonl"))) == multiset(riffle.load("run/quality"))
+
+
+def test_the_cache_is_hit(sample):
+    assert 20 in [entry["rows"] for entry in list_entries(cache_dir="cache")["entries"]]
+    if sample["python"][:2] != list(sys.version_info[:2]):
+        pytest.skip("a key covers the version of Python")
+    rows = stored_sample.dataset()
+    assert [row["square"] for row in rows] == [number**2 for number in range(0, 40, 2)]
+    assert rows.cache_info().misses == 0
+
+
+def test_a_sampler_goes_on_where_it_was(sample):
+    sampler = riffle.Sampler(stored_sample.dataset(), seed=3)
+    sampler.load_state_dict(sample["state"])
+    assert list(sampler) == sample["rest"]
