@@ -1,7 +1,10 @@
 import json
+import unicodedata
+from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 import tokenizers
 from helpers import EXAMPLE_TEXTS, hub_tokenizer, read_rows, write_jsonl, write_profile
@@ -10,47 +13,76 @@ from hypothesis import strategies as st
 
 import riffle
 from riffle.annotators.models.source import find_model
+from riffle.annotators.tokens import encoder, long_texts
 from riffle.annotators.tokens.counter import TokenCounter
 
-GPT2 = "openai-community/gpt2"
+pytestmark = pytest.mark.xdist_group("tokens")
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+BERT = "google-bert/bert-base-uncased"
+
+fast_tokenizers = pytest.mark.parametrize("name", [GPT2, SMOL])
 
 
-def pair(path):
-    """riffle's counter, and the same from `tokenizers`."""
+@cache
+def pair(name):
+    """riffle's counter, and the ids from `tokenizers`."""
+    path = name if isinstance(name, Path) else hub_tokenizer(name)
     counter, oracle = TokenCounter(find_model(str(path), None, Path())), tokenizers.Tokenizer.from_file(str(path))
     oracle = oracle.compile() if hasattr(oracle, "compile") else oracle
-    return counter, lambda texts: [len(encoding.ids) for encoding in oracle.encode_batch(texts)]
+    encode = getattr(oracle, "encode_batch_fast", oracle.encode_batch)
+    return counter, lambda texts, special=False: [list(e.ids) for e in encode(texts, add_special_tokens=special)]
 
 
-def count(counter, texts):
-    return counter.count(pa.array(texts, pa.large_string())).tolist()
+def assert_same_ids(name, texts):
+    counter, oracle = pair(name)
+    found = counter.encode(pa.array(texts, pa.large_string())).by_text()
+    assert [text for text, ids, right in zip(texts, found, oracle(texts), strict=True) if ids.tolist() != right] == []
+
+
+def joined(texts, count):
+    return ["".join(texts[start : start + count]) for start in range(0, len(texts), count)]
 
 
 @pytest.fixture(scope="module")
-def gpt2():
-    return pair(hub_tokenizer(GPT2))
+def web_words(web_texts):
+    """Each distinct stretch of the pages from one lone space to the next. No token reaches across such a space."""
+    pages = pc.replace_substring(pa.array(web_texts, pa.large_string()), "  ", "\0\1")
+    stretches = pc.split_pattern(pc.replace_substring(pages, "\1 ", "\1\2"), " ").flatten().unique().to_pylist()
+    return [" " + stretch.replace("\0\1", "  ").replace("\2", " ") for stretch in stretches]
 
 
-def test_gpt2_takes_the_fast_path_and_matches_on_every_shared_page(gpt2, web_texts):
-    counter, oracle = gpt2
-    assert counter.is_fast
-    assert count(counter, web_texts) == oracle(web_texts)
+def test_gpt2_takes_the_fast_path_and_matches_on_every_word_of_the_shared_pages(web_words, web_texts):
+    assert pair(GPT2)[0].is_fast
+    assert_same_ids(GPT2, joined(web_words, 200) + web_texts[::100])
 
 
-def test_gpt2_matches_on_every_character(gpt2):
-    counter, oracle = gpt2
-    codes = [code for code in range(0x34000) if not 0xD800 <= code < 0xE000]
-    texts = ["".join(f"a{chr(c)}'s {chr(c)}1. {chr(c)} " for c in codes[i : i + 64]) for i in range(0, len(codes), 64)]
-    assert count(counter, texts) == oracle(texts)
+def test_smollm2_takes_the_fast_path_and_matches_on_the_shared_pages(web_words, web_texts):
+    assert pair(SMOL)[0].is_fast
+    assert_same_ids(SMOL, joined(web_words[::10], 200) + web_texts[::100])
 
 
-@settings(max_examples=300)
-@given(
-    st.lists(st.text() | st.sampled_from([" ", "  ", "\n", "'s", "'", "<|endoftext|>", "\u3000", "12"])).map("".join)
-)
-def test_gpt2_matches_on_any_text(gpt2, text):
-    counter, oracle = gpt2
-    assert count(counter, [text]) == oracle([text])
+@pytest.mark.parametrize(("name", "step"), [(GPT2, 1), (SMOL, 16)])
+def test_ids_match_on_every_kind_of_character(name, step):
+    """A sample stands in for the large blocks of like characters. Unassigned ones are where Unicode grows."""
+
+    def is_tried(code):
+        kind = unicodedata.category(chr(code))
+        alike = unicodedata.name(chr(code), "").startswith(("CJK UNIFIED", "HANGUL SYLLABLE")) or kind == "Co"
+        return kind != "Cs" and (code < 0x800 or kind[0] in "NZ" or code % (step * (16 if alike else 1)) == 0)
+
+    characters = map(chr, filter(is_tried, range(0x34000)))
+    assert_same_ids(name, joined([f"a{c}'s {c}1.  {c} " for c in characters], 16))
+
+
+PIECES = [" ", "  ", "\n", "'s", "'", "<|endoftext|>", "<|im_end|>", "\u3000", "12", "½", "\x04", "\x1d"]
+
+
+@fast_tokenizers
+@settings(max_examples=200)
+@given(st.lists(st.lists(st.text(max_size=5) | st.sampled_from(PIECES)).map("".join), max_size=2))
+def test_ids_match_on_any_text(name, texts):
+    assert_same_ids(name, texts)
 
 
 def test_gpt2_counts_equal_finewebs_own(shared, out):
@@ -61,16 +93,34 @@ def test_gpt2_counts_equal_finewebs_own(shared, out):
     assert [row["gpt2_token_count"] for row in rows] == [row["token_count"] for row in rows]
 
 
-@pytest.mark.parametrize(
-    "name", ["google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct", "FacebookAI/roberta-base"]
-)
-def test_other_tokenizers_match_with_their_special_tokens(name):
-    counter, oracle = pair(hub_tokenizer(name))
+@pytest.mark.parametrize("name", [BERT, SMOL, "FacebookAI/roberta-base"])
+def test_counts_include_the_special_tokens(name):
+    counter, oracle = pair(name)
     texts = [*EXAMPLE_TEXTS, "", "a <mask> [SEP] <|im_end|> 1234"]
-    assert count(counter, texts) == oracle(texts)
+    assert counter.count(pa.array(texts, pa.large_string())).tolist() == list(map(len, oracle(texts, True)))
 
 
-def test_a_stored_limit_does_not_cut_the_count_and_extra_is_added(gpt2, tmp_path, out):
+@pytest.fixture
+def like_llama2(tmp_path):
+    """It puts a space before every text, and splits no words."""
+    tokenizer, normalizers = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.normalizers
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=400, show_progress=False)
+    tokenizer.train_from_iterator(" ".join(EXAMPLE_TEXTS).split(), trainer)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return tmp_path / "tokenizer.json"
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL, BERT, None])
+def test_a_long_text_is_encoded_in_parts_with_the_ids_of_the_whole(name, request, monkeypatch):
+    name, text = name or request.getfixturevalue("like_llama2"), "\n\n".join(EXAMPLE_TEXTS)
+    monkeypatch.setattr(encoder, "LONG_BYTES", 3000)
+    monkeypatch.setattr(long_texts, "_PART_CHARACTERS", 600)
+    assert max(map(len, long_texts.parts_of(text, lambda part: pair(name)[1]([part])[0]))) < len(text) / 4
+    assert_same_ids(name, ["short", text, "", "x" * 4000, "你好，世界。" * 400, "the end"])
+
+
+def test_a_stored_limit_does_not_cut_the_count_and_extra_is_added(tmp_path, out):
     config = json.loads(hub_tokenizer(GPT2).read_bytes())
     config["truncation"] = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     config["normalizer"] = {"type": "NFC"}  # Off the fast path.
@@ -78,7 +128,7 @@ def test_a_stored_limit_does_not_cut_the_count_and_extra_is_added(gpt2, tmp_path
     (tmp_path / "model/tokenizer.json").write_text(json.dumps(config))
     profile = write_profile(tmp_path / "p.toml", {"kind": "tokens", "column": "n", "model": "model", "extra": 1})
     riffle.annotate(write_jsonl(tmp_path / "a.jsonl", [{"text": EXAMPLE_TEXTS[0]}]), out, profile=profile)
-    assert read_rows(out)[0]["n"] == gpt2[1](EXAMPLE_TEXTS[:1])[0] + 1
+    assert read_rows(out)[0]["n"] == len(pair(GPT2)[1](EXAMPLE_TEXTS[:1])[0]) + 1
 
 
 def test_a_file_that_is_no_tokenizer_is_refused(corpus, out):

@@ -42,7 +42,7 @@ def lay_out(files: Sequence[InputFile]) -> list[Part]:
     total, size = sum(file.size * _expansion(file) for file in files), SMALLEST_PART_BYTES
     while size < SMALLEST_PART_BYTES * _MOST_GROWTH and total > size * _PARTS_BEFORE_GROWING:
         size *= 2
-    folders = defaultdict(list)
+    folders: defaultdict[PurePosixPath, list[Piece]] = defaultdict(list)
     for file in files:
         folders[PurePosixPath(file.folder).parent] += split([file], size // _PIECES_IN_A_PART // _expansion(file))
     parts = (
