@@ -68,7 +68,7 @@ def test_piles_give_their_rows():
 
 
 def test_the_cache_is_hit(sample):
-    assert 20 in [entry["rows"] for entry in list_entries(cache_dir="cache")["entries"]]
+    assert len(list_entries(cache_dir="cache")["entries"]) == 2
     if sample["python"][:2] != list(sys.version_info[:2]):
         pytest.skip("a key covers the version of Python")
     rows = stored_sample.dataset()

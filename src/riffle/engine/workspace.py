@@ -2,6 +2,7 @@
 
 import dataclasses
 import secrets
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from riffle.errors import DataError, RiffleError
 from riffle.formats.discovery import InputFile
 from riffle.storage.atomic import PendingFile, replace_file
 from riffle.storage.identity import Span, hash_file, hash_spans
+
+_REPORT_SECONDS = 0.2
 
 
 class Workspace:
@@ -52,6 +55,19 @@ class Workspace:
         self.reads.append(Read(file.name, file.size, file.mtime_ns, spans, hash_spans(file.path, spans)))
 
 
+class _Seldom:
+    """Each report wakes the leader, which takes a core from the workers."""
+
+    def __init__(self, advance: Callable[[int], None]) -> None:
+        self._advance, self._unreported, self._last = advance, 0, time.monotonic()
+
+    def __call__(self, size: int) -> None:
+        self._unreported += size
+        if (now := time.monotonic()) - self._last >= _REPORT_SECONDS:
+            self._advance(self._unreported)
+            self._unreported, self._last = 0, now
+
+
 @dataclass(frozen=True, kw_only=True)
 class UnitTask:
     """Runs one unit and publishes it, wherever an executor puts it. Running it twice is harmless."""
@@ -67,7 +83,7 @@ class UnitTask:
     top: str
 
     def __call__(self, advance: Callable[[int], None]) -> Record:
-        workspace = Workspace(self.output, self.memory, advance, durable=self.durable, top=self.top)
+        workspace = Workspace(self.output, self.memory, _Seldom(advance), durable=self.durable, top=self.top)
         require_spills_in_reach(self.output)
         try:
             result = self.work(workspace)

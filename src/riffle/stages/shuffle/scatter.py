@@ -1,6 +1,7 @@
 """Turn rows into JSON lines, once, and spill them as runs sorted by their final position."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from riffle.stages.shuffle.settings import ShuffleSettings
 from riffle.storage.atomic import PendingFile
 from riffle.storage.identity import derived_seed
 
-# Its position, address and size, and the temporaries of the sort.
+# Its position, address and size, and the temporaries of the permutation and the sort.
 _BYTES_PER_ROW = 80
 
 _Integers = NDArray[np.int64]
@@ -34,12 +35,20 @@ class Scatter:
 
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
         file = workspace.create(self.spill)
-        runs = RunWriter(file, self.total_rows + self.total_held, run_bytes(workspace.memory))
+        runs = RunWriter(file, self.total_rows + self.total_held, self._positions, run_bytes(workspace.memory))
         for share in self.shares:
             self._scatter(share, runs, PieceReader(share.piece, workspace.advance))
         runs.finish()
         workspace.keep(file, runs.rows)
         return {}
+
+    def _positions(self, numbers: _Integers) -> _Integers:
+        seed, first_held = self.settings.seed, self.total_rows
+        is_held = numbers >= first_held
+        held = permutation_of(self.total_held, derived_seed("holdout", seed)).positions(numbers[is_held] - first_held)
+        numbers[~is_held] = permutation_of(self.total_rows, seed).positions(numbers[~is_held])
+        numbers[is_held] = first_held + held
+        return numbers
 
     def _scatter(self, share: Share, runs: "RunWriter", reader: PieceReader) -> None:
         seed, row, held_row = self.settings.seed, share.first_row, share.first_held
@@ -52,12 +61,11 @@ class Scatter:
                 break
             for chosen, numbers in share.source.copies(rows, seed):
                 lines = kept[chosen]
-                runs.add(data, starts[lines], sizes[lines], permutation_of(self.total_rows, seed).positions(numbers))
+                runs.add(data, starts[lines], sizes[lines], numbers)
                 if self.settings.repeat:
                     runs.notes[f"/{share.source.name}"] += int(sizes[lines].sum())
             if len(held):
-                positions = permutation_of(self.total_held, derived_seed("holdout", seed)).positions(held_rows)
-                runs.add(data, starts[held], sizes[held], self.total_rows + positions)
+                runs.add(data, starts[held], sizes[held], self.total_rows + held_rows)
         if (row, held_row) != (share.first_row + share.rows, share.first_held + share.held):
             raise share.piece.changed_since_counted()
         runs.notes[NON_FINITE] += reader.repairs[NON_FINITE] * reader.is_parquet
@@ -68,7 +76,11 @@ def run_bytes(memory: int) -> int:
 
 
 class RunWriter:
-    def __init__(self, file: PendingFile, total_rows: int, run_bytes: int) -> None:
+    def __init__(
+        self, file: PendingFile, total_rows: int, place: Callable[[_Integers], _Integers], run_bytes: int
+    ) -> None:
+        """`place` turns the numbers of rows into their positions."""
+        self._place = place
         self._file, self._blocks, self._run_bytes = file, Blocks(total_rows), run_bytes
         self._data: list[NDArray[np.uint8]] = []
         self._lines: list[tuple[_Integers, _Integers, _Integers]] = []
@@ -78,11 +90,11 @@ class RunWriter:
         self.notes: Counter[str] = Counter()
         """Counts for the summary. The scatter's records go with its spills, so the gather carries these on."""
 
-    def add(self, data: NDArray[np.uint8], starts: _Integers, sizes: _Integers, positions: _Integers) -> None:
+    def add(self, data: NDArray[np.uint8], starts: _Integers, sizes: _Integers, numbers: _Integers) -> None:
         if not self._data or self._data[-1] is not data:
             self._data.append(data)
             self._held += len(data)
-        self._lines.append((positions, data.ctypes.data + starts, sizes))
+        self._lines.append((numbers, data.ctypes.data + starts, sizes))
         self._held += _BYTES_PER_ROW * len(sizes)
         self.rows += len(sizes)
         if self._held >= self._run_bytes:
@@ -96,8 +108,9 @@ class RunWriter:
     def _write_run(self) -> None:
         from riffle.stages.shuffle import frames  # Loads numba, which a run with nothing to do is spared.
 
-        positions, addresses, sizes = map(np.concatenate, zip(*self._lines, strict=True))
+        numbers, addresses, sizes = map(np.concatenate, zip(*self._lines, strict=True))
         self._lines = []
+        positions = self._place(numbers)
         order = np.argsort(positions)
         positions, addresses, sizes = positions[order], addresses[order], sizes[order]
         framed = sizes + FRAME_HEADER_BYTES

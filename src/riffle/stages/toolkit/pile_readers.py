@@ -40,7 +40,7 @@ class ScatterAgain:
 
         file, memory = workspace.create(self.spill), workspace.memory // 2
         permutation = Permutation(self.total_rows, derived_seed("second pass", self.seed))
-        writer = RunWriter(file, self.total_rows, run_bytes(workspace.memory))
+        writer = RunWriter(file, self.total_rows, permutation.positions, run_bytes(workspace.memory))
         runs = Runs([Path(name) for name in self.piles], Blocks(self.total_rows))
         writer.notes.update(runs.notes if 0 in self.positions else {})
         for addresses, sizes in runs.windows(self.positions, memory):
@@ -48,7 +48,7 @@ class ScatterAgain:
                 lines = scratch(size)
                 frames.join_lines(addresses[start:end], sizes[start:end], lines)
                 own, numbers = sizes[start:end], np.arange(end - start) + self.positions.start + writer.rows
-                writer.add(lines, np.cumsum(own) - own, own, permutation.positions(numbers))
+                writer.add(lines, np.cumsum(own) - own, own, numbers)
             workspace.advance(self.size * len(sizes) // len(self.positions))
         writer.finish()
         workspace.keep(file, len(self.positions))
