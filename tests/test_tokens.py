@@ -64,12 +64,13 @@ def test_smollm2_takes_the_fast_path_and_matches_on_the_shared_pages(web_words, 
 
 @pytest.mark.parametrize(("name", "step"), [(GPT2, 1), (SMOL, 16)])
 def test_ids_match_on_every_kind_of_character(name, step):
-    """A sample stands in for the large blocks of like characters. Unassigned ones are where Unicode grows."""
+    """A sample stands in for the large blocks of like characters. Unicode grows in runs of unassigned ones."""
 
     def is_tried(code):
         kind = unicodedata.category(chr(code))
         alike = unicodedata.name(chr(code), "").startswith(("CJK UNIFIED", "HANGUL SYLLABLE")) or kind == "Co"
-        return kind != "Cs" and (code < 0x800 or kind[0] in "NZ" or code % (step * (16 if alike else 1)) == 0)
+        every = step * (16 if alike else 4 if kind == "Cn" else 1)
+        return kind != "Cs" and (code < 0x800 or kind[0] in "NZ" or code % every == 0)
 
     characters = map(chr, filter(is_tried, range(0x34000)))
     assert_same_ids(name, joined([f"a{c}'s {c}1.  {c} " for c in characters], 16))
