@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 import riffle
-from benchmarks import cluster, encoders, lazy_datasets, party, report, stages, whole_job
+from benchmarks import cluster, dedup, encoders, lazy_datasets, party, report, stages, tokenize, whole_job
 from benchmarks.corpus import Corpus
 from benchmarks.table import HEADER, table_line, write_page
 from riffle.annotators.encoder.device import DEVICES, DTYPES
@@ -20,6 +20,7 @@ from riffle.annotators.encoder.device import DEVICES, DTYPES
 BENCHMARKS = (
     *(whole_job.whole_run, whole_job.ten_times, whole_job.start_up),
     *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory),
+    *(dedup.dedup, dedup.dedup_memory, tokenize.tokenize),
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls),
     *(encoders.encoders, encoders.bfloat16_changes),
     *(cluster.kills, cluster.workers, cluster.planning),

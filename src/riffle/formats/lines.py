@@ -23,6 +23,18 @@ _SCAN_BYTES = 1 << 16
 # Numbering a bad line means reading all before it. Every piece of a huge file cannot do that.
 _MOST_BYTES_COUNTED = 1 << 30
 
+Scan = Callable[[NDArray[np.uint8]], NDArray[np.int64]]
+"""Does the work of `control_bytes`. A stage that loads numba anyway can bring a faster one."""
+
+
+def control_bytes(data: NDArray[np.uint8]) -> NDArray[np.int64]:
+    """Where a byte is CR or lower. Masks are made in slices that stay in the cache, and searched as bits."""
+    step = 4 * _SCAN_BYTES
+    bits = np.concatenate([np.packbits(data[at : at + step] <= _CR) for at in range(0, len(data), step)])
+    groups = np.flatnonzero(bits != 0)
+    within = np.flatnonzero(np.unpackbits(bits[groups]).view(bool))
+    return groups[within >> 3] * 8 + (within & 7)
+
 
 @dataclass(frozen=True)
 class Lines:
@@ -103,7 +115,7 @@ class LineReader:
     def has_counted_earlier_lines(self) -> bool:
         return self._lines_before is not None
 
-    def batches(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+    def batches(self, batch_bytes: int = BATCH_BYTES, scan: Scan = control_bytes) -> Iterator[Lines]:
         if self._start:
             self._first_offset = self._skip_to_line()
         offset, torn = self._first_offset, b""
@@ -118,7 +130,7 @@ class LineReader:
                 if self._cut() and not is_json(whole[(last := max(whole.rfind(b"\n"), whole.rfind(b"\r")) + 1) :]):
                     whole, torn = whole[:last], whole[last:]
                 block = memoryview(whole if torn else whole + b"\n")
-            if len(block) > mark and len(lines := self._split(block[mark:], start)):
+            if len(block) > mark and len(lines := self._split(block[mark:], start, scan)):
                 yield lines
         if cut := self._cut():
             self._reject(bad_input(self._file.path, self._place(self.lines_read, offset), cut, torn, is_cut=True))
@@ -153,11 +165,9 @@ class LineReader:
         block[size : size + rest] = b"".join(parts)
         return block[: size + rest]
 
-    def _split(self, block: memoryview, start: int) -> Lines:
+    def _split(self, block: memoryview, start: int, scan: Scan) -> Lines:
         data = np.frombuffer(block, np.uint8)
-        # In slices, whose masks stay in the processor's cache.
-        low = [np.flatnonzero(data[at : at + _SCAN_BYTES] <= _CR) + at for at in range(0, len(data), _SCAN_BYTES)]
-        ends = np.concatenate(low)
+        ends = scan(data)
         if not (is_plain := bool((data[ends] == _LF).all())):
             before_lf = data[np.minimum(ends + 1, len(data) - 1)] == _LF
             ends = ends[(data[ends] == _LF) | (data[ends] == _CR) & ~before_lf]

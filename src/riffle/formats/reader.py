@@ -21,7 +21,7 @@ from riffle.formats.fields import find_texts, with_texts
 from riffle.formats.form import identify
 from riffle.formats.json_parse import JsonParser, check_lines, sound_lines
 from riffle.formats.json_records import json_records
-from riffle.formats.lines import BATCH_BYTES, LineReader, Lines
+from riffle.formats.lines import BATCH_BYTES, LineReader, Lines, Scan, control_bytes
 from riffle.formats.names import loose_name
 from riffle.formats.parquet_read import ParquetPiece
 from riffle.formats.pieces import Piece
@@ -176,33 +176,33 @@ class PieceReader:
                 yield source
         self._report(self.piece.size)
 
-    def lines(self, batch_bytes: int = BATCH_BYTES) -> Iterator[Lines]:
+    def lines(self, batch_bytes: int = BATCH_BYTES, scan: Scan = control_bytes) -> Iterator[Lines]:
         """The rows of any format but Parquet. They are unchecked, unless bad ones are skipped."""
         piece = self.piece
         with self._naming_the_file(), open(self._path, "rb", buffering=_BUFFER_BYTES) as file:
-            for lines in (self._sequential_lines if self.is_sequential else self._own_lines)(file, batch_bytes):
+            for lines in (self._sequential_lines if self.is_sequential else self._own_lines)(file, batch_bytes, scan):
                 if len(lines := sound_lines(lines, self._reject) if self._reading.skip else lines):
                     yield lines
                 self._report(min(file.tell(), piece.end) - piece.start)
         self._report(piece.size)
 
-    def _own_lines(self, file: Any, batch_bytes: int) -> Iterator[Lines]:
+    def _own_lines(self, file: Any, batch_bytes: int, scan: Scan) -> Iterator[Lines]:
         """The lines that begin in this piece."""
         reader = LineReader(file, self.piece.file, self._reject, self.piece.start, self.piece.end)
-        yield from reader.batches(batch_bytes)
+        yield from reader.batches(batch_bytes, scan)
         self.lines_read = reader.lines_read
         # One byte more on each side: they show where the first line begins and the file ends.
         start = 0 if reader.has_counted_earlier_lines else max(self.piece.start - 1, 0)
         self.spans = [(start, max(file.tell(), self.piece.end) + 1)]
 
-    def _sequential_lines(self, file: IO[bytes], batch_bytes: int) -> Iterator[Lines]:
+    def _sequential_lines(self, file: IO[bytes], batch_bytes: int, scan: Scan) -> Iterator[Lines]:
         layout, reading = self._form.layout, self._reading
         if layout == "other":
             self._reject(bad_input(self._path, "", self._form.problem, file.read(_MOST_BYTES_OF_A_BAD_FILE)))
             return
         chunks = unicode_chunks(file, self._form.container)
         if layout == "lines":
-            yield from LineReader(Content(chunks), self.piece.file, self._reject).batches(batch_bytes)
+            yield from LineReader(Content(chunks), self.piece.file, self._reject).batches(batch_bytes, scan)
             return
         if layout == "table":
             stream = Content(table_chunks(chunks, reading.encoding, self.repairs))

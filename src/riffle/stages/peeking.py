@@ -6,8 +6,8 @@ from pathlib import Path
 
 from riffle.engine.executors.base import Advance, Executor, Task, Work
 from riffle.errors import DataError
-from riffle.formats.discovery import InputFile
-from riffle.formats.fields import no_text_field
+from riffle.formats.discovery import Input, InputFile
+from riffle.formats.fields import names_within, no_text_field
 from riffle.formats.names import spellings
 from riffle.formats.reader import Peek, peek_all
 
@@ -27,6 +27,12 @@ def peek_files(
     peeks = [pair for pairs in executor.map(Work("look at the files", tasks)) for pair in pairs]
     executor.renew_workers()  # The next are forked with their models already loaded.
     return peeks
+
+
+def peek_for_text(source: Input, name: str, executor: Executor) -> None:
+    peeks = peek_files(source.files, executor, skip_unreadable=True)
+    names = {key: names_within(peeked.schema) for key, peeked in {id(p): p for _, p in peeks}.items()}
+    require_text_field(name, {file.path: names[id(peeked)] for file, peeked in peeks})
 
 
 def require_text_field(name: str, columns: Mapping[Path, list[str]]) -> None:

@@ -30,6 +30,7 @@ from riffle.formats.strays import open_input
 from riffle.stages.annotate.parts import annotate_piece, annotate_rows, clash
 from riffle.stages.annotate.settings import AnnotateSettings, settle
 from riffle.stages.counting import count_phase
+from riffle.stages.part_folders import require_room_for_parts
 from riffle.stages.peeking import peek_files, require_text_field
 from riffle.storage.identity import hash_value
 
@@ -56,8 +57,7 @@ def annotate(
 
     def lead(executor: Executor) -> Summary:
         source = open_input(input, options.reading)
-        if taken := next((file.name for file in source.files if Path(output, file.name).is_file()), None):
-            raise RefusedError(f"{Path(output, taken)} is a file, but its parts need that name. Choose another output.")
+        require_room_for_parts(source, call.output)
         return Job(
             annotate_stage(source, settings, peek_columns(source, settings, executor)), call.output, executor
         ).run()

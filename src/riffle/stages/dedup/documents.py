@@ -28,7 +28,7 @@ def read_documents(
 
     # The lines are passed on as they are, so what the parser repairs is not a repair of the output.
     parser = JsonParser(Counter())
-    for lines in reader.lines():
+    for lines in read_lines(reader):
         if (texts := texts_under(text_field, lines)) is not None:
             yield lines, texts
             continue
@@ -36,6 +36,12 @@ def read_documents(
             texts, bad = find_texts(Batch(parsed, part.error), text_field, reject)
             if len(texts):
                 yield part.without(set(bad)) if bad else part, texts
+
+
+def read_lines(reader: PieceReader) -> Iterator[Lines]:
+    from riffle.stages.dedup.line_ends import control_bytes  # Loads numba.
+
+    return reader.lines(scan=control_bytes)
 
 
 def numbers_of(rows: Rows) -> NDArray[np.int64]:

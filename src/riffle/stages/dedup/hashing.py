@@ -59,6 +59,8 @@ def _hashes(texts: pa.Array, normalize: bool) -> NDArray[np.uint64]:
 
 def warm_up(normalize: bool) -> None:
     from riffle.stages.dedup.json_texts import texts_under
+    from riffle.stages.dedup.line_ends import control_bytes
 
     lines = Lines.joined([b'{"text":"warm up"}'], lambda row, problem: bad_input(Path(), "", problem))
+    control_bytes(np.frombuffer(lines.data, np.uint8))
     _hashes(texts_under("text", lines), normalize)

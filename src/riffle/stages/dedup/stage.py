@@ -19,11 +19,8 @@ from riffle.engine.records import Record
 from riffle.engine.spills import SPILLS
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
-from riffle.errors import DataError, RefusedError
-from riffle.formats import fields
 from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume
-from riffle.formats.names import spellings
 from riffle.formats.pieces import Piece, largest_piece, split
 from riffle.formats.strays import open_input
 from riffle.stages.dedup import runs
@@ -31,7 +28,8 @@ from riffle.stages.dedup.hashing import HASHED, HASHES, hash_piece, warm_up
 from riffle.stages.dedup.matching import ALL_HASHES, REPEAT, Hashed, Match, divide
 from riffle.stages.dedup.places import Places, spell_place
 from riffle.stages.dedup.writing import Matches, Write
-from riffle.stages.peeking import peek_files
+from riffle.stages.part_folders import require_room_for_parts
+from riffle.stages.peeking import peek_for_text
 from riffle.storage.identity import hash_value
 
 DEDUP_STEPS = [Step("dedup", phase) for phase in ("hash", "match", "write")]
@@ -60,8 +58,7 @@ def dedup(
 
     def lead(executor: Executor) -> Summary:
         source = open_input(input, options.reading)
-        if taken := next((file.name for file in source.files if Path(output, file.name).is_file()), None):
-            raise RefusedError(f"{Path(output, taken)} is a file, but its parts need that name. Choose another output.")
+        require_room_for_parts(source, call.output)
         return Job(dedup_stage(source, settings, executor), call.output, executor).run()
 
     return launch(call, options, DEDUP_STEPS, lead)
@@ -79,7 +76,7 @@ class DedupSettings:
 
 
 def dedup_stage(source: Input, settings: DedupSettings, executor: Executor) -> Stage:
-    _require_text_field(source, settings.text_field, executor)
+    peek_for_text(source, settings.text_field, executor)
     pieces = split(source.files)
     return Stage(
         name="dedup",
@@ -104,15 +101,6 @@ def forecast_dedup(pieces: int, volume: Volume) -> Forecast:
         bytes=volume.bytes + HASHED.itemsize * volume.rows,
         spill_bytes=REPEAT.itemsize * volume.rows,
     )
-
-
-def _require_text_field(source: Input, text_field: str, executor: Executor) -> None:
-    """Caught here, a mistyped --text-field cannot make --update delete finished work."""
-    peeks = peek_files(source.files, executor, skip_unreadable=True)
-    tops = {name.partition(".")[0] for peeked in {id(p): p for _, p in peeks}.values() for name in peeked.schema.names}
-    if tops and not spellings(text_field.partition(".")[0], tops):
-        path, names = next((file.path, peeked.schema.names) for file, peeked in peeks if peeked.schema.names)
-        raise DataError(f"{path}, from its first row: {fields.no_text_field(text_field, names)}.", str(path))
 
 
 def _hash_unit(piece: Piece, settings: DedupSettings) -> Unit:

@@ -18,7 +18,7 @@ from riffle.formats.lines import Lines
 from riffle.formats.parquet_write import PartWriter
 from riffle.formats.pieces import Piece, largest_piece
 from riffle.formats.reader import PieceReader
-from riffle.stages.dedup.documents import Rows, numbers_of, read_documents
+from riffle.stages.dedup.documents import Rows, numbers_of, read_documents, read_lines
 from riffle.stages.dedup.matching import REPEAT
 from riffle.stages.dedup.places import Places, spell_place
 from riffle.stages.dedup.runs import Entries, by_key, read_keys
@@ -76,7 +76,7 @@ class Write:
     def _read(self, reader: PieceReader) -> Iterator[Rows]:
         if self.has_bad_rows:  # The first phase has set them aside, but only parsing finds them again.
             return (rows for rows, _ in read_documents(reader, self.text_field, lambda error: None))
-        return reader.batches() if reader.is_parquet else reader.lines()
+        return reader.batches() if reader.is_parquet else read_lines(reader)
 
 
 def _unchecked(piece: Piece) -> Piece:

@@ -24,7 +24,7 @@ from riffle.formats.estimate import Volume
 from riffle.formats.pieces import split
 from riffle.formats.strays import open_input
 from riffle.stages.counting import agreed_labels, count_phase
-from riffle.stages.peeking import peek_files, require_text_field
+from riffle.stages.peeking import peek_for_text
 from riffle.stages.shuffle import layout
 from riffle.stages.shuffle.counted import Counted, unit_bytes
 from riffle.stages.shuffle.holdout import holding_count_phase
@@ -63,8 +63,7 @@ def shuffle(
         source = open_input(input, options.reading)
         settings.require_sources(_subfolders(source) if settings.repeat else (), f"the subfolders of {input}")
         if settings.holdout:
-            peeks = peek_files(source.files, executor, skip_unreadable=True)
-            require_text_field(text_field, {file.path: peeked.schema.names for file, peeked in peeks})
+            peek_for_text(source, text_field, executor)
         return Job(shuffle_stage(source, settings), call.output, executor).run()
 
     return launch(call, options, SHUFFLE_STEPS, lead)

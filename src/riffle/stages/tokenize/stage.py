@@ -15,14 +15,11 @@ from riffle.engine.launch import launch
 from riffle.engine.options import Options, Running
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
-from riffle.errors import DataError
-from riffle.formats import fields
 from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume
-from riffle.formats.names import spellings
 from riffle.formats.strays import open_input
 from riffle.formats.token_write import needs_quotes
-from riffle.stages.peeking import peek_files
+from riffle.stages.peeking import peek_for_text
 from riffle.stages.tokenize.layout import Part, lay_out
 from riffle.stages.tokenize.listing import DATA_PATH, listing_units
 from riffle.stages.tokenize.parts import load_encoder, tokenize_part
@@ -64,7 +61,7 @@ def tokenize(
 
 
 def tokenize_stage(source: Input, settings: TokenizeSettings, executor: Executor, output: Path) -> Stage:
-    _require_text_field(source, settings.text_field, executor)
+    peek_for_text(source, settings.text_field, executor)
     parts, identity, place = lay_out(source.files), hash_value(settings.describe()), output.resolve()
     units = [_unit(part, settings, identity) for part in parts]
     return Stage(
@@ -79,15 +76,6 @@ def tokenize_stage(source: Input, settings: TokenizeSettings, executor: Executor
         warm_up=partial(load_encoder, settings.model),
         forecast=partial(forecast_tokens, settings, len(parts)),
     )
-
-
-def _require_text_field(source: Input, text_field: str, executor: Executor) -> None:
-    """Caught here, a mistyped --text-field cannot make --update delete finished work."""
-    peeks = [pair for pair in peek_files(source.files, executor, skip_unreadable=True) if pair[1].schema.names]
-    tops = {name.partition(".")[0] for peek in {id(p): p for _, p in peeks}.values() for name in peek.schema.names}
-    if tops and not spellings(text_field.partition(".")[0], tops):
-        path, names = str(peeks[0][0].path), fields.names_within(peeks[0][1].schema)
-        raise DataError(f"{path}, from its first row: {fields.no_text_field(text_field, names)}.", path)
 
 
 def _unit(part: Part, settings: TokenizeSettings, identity: str) -> Unit:
