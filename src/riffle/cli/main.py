@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 
 import riffle
-from riffle.cli.parser import build_parser
+from riffle.cli.parser import build_parser, parse
 from riffle.cli.render import render
 from riffle.cli.text import printable
 from riffle.errors import RefusedError, RiffleError
@@ -64,12 +64,14 @@ def guarded(command: Callable[[], int], words: list[str]) -> int:
 
 
 def _run(words: list[str]) -> int:
-    parser = build_parser()
-    options = vars(parser.parse_args(words))
+    options = parse(words)
     command, as_json = options.pop("command"), options.pop("json", False)
     options.pop("debug", None)
+    if shell := options.pop("completion", None):
+        print(import_module("riffle.cli.completion").completion_script(shell))
+        return 0
     if command is None:
-        parser.print_help(sys.stderr)
+        build_parser().print_help(sys.stderr)
         return _REFUSED
     # Ray prints its news from a thread, at any time. Only the summary may reach stdout.
     stdout = sys.stdout

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from itertools import islice
 from random import Random
-from typing import NoReturn
 
+from riffle.cli.usage import Parser
 from riffle.errors import RefusedError, RiffleError
 from riffle.inspect.party.catalog import Catalog
 from riffle.inspect.party.display import MOST_CHARACTERS, MOST_ITEMS, MOST_LINES, Display
@@ -42,18 +42,13 @@ sampling:
 """
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise RefusedError(f"{message}. See `{self.prog} --help`.")
-
-
-def build_parser(prog: str = "party") -> argparse.ArgumentParser:
-    parser = _Parser(
+def build_parser(prog: str = "party") -> Parser:
+    parser = Parser(
         prog=prog,
         description="Show records of a corpus: JSONL, JSON, CSV, Parquet, .traj, and token files\n"
         "of datatrove (.ds) or Megatron (.bin with .idx).",
         epilog=_EPILOG.format(prog=prog, files=MOST_FILES_COUNTED, budget=SCAN_BUDGET >> 20),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=True,  # As in the toolkit's `party`.
     )
     add, add_exclusive = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("path", metavar="PATH", help="a file, a folder (searched recursively) or a quoted glob")
@@ -73,10 +68,17 @@ def build_parser(prog: str = "party") -> argparse.ArgumentParser:
     return parser
 
 
+def parse(words: Sequence[str], prog: str = "party") -> argparse.Namespace:
+    parser = build_parser(prog)
+    options, extras = parser.parse_known_intermixed_args(words)
+    parser.refuse_extras(extras, options)
+    return options
+
+
 def main(argv: Sequence[str] | None = None, prog: str = "party") -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        _run(build_parser(prog).parse_intermixed_args(words))
+        _run(parse(words, prog))
     except BrokenPipeError:  # As in `party corpus/ | head`. Python would try to flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED

@@ -33,7 +33,8 @@ def _pull(summary: _Summary) -> list[str]:
 def _list(summary: _Summary) -> list[str]:
     lock = summary["lock_file"] or f"none ({summary['variable']} is not set)"
     missing = not all(model["present"] for model in summary["models"])
-    return [*_table(summary), "", f"Lock file: {lock}.", *["`riffle models pull` fetches what is missing."] * missing]
+    remedy = "`riffle models pull`, with the same options, fetches what is missing."
+    return [*_table(summary), "", f"Lock file: {lock}.", *[remedy] * missing]
 
 
 BY_COMMAND = {"models pull": _pull, "models list": _list}

@@ -26,10 +26,26 @@ _ADDED: dict[str, dict[str, Any]] = {
     "--debug": {"action": "store_true", "help": "show the traceback of an error"},
 }
 
+_EXAMPLES = {
+    "tools.download_models": "--lock-output models.lock.json",
+    "annotate.annotate_v2": "--input-dir corpus --output-dir annotated",
+    "annotate.classify": "annotated quality",
+    "annotate.count_docs": "quality",
+    "shuffle.shuffle_1stpass": "shuffle-high quality/High 16",
+    "shuffle.shuffle_1stpass_large_strings": "shuffle-high quality/High 16",
+    "shuffle.shuffle_2ndpass": "--base shuffle-high --num-piles 16",
+    "shuffle.salvage_parquet": "broken.parquet --salvage-output kept.parquet",
+}
+
 
 def make_parser(module: str, description: str | None, *added: str) -> argparse.ArgumentParser:
     """`added` names flags that the toolkit lacks."""
-    parser = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
+    parser = argparse.ArgumentParser(
+        prog=f"python -m {module}",
+        description=description,
+        epilog=f"example:\n  python -m {module} {_EXAMPLES[module]}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     group = parser.add_argument_group("added by riffle")
     for flag in (*added, "--json", "--debug"):
         group.add_argument(flag, **_ADDED[flag])

@@ -1,0 +1,180 @@
+"""The groups of options that commands share. One that is not given is left to the function's default."""
+
+import argparse
+from collections.abc import Callable
+
+BUILT_IN_PROFILES = ("lite", "fast", "full")
+
+_PROFILES = "|".join([*BUILT_IN_PROFILES, "FILE.toml"])
+_WEIGHT = "what each bucket gets 5%% of (default: rows)"
+_TOKEN_FORMATS = ("megatron", "datatrove")
+
+
+def source(parser: argparse.ArgumentParser) -> None:
+    forms = "a file, a folder (searched recursively) or a quoted glob, of JSONL, Parquet or CSV"
+    parser.add_argument("input", metavar="INPUT", help=forms)
+
+
+def earlier_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output", metavar="OUTPUT", help="the output folder of a stage or of `riffle run`")
+
+
+def output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output", metavar="OUTPUT", help="the folder to write, outside INPUT")
+
+
+def text_field(parser: argparse._ActionsContainer) -> None:
+    where = "where the text is; a.b reaches into an object (default: text)"
+    parser.add_argument("--text-field", metavar="FIELD", help=where)
+
+
+def normalize(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--normalize", action="store_true", help="ignore case and white space when finding repeats")
+
+
+def eos(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--eos", metavar="TOKEN", help="ends each document in token files (default: the tokenizer's own)"
+    )
+
+
+def extra_steps(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("more steps")
+    group.add_argument("--dedup", action="store_true", help="first drop documents whose text came earlier")
+    normalize(group)
+    group.add_argument("--calibrate", action="store_true", help="take the thresholds from this corpus")
+    group.add_argument("--weight", metavar="rows|COLUMN", help=f"with --calibrate: {_WEIGHT}")
+    group.add_argument("--tokenize", choices=_TOKEN_FORMATS, help="write the shards as token files, with --tokenizer")
+    eos(group)
+
+
+def tokenizing(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokenizer", metavar="NAME", required=True, help="a Hub id, a folder or a tokenizer.json")
+    parser.add_argument("--format", choices=_TOKEN_FORMATS, help="of the files (default: megatron)")
+    eos(parser)
+
+
+def annotating(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("annotating")
+    add = group.add_argument
+    add("--profile", metavar=_PROFILES, help="the annotators to run (default: lite, for English, with no download)")
+    add("--tokenizer", metavar="NAME", help="also count tokens, with this Hub id, folder or tokenizer.json")
+    text_field(group)
+    add("--flatten", action="store_true", help="turn objects into columns such as meta.url, one level deep")
+    add("--device", choices=["auto", "cpu", "cuda"], help="for transformers (default: auto, the GPUs if there are any)")
+    add("--dtype", choices=["auto", "float32", "bfloat16"], help="for transformers (default: auto, the faster one)")
+
+
+def calibrating(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="the JSON file to write, for --thresholds")
+    add = parser.add_argument_group("calibrating").add_argument
+    add("--weight", metavar="rows|COLUMN", help=_WEIGHT)
+    add("--scores", metavar="A,B,...", help="the columns to calibrate (default: the quality scores)")
+
+
+def reporting(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the HTML file to write")
+    text_field(parser)
+    add("--thresholds", metavar="FILE", help="cuts to try in place of the stored ones")
+
+
+def salvaging(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="the Parquet file, which is only read")
+    add("output", metavar="OUTPUT", nargs="?", help="a new file for what can be read (default: only diagnose)")
+    dropping = "drop a row group with an unreadable column, rather than write nulls"
+    add("--no-drop-bad-columns", dest="drop_bad_columns", action="store_false", help=dropping)
+
+
+def bucketing(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("bucketing").add_argument
+    add("--thresholds", metavar="FILE", help="cuts from `riffle calibrate` (default: each score's own)")
+    add("--columns", metavar="all|training|A,B,...", help="the columns to keep (default: all)")
+
+
+def shuffling(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("shuffling").add_argument
+    add("--seed", type=int, metavar="N", help="decides the order (default: 42)")
+    add("--lines-per-shard", type=int, metavar="N", help="rows in each shard but the last (default: 100000)")
+    add("--compression", choices=["none", "gzip", "zstd"], help="of the shards (default: none)")
+    add("--repeat", metavar="NAME=TIMES,...", help="blend subfolders or categories, as in High=3,Medium=0.5,Low=0")
+    add(
+        "--holdout",
+        type=float,
+        metavar="SHARE",
+        help="set a share of the texts, such as 0.01, aside in OUTPUT/_holdout",
+    )
+
+
+def workers(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--workers", type=int, metavar="N", help="processes (default: what CPUs and memory allow)")
+
+
+def reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading").add_argument
+    add(
+        "--on-error",
+        choices=["fail", "skip"],
+        help="skip goes on; a stage keeps bad records in _rejected/ (default: fail)",
+    )
+    add("--include", action="append", metavar="GLOB", help="read only the files or folders named so; may be repeated")
+    add("--exclude", action="append", metavar="GLOB", help="leave out the files or folders named so; may be repeated")
+    add("--encoding", metavar="NAME", help="the code page of CSV files that are not UTF-8 (default: cp1252)")
+    add("--max-record", metavar="SIZE", help="the largest record to accept (default: 256MB)")
+
+
+def running(parser: argparse.ArgumentParser) -> None:
+    reading(parser)
+    group = parser.add_argument_group("running")
+    workers(group)
+    group.add_argument("--memory", metavar="SIZE", help="the data that one worker may hold (default: 1GB)")
+    group.add_argument("--executor", choices=["local", "slurm", "ray"], help="where the work runs (default: local)")
+    group.add_argument(
+        "--scratch", metavar="FOLDER", help="for temporary files, seen by all nodes (default: in OUTPUT)"
+    )
+    group.add_argument("--update", action="store_true", help="accept changed settings or inputs; redo what they affect")
+    group.add_argument("--dry-run", action="store_true", help="check everything and show the work, but do none")
+    add = parser.add_argument_group("with --executor slurm").add_argument
+    add("--tasks", type=int, metavar="N", help="tasks in each job array, each with --workers CPUs (default: 8)")
+    add("--partition", metavar="NAME", help="as sbatch takes it")
+    add("--time", metavar="LIMIT", help="of each task, as sbatch takes it")
+    add("--gpus", type=int, metavar="N", help="for each task that runs transformers")
+    add("--account", metavar="NAME", help="as sbatch takes it")
+    add("--sbatch", action="append", metavar="OPTIONS", help="others for sbatch, as in --sbatch='--qos=high --mem=8G'")
+    add("--detach", action="store_true", help="return once the jobs are submitted; see `riffle status`")
+
+
+def models(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--profile", metavar=_PROFILES, help="whose models (default: full)")
+    parser.add_argument("--tokenizer", metavar="NAME", help="this tokenizer too")
+
+
+def pinning(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--lock-output", metavar="FILE", help="default: PRETRAINING_MODEL_MANIFEST, else models.lock.json")
+    add("--update", action="store_true", help="move pinned models to their latest revisions")
+
+
+def keys(meaning: str) -> Callable[[argparse.ArgumentParser], None]:
+    def add(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("keys", nargs="*", metavar="KEY", help=meaning)
+
+    return add
+
+
+def cache_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache-dir", metavar="FOLDER", help="default: RIFFLE_CACHE, else the user's cache folder")
+
+
+def pruning(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--older-than", type=float, metavar="DAYS", help="those unused for this long (default, without keys: 30)")
+    add("--all", action="store_true", help="all of them")
+    add("--dry-run", action="store_true", help="show them, but delete nothing")
+
+
+def printing(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("printing").add_argument
+    add("--json", action="store_true", help="print the summary, or the error, as one JSON object")
+    add("--debug", action="store_true", help="show the traceback of an error")

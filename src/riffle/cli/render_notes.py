@@ -1,0 +1,36 @@
+"""What a summary says about the input besides its rows: repairs, and all that was not read."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from riffle.cli.text import many
+
+_Summary = Mapping[str, Any]
+_MOST_NAMES = 5
+_REPAIRS = {
+    "non_finite_numbers": "NaN or Infinity, which JSON lacks, became null",
+    "lone_surrogates": "half a surrogate pair became U+FFFD",
+    "title_lines": "a line above a table's header was passed over",
+    "tables_read_as_cp1252": "a table that is not UTF-8 was read as Windows-1252 (--encoding names another)",
+}
+
+
+def input_notes(summary: _Summary) -> list[str]:
+    notes = [f"{_REPAIRS[kind]}, {many(times, 'time')}." for kind, times in summary.get("repairs", {}).items()]
+    if rejected := summary.get("rows_rejected"):
+        reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in summary.get("rejected", {}).items())
+        where = f" into {os.path.join(summary['output'], '_rejected')} ({reasons})" if reasons else ""
+        notes.append(f"skipped {many(rejected, 'bad record')}{where}.")
+    if cut := summary.get("files_cut"):
+        notes.append(f"kept what could be read of {many(len(cut), 'cut or damaged file')}: {_some(cut)}")
+    if empty := summary["files_empty"]:
+        notes.append(f"these have no bytes, as after a failed download: {', '.join(empty)}")
+    if ignored := summary["files_ignored"]:
+        examples = _some(summary["ignored_examples"])
+        notes.append(f"passed over {many(ignored, 'file')} of a type that riffle does not read: {examples}")
+    return notes
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)

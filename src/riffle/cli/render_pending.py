@@ -1,0 +1,41 @@
+"""What a stage prints when its work is yet to be done: a dry run, and jobs left in SLURM's queue."""
+
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from riffle.cli.text import many, size
+
+_Summary = Mapping[str, Any]
+
+
+def describe_dry_run(summary: _Summary) -> list[str]:
+    lines = [
+        "Dry run: nothing was written.",
+        f"Input: {many(summary['files_in'], 'file')}, {size(summary['bytes_in'])}.",
+        *(f"Change: {change}" for change in summary["changes"]),
+        f"Would run {many(summary['units_to_run'], 'unit')} and reuse {summary['units_reused']:,}.",
+    ]
+    if summary["not_yet_planned"]:
+        lines.append(f"Then comes what depends on them: {', '.join(summary['not_yet_planned'])}.")
+    return lines + (_forecast(summary) if "forecast" in summary else [])
+
+
+def _forecast(summary: _Summary) -> list[str]:
+    forecast, free, in_scratch = summary["forecast"], summary["free_bytes"], summary["scratch_free_bytes"]
+    spills = forecast["spill_bytes"]
+    disks = [("the output's disk", forecast["bytes"] + (spills if in_scratch is None else 0), free)]
+    disks += [("--scratch", spills, in_scratch)] * (in_scratch is not None)
+    lines = [
+        f"The whole job, estimated: {many(forecast['units'], 'unit')}, {many(forecast['files'], 'file')}, "
+        f"{size(forecast['bytes'])}" + (f", and {size(spills)} of temporary files." if spills else ".")
+    ]
+    for disk, needed, available in disks:
+        warning = " That may not be enough." * (needed > available and not summary["units_reused"])
+        lines.append(f"It needs up to {size(needed)} on {disk}, which has {size(available)} free.{warning}")
+    return lines
+
+
+def describe_detached(summary: _Summary) -> list[str]:
+    jobs = [f"SLURM job {job}: {phase}" for job, phase in zip(summary["slurm_jobs"], summary["phases"], strict=True)]
+    return [*jobs, f"Logs: {summary['logs']}", f"Follow it with: riffle status {shlex.quote(summary['output'])}"]

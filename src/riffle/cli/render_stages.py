@@ -1,0 +1,159 @@
+"""What a finished stage prints."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from riffle.cli.text import align, many, size
+
+_Summary = Mapping[str, Any]
+_VERBS = {
+    "dedup": "deduplicated",
+    "annotate": "annotated",
+    "calibrate": "calibrated",
+    "bucket": "bucketed",
+    "shuffle": "shuffled",
+    "tokenize": "tokenized",
+}
+
+
+def _run(summary: _Summary) -> list[str]:
+    stages = summary["stages"]
+    *verbs, last = (_VERBS[name] for name in stages)
+    warnings = len(summary["report"]["warnings"])
+    return [
+        _headline(f"{', '.join(verbs)} and {last}".capitalize(), summary, "rows_in"),
+        *(_dropped(stages["dedup"], summary["output"]) if "dedup" in stages else ()),
+        "",
+        *(_blend(summary) if "sources" in summary else _categories(summary)),
+        "",
+        *([_written(stages["shuffle"]["categories"]["blend"], "shard")] if "sources" in summary else ()),
+        *_held_out(summary),
+        *(_tokens(stages["tokenize"]) if "tokenize" in stages else ()),
+        f"Report: {summary['report']['file']}" + f" ({many(warnings, 'warning')})" * bool(warnings),
+    ]
+
+
+def _categories(summary: _Summary) -> list[str]:
+    shuffled = summary["stages"]["shuffle"]
+    table = [[*row, "", "", ""] for row in _category_rows(summary["categories"])]
+    table[0][3:] = "Shards", "Size", "Folder"
+    for row in table[1:]:
+        if part := shuffled if row[0] == "Total" else shuffled["categories"].get(row[0]):
+            row[3:] = f"{part['files_out']:,}", size(part["bytes_out"]), part["output"]
+    return align(table, "<>>>><")
+
+
+def _blend(summary: _Summary) -> list[str]:
+    sources = summary["sources"]
+    names = [name for name in summary.get("categories", sources) if name in sources]
+    total = {key: sum(source[key] for source in sources.values()) for key in ("rows_in", "rows_out", "bytes")}
+    table = [["Source", "Rows in", "Repeat", "Rows out", "Size", "Share"]]
+    for name, source in [*((name, sources[name]) for name in names), ("Total", total)]:
+        repeat, share = f"{source['repeat']:g}" if "repeat" in source else "", source["bytes"] / (total["bytes"] or 1)
+        table.append(
+            [name, f"{source['rows_in']:,}", repeat, f"{source['rows_out']:,}", size(source["bytes"]), f"{share:.1%}"]
+        )
+    return align(table, "<>>>>>")
+
+
+def _held_out(summary: _Summary) -> list[str]:
+    held = summary["rows_held_out"]
+    return [f"Held out {many(held, 'row')}, in {os.path.join(summary['output'], '_holdout')}."] * bool(held)
+
+
+def _dropped(summary: _Summary, output: str) -> list[str]:
+    dropped = summary["rows_dropped"]
+    where = f", listed in {os.path.join(output, '_dropped')}" * bool(dropped)
+    return [f"Dropped {many(dropped, 'repeated row')}{where}."]
+
+
+def _tokens(summary: _Summary) -> list[str]:
+    tokens = many(summary["tokens"], "token")
+    lines = [f"{summary['output']} holds {tokens} for {summary['format']}, {size(summary['bytes_out'])}."]
+    if summary["data_path"]:
+        listing = os.path.join(summary["output"], summary["data_path"])
+        lines.append(
+            f"Paste the content of {listing} after Megatron's --data-path: its paths need their quotes."
+            if summary["data_path_is_quoted"]
+            else f"Give Megatron --data-args-path {listing}"
+        )
+    return lines
+
+
+def _dedup(summary: _Summary) -> list[str]:
+    kept = f"{summary['output']} holds the other {summary['rows_out']:,}, in {many(summary['files_out'], 'file')}."
+    return [_headline("Compared", summary, "rows_in"), *_dropped(summary, summary["output"]), kept]
+
+
+def _tokenize(summary: _Summary) -> list[str]:
+    return [_headline("Tokenized", summary), *_tokens(summary)]
+
+
+def _annotate(summary: _Summary) -> list[str]:
+    return [
+        _headline("Annotated", summary),
+        f"Added {', '.join(summary['columns'])}.",
+        *([f"The encoders ran on {summary['device']}, in {summary['dtype']}."] if "device" in summary else []),
+        _written(summary, "Parquet file"),
+    ]
+
+
+def _bucket(summary: _Summary) -> list[str]:
+    scores = ", ".join(f"{score} (cuts: {origin})" for score, origin in summary["scores"].items())
+    return [
+        _headline("Bucketed", summary),
+        f"Scores: {scores or 'none'}.",
+        "",
+        *align(_category_rows(summary["categories"]), "<>>"),
+        "",
+        _written(summary, "Parquet file"),
+    ]
+
+
+def _shuffle(summary: _Summary) -> list[str]:
+    blend = ["", *_blend(summary), ""] if "sources" in summary else []
+    return [_headline("Shuffled", summary), *blend, _written(summary, "shard"), *_held_out(summary)]
+
+
+def _calibrate(summary: _Summary) -> list[str]:
+    table = [["Score", "5%", "25%", "50%", "75%", "95%"]]
+    table += [[name, *(f"{cuts[i]:.4g}" for i in (0, 4, 9, 14, 18))] for name, cuts in summary["thresholds"].items()]
+    return [
+        f"Calibrated on {many(summary['rows_in'], 'row')}, by {summary['weight']}, in {summary['seconds']:.1f} s.",
+        "",
+        *align(table, "<>>>>>"),
+        "",
+        f"Wrote {summary['output']}. Pass it to `riffle bucket` or `riffle run` as --thresholds.",
+    ]
+
+
+def _category_rows(categories: Mapping[str, int]) -> list[list[str]]:
+    total = sum(categories.values())
+    counts = [*categories.items(), ("Total", total)]
+    return [
+        ["Category", "Rows", "Share"],
+        *([name, f"{rows:,}", f"{rows / (total or 1):.1%}"] for name, rows in counts),
+    ]
+
+
+def _headline(verb: str, summary: _Summary, rows: str = "rows_out") -> str:
+    return (
+        f"{verb} {many(summary[rows], 'row')} from {many(summary['files_in'], 'file')} in "
+        f"{summary['seconds']:.1f} s ({many(summary['units_run'], 'unit')} run, {summary['units_reused']:,} reused)."
+    )
+
+
+def _written(summary: _Summary, noun: str) -> str:
+    return f"{summary['output']} holds {many(summary['files_out'], noun)}, {size(summary['bytes_out'])}."
+
+
+BY_STAGE = {
+    "dedup": _dedup,
+    "tokenize": _tokenize,
+    "run": _run,
+    "annotate": _annotate,
+    "bucket": _bucket,
+    "shuffle": _shuffle,
+    "calibrate": _calibrate,
+}
