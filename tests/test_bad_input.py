@@ -123,6 +123,13 @@ def test_skipping_keeps_every_good_row_and_every_bad_one(tmp_path, out, stage):
         function(tmp_path / "in", out, **options)
 
 
+def test_adding_or_dropping_dedup_keeps_the_rejected_rows(tmp_path, out):
+    source = write_bytes(tmp_path / "a.jsonl", b'{"text": "fine"}\nnope\n')
+    for dedup in (False, True, False):
+        riffle.run(source, out, on_error="skip", dedup=dedup, update=True, workers=1)
+        assert [entry["original"] for entry in rejected(out)] == ["nope"]
+
+
 def test_a_failed_run_resumes_with_skip_and_a_mended_file_empties_rejected(corpus, out, tmp_path):
     write_bytes(corpus / "z.jsonl", b'{"text": "fine"}\nnope\n')
     assert re.search(r"z\.jsonl, line 2.*--on-error skip", cli("run", corpus, out, status=1).stderr, re.DOTALL)

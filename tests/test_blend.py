@@ -129,6 +129,12 @@ def test_run_refuses_before_any_work(corpus, out, options, message):
     assert not out.exists()
 
 
+def test_run_refuses_a_training_schema_that_would_lack_the_text(tmp_path, out):
+    with pytest.raises(riffle.RefusedError, match="keeps the field 'text', not 'body'"):
+        riffle.run(write_jsonl(tmp_path / "a.jsonl", [{"body": "a"}]), out, text_field="body", columns="training")
+    assert not out.exists()
+
+
 def test_run_goes_from_raw_files_to_tokens_and_a_new_blend_reuses_the_annotation(corpus, out, tmp_path, cache):
     import tokenizers
 

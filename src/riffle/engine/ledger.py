@@ -94,6 +94,9 @@ class Ledger:
         reads = (read for r in records for read in r.read if read.name in r.result.get("rejected_in", [read.name]))
         return {read.name for read in reads if self._is_unchanged(read)}
 
+    def has_files_aside(self) -> bool:
+        return any(file.aside for record in filter(None, map(load_record, self._paths("*"))) for file in record.written)
+
     def is_blank(self) -> bool:
         """Whether the last run failed before it wrote anything."""
         records = filter(None, map(load_record, self._paths("*")))

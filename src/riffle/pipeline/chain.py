@@ -103,6 +103,9 @@ class _Chain:
         recipe, executor = self._recipe, self._executor
         if not recipe.dedup and not source.root.resolve().is_relative_to((self._root / "deduped").resolve()):
             self._remove("deduped")
+        if recipe.dedup and Ledger(self._root / "annotated", []).has_files_aside():
+            # It read the input itself. Removed after `dedup`, it would take along the rejects of the same names.
+            self._remove("annotated")
         yield (annotated := first.run())
         if recipe.dedup:
             deduped = self._input("deduped")

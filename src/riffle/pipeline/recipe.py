@@ -74,6 +74,9 @@ class Recipe:
         for path, names in peeked.items():
             if problem := column_clash([*names, *added], scores, self.selection):
                 raise RefusedError(f"{path}: {problem}.")
+        text = self.annotate.text_field
+        if self.selection == "training" and not spellings("text", [text, *present]):
+            raise RefusedError(f"--columns training keeps the field 'text', not {text!r}. Name the columns to keep.")
         weight = self.calibrate or "rows"
         if weight != "rows" and weight not in present and weight.partition(".")[0] not in present:
             raise RefusedError(f"--weight names {weight!r}, but the columns are {list_names(list(present))}.")
