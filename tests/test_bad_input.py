@@ -51,6 +51,9 @@ BAD_FILES = {
     "pointer.csv": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "a Git LFS pointer"),
     "page.csv": (b"<!DOCTYPE html>\n<html><body>\n404\n</body></html>\n", "an HTML or XML page"),
     "page.jsonl.gz": (b"\n<html><title>Too many requests</title></html>", "an HTML or XML page"),
+    "gateway.csv": (b"<h1>502 Bad Gateway</h1>\n<p>Try again</p>\n", "an HTML or XML page"),
+    "message.csv": (b"404: Not Found", "a server's error message"),
+    "lz4.jsonl": (pa.compress(CLEAN, "lz4", asbytes=True), "packed with"),
     "unmarked.jsonl": (CLEAN.decode().encode("utf-16-le"), "UTF-16 without a byte order mark"),
     "packed.parquet.gz": (gzip.compress(FORMS["a.parquet"]), "parquet data inside gzip"),
     "cut.parquet": (FORMS["a.parquet"][:-20], "not a whole, valid Parquet file"),
@@ -128,6 +131,11 @@ def test_adding_or_dropping_dedup_keeps_the_rejected_rows(tmp_path, out):
     for dedup in (False, True, False):
         riffle.run(source, out, on_error="skip", dedup=dedup, update=True, workers=1)
         assert [entry["original"] for entry in rejected(out)] == ["nope"]
+
+
+def test_a_table_of_zero_bytes_is_not_an_empty_one(tmp_path):
+    with pytest.raises(riffle.DataError, match="line 1"):
+        forms.read(write_bytes(tmp_path / "a.csv", bytes(1000)))
 
 
 def test_a_failed_run_resumes_with_skip_and_a_mended_file_empties_rejected(corpus, out, tmp_path):

@@ -89,3 +89,11 @@ def test_nesting_works_up_to_the_limit_and_no_further(tmp_path, out, opening):
 def test_too_many_distinct_keys_are_refused(tmp_path, out):
     with pytest.raises(riffle.DataError, match="over 10,000 distinct keys"):
         riffle.annotate(write_jsonl(tmp_path / "a.jsonl", ({"text": "a", f"k{i}": i} for i in range(20_000))), out)
+
+
+@pytest.mark.parametrize("count", [300, 1500])
+def test_flattening_makes_no_columns_of_keys_that_differ_in_every_row(tmp_path, out, count):
+    rows = [{"text": "a", "meta": {"n": i, f"k{i}": i}} for i in range(count)]
+    riffle.annotate(write_jsonl(tmp_path / "a.jsonl", rows), out, flatten=True)
+    found = [(row["meta.n"], json.loads(row["meta"])) for row in read_rows(out)]
+    assert found == [(i, {f"k{i}": i}) for i in range(count)]

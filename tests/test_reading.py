@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import random
+from datetime import date
 from itertools import pairwise
 
 import forms
@@ -95,13 +96,53 @@ def test_json_that_spans_lines_is_read_however_it_falls_into_reads(tmp_path_fact
         "name,text\nbob,hello\nann,there\n",
         "First name,The text\nbob,hello\n\nann,there\n",
         ",text\n0,hello\n1,there\n",
+        ",text\nfirst,hello\nsecond,there\n",
+        ",page text,lang\nfirst,hello,en\nsecond,there,fr\n",
+        "Doc ID,,Body\na,b,hello\nc,d,there\n",
+        "Doc ID,Type\r\r\nfirst,text\r\r\nsecond,image\r\r\n",
+        'Body\n"A table:\nid,text\n1,a\n2,b\nends"\n',
         'text\n"a,b"\n"c,d"\n',
         "Review\nfine\ngood\n",
         "text,label\nhello,\nthere,good\nmore,bad\n",
     ],
 )
 def test_a_header_is_not_taken_for_a_title(tmp_path, text):
-    assert forms.read(write_bytes(tmp_path / "a.csv", text.encode()))[0] == list(csv.DictReader(text.splitlines()))
+    expected = list(csv.DictReader(text.splitlines(keepends=True)))
+    assert forms.read(write_bytes(tmp_path / "a.csv", text.encode()))[0] == expected
+
+
+@pytest.mark.parametrize("title", ["", "Crawl of May\r\n", "# Made by Ann, in May, by hand\r\n"])
+@pytest.mark.parametrize("other", ["", "#", "2024", "Is it good?", "Price, net, in EUR"])
+@pytest.mark.parametrize("text", ["short", "a line\n" * 100])
+def test_a_header_that_names_the_text_is_found_whatever_else_it_names(tmp_path, title, other, text):
+    rows = [{other: "1,5", "Text": text, "lang": "en"}] * 3
+    assert forms.read(write_bytes(tmp_path / "a.csv", (title + forms.table(rows, delimiter=";")).encode()))[0] == rows
+
+
+def test_rows_below_a_title_that_is_in_doubt_are_not_read_as_one_column(tmp_path):
+    with pytest.raises(riffle.DataError, match=r"line 2: a ragged row.*the header comes first"):
+        forms.read(write_bytes(tmp_path / "a.csv", b"Crawl of May\n2023;2024\n1;2\n3;4\n"))
+
+
+def test_tsv_that_was_written_without_quoting_keeps_its_quotes(tmp_path):
+    texts = ['a 5" disk', '"Yes," she said', '"Whole"', '"Never closed', "plain", '""']
+    rows = [{"text": text, "id": str(number)} for number, text in enumerate(texts)]
+    bare = "text\tid\r\n" + "".join("\t".join(row.values()) + "\r\n" for row in rows)
+    for text in (bare, forms.table(rows, delimiter="\t")):
+        assert forms.read(write_bytes(tmp_path / "a.tsv", text.encode()))[0] == rows
+
+
+def test_dates_that_python_cannot_hold_load_as_text(tmp_path, cache):
+    days = pa.array([0, 3_000_000, None], pa.date32())
+    path = write_parquet(tmp_path / "a.parquet", {"day": days})
+    assert [row["day"] for row in riffle.load(path)] == [date(1970, 1, 1), "10183-09-21", None]
+
+
+def test_a_dotted_text_field_may_be_a_key_in_one_row_and_a_path_in_the_next(tmp_path, out):
+    riffle.annotate(
+        write_jsonl(tmp_path / "a.jsonl", [{"a.b": "one"}, {"a": {"b": "two words"}}]), out, text_field="a.b"
+    )
+    assert [row["word_count"] for row in read_rows(out)] == [1, 2]
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Привет, мир"), ("shift_jis", "表示するポイント")])

@@ -32,6 +32,8 @@ _MAGIC: dict[bytes, Container] = {
     # A zstd file may open with a skippable frame, as pzstd writes them.
     **{bytes([first]) + b"\x2a\x4d\x18": "zstd" for first in range(0x50, 0x60)},
 }
+# Tapes pad a file with zeros, and some scripts end it with a line break.
+_PADDING = b"\0\r\n"
 _COMPRESSOR_BLOCK = 1 << 20
 _READ_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 18
@@ -55,10 +57,9 @@ def decompressed(file: IO[bytes], container: Container) -> Iterator[bytes]:
             if chunk := member.decompress(data, _CHUNK_BYTES):
                 yield chunk
             data = b""
-        # Tapes and some writers pad a file with zeros.
-        data = member.unused_data.lstrip(b"\0")
+        data = member.unused_data.lstrip(_PADDING)
         while not data and (more := file.read(_READ_BYTES)):
-            data = more.lstrip(b"\0")
+            data = more.lstrip(_PADDING)
 
 
 def _decompressor(container: Container) -> Any:

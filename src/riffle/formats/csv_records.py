@@ -9,6 +9,7 @@ from itertools import chain, islice
 
 import msgspec
 
+from riffle.formats.bare_quotes import BareQuotes
 from riffle.formats.content import Content
 from riffle.formats.reading import Reading
 from riffle.formats.records import Record, RefusedRecordError
@@ -63,13 +64,13 @@ class _Source:
                 return
             yield line
 
-    def noting(self, lines: Iterator[str]) -> Iterator[str]:
+    def noting(self, lines: Iterator[str], quotes: BareQuotes | None) -> Iterator[str]:
         for line in lines:
             self._row.append(line)
             self._size += len(line)
             if self._size > self._reading.max_record + 2:
                 raise RefusedRecordError(self.line, self._reading.too_long())
-            yield line
+            yield quotes.quoted(line) if quotes and len(self._row) == 1 else line
         self.has_ended = True
 
     @property
@@ -85,7 +86,8 @@ class _Source:
 
 
 def _rows(source: _Source, lines: Iterator[str], delimiter: str, is_spaced: bool) -> Iterator[Record]:
-    reader = csv.reader(source.noting(lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    quotes = BareQuotes() if delimiter == "\t" else None
+    reader = csv.reader(source.noting(lines, quotes), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     width = 0
     while True:
@@ -104,6 +106,8 @@ def _rows(source: _Source, lines: Iterator[str], delimiter: str, is_spaced: bool
             yield source.bad_row(problem)
         elif (width > 1 and not cells[0].strip()) if len(cells) == 1 else not any(cells):
             pass  # A blank line, or an empty row of a spreadsheet.
+        elif cells[0].startswith("\ufeff") and [cells[0][1:].strip('"'), *cells[1 : len(header)]] == header:
+            pass  # Files that were joined keep their byte order marks, and their headers.
         elif len(cells) not in (width, len(header)) or any(cells[len(header) :]):
             shape = f"cells: {len(cells)}, in the header: {len(header)}"
             yield source.bad_row(f"a ragged row ({shape}). Check its quotes, and that the header comes first")
@@ -130,6 +134,8 @@ def _checked_header(names: list[str] | str, line: int) -> list[str]:
     """Of the cells, or of their problem. Spreadsheets add empty columns, which are left out."""
     if isinstance(names, str):
         raise RefusedRecordError(line, names)
+    if any("\0" in name for name in names):
+        raise RefusedRecordError(line, "the header holds zero bytes. Copy or download the file again")
     names = names[: max((at + 1 for at, name in enumerate(names) if name), default=1)]
     name, times = Counter(names).most_common(1)[0]
     if times > 1:

@@ -1,6 +1,7 @@
 """Find a row's text or number, and flatten objects into columns."""
 
 import contextlib
+from collections import Counter
 from typing import Any
 
 import msgspec
@@ -18,6 +19,7 @@ URL_FIELDS = ("url", "meta.url", "metadata.url")
 _ABSENT, _AMBIGUOUS = object(), object()
 _MOST_FIELDS_LISTED = 30
 _MOST_FLATTENED_KEYS = 1000
+_MOST_ROWS_WITH_OWN_KEYS = 16
 
 
 def texts(batch: Batch, name: str) -> pa.Array:
@@ -116,12 +118,22 @@ def _flatten_mixed(batch: Batch, name: str) -> list[tuple[pa.Field, pa.Array]]:
     """The objects become columns, and any other values stay under the field's own name."""
     values = [text and msgspec.json.decode(text) for text in batch.rows.column(name).to_pylist()]
     objects = [value if isinstance(value, dict) else {} for value in values]
-    others = [None if found else value for value, found in zip(values, objects, strict=True)]
-    keys = dict.fromkeys(key for found in objects for key in found)
-    if len(keys) > _MOST_FLATTENED_KEYS:
-        raise batch.error(0, f"from here on {name!r} has over {_MOST_FLATTENED_KEYS:,} keys. Leave --flatten out")
+    keys = _keys_to_flatten(objects)
+    others = [
+        ({key: item for key, item in found.items() if key not in keys} or None) if found else value
+        for value, found in zip(values, objects, strict=True)
+    ]
     columns = [column_from_values(f"{name}.{key}", [found.get(key) for found in objects]) for key in keys]
     return columns + [column_from_values(name, others)] * any(value is not None for value in others)
+
+
+def _keys_to_flatten(objects: list[dict[str, Any]]) -> dict[str, int]:
+    """Keys that differ in every row would add columns with every batch. Then only the usual ones are taken."""
+    keys = Counter(key for found in objects for key in found)
+    with_own_key = sum(any(keys[key] == 1 for key in found) for found in objects)
+    if len(keys) <= _MOST_FLATTENED_KEYS and with_own_key <= max(_MOST_ROWS_WITH_OWN_KEYS, len(objects) // 4):
+        return keys
+    return {key: rows for key, rows in keys.most_common(_MOST_FLATTENED_KEYS) if rows > max(1, len(objects) // 16)}
 
 
 def names_within(schema: pa.Schema) -> list[str]:
@@ -152,12 +164,23 @@ def _typed_column(rows: pa.RecordBatch, name: str, *, loosely: bool = False) -> 
         if len(found) != 1 or is_json(column.type.field(index := names.index(found[0]))):
             return None
         column = column.flatten()[index]
+    if column.null_count and "." in name and {name, name.partition(".")[0]} <= set(rows.schema.names):
+        return None  # The other rows may have it in the object.
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
 def _python_values(rows: pa.RecordBatch, name: str, *, loosely: bool = False) -> list[Any]:
     """The slow way, for fields of mixed types and for finding the row at fault."""
     path = _path(rows, name)
+    values = _values_along(rows, path, loosely)
+    if path == name.split("."):
+        return values
+    # Some rows may have the dotted name as a key, and others the objects.
+    nested = _values_along(rows, name.split("."), loosely)
+    return [deep if flat is None and deep is not _ABSENT else flat for flat, deep in zip(values, nested, strict=True)]
+
+
+def _values_along(rows: pa.RecordBatch, path: list[str], loosely: bool) -> list[Any]:
     tops = [top for top in spellings(path[0], rows.schema.names) if loosely or top == path[0]]
     if not tops:
         return [_ABSENT] * rows.num_rows

@@ -15,14 +15,19 @@ Layout = Literal["parquet", "lines", "objects", "array", "table", "other"]
 _HEAD_BYTES = 1 << 16
 _AGAIN = "Download the file again, or leave it out with --exclude"
 _UNPACK = "Unpack it first, or leave it out with --exclude"
+_PAGE = f"an HTML or XML page, not data (an error page?). {_AGAIN}"
+_MESSAGE = f"a server's error message, not data. {_AGAIN}"
 _STRAY = (
     "one object unlike the rows of the other files (statistics or settings?). "
     "Leave it out with --exclude, or choose the data with --include"
 )
 _NOT_DATA = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
-    rb"(?i:\s*<(!doctype|html|head|body|\?xml|error)\b)": f"an HTML or XML page, not data (an error page?). {_AGAIN}",
+    rb"(?i:\s*<(!--|(!doctype|html|head|body|h1|meta|script|div|center|pre|\?xml|error)\b))": _PAGE,
+    rb"(?i:(\d{3}\W+)?[a-z ]*(not found|denied|forbidden|unauthorized|too many requests)\.?\s*\Z)": _MESSAGE,
     rb"PK\x03\x04": f"a zip archive or a workbook. {_UNPACK}",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY": f"packed with 7z, RAR, LZ4 or Snappy. {_UNPACK}",
     rb"(?s:.{257}ustar[\0 ])": f"a tar archive. {_UNPACK}",
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet or JSONL",
     rb"(?s:([^\0]\0){4}|(\0[^\0]){4})": "UTF-16 without a byte order mark. Save it as UTF-8",

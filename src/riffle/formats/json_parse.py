@@ -191,6 +191,8 @@ def _decode_leniently(line: bytes, repairs: Counter[str]) -> dict[str, Any]:
         raise ValueError(f"not valid JSON ({cause} at column {error.colno})") from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
+    except ValueError:
+        raise ValueError("an integer with too many digits (store it as a string)") from None
     raise ValueError(f"expected a JSON object, found {_JSON_NAMES.get(type(row), 'a number')}")
 
 

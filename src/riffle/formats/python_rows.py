@@ -10,11 +10,29 @@ from riffle.formats.schema import cast_leaves, contains_json, is_json
 
 def python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     """Fields stored as JSON text get their values back. Times are cut to Python's microseconds."""
-    rows = cast_leaves(batch, _in_microseconds).to_pylist()
+    batch = cast_leaves(batch, _in_microseconds)
+    try:
+        rows = batch.to_pylist()
+    except OverflowError:
+        columns = map(_values, batch.schema, batch.columns)
+        rows = [dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True)]
     for field in filter(contains_json, batch.schema):
         for row in rows:
             row[field.name] = _restored(field, row[field.name])
     return rows
+
+
+def _values(field: pa.Field, column: pa.Array) -> list[Any]:
+    """A value with a date outside Python's years 1 to 9999 is given as the shards spell it."""
+    from riffle.formats.json_encode import encode_values  # Loads numba.
+
+    values = []
+    for row, scalar in enumerate(column):
+        try:
+            values.append(scalar.as_py())
+        except OverflowError:
+            values.append(msgspec.json.decode(encode_values(field, column.slice(row, 1))[0].as_py()))
+    return values
 
 
 def _in_microseconds(kind: pa.DataType) -> pa.DataType:

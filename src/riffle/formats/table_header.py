@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from riffle.formats.names import spellings
+
 LINES_AHEAD = 40
 
 _DELIMITERS = ",;\t|"
@@ -32,12 +34,17 @@ def find_header(lines: list[str], *, tabs: bool) -> Header | None:
     if not filled:
         return None
     candidates = [
-        Header(number, declared[1] if declared else _delimiter(lines[number], tabs), titles)
+        Header(number, declared[1] if declared else _delimiter(lines[number:], tabs), titles)
         for titles, number in enumerate(filled[: _MOST_TITLE_LINES + 1])
     ]
     for header in candidates:
         number, delimiter, titles = header.line, header.delimiter, header.titles
-        if _heads_a_table(lines[number:], delimiter) and _are_titles(lines[: number + 1], filled[:titles], delimiter):
+        if "".join(lines[:number]).count('"') % 2:  # Inside a quoted cell.
+            continue
+        if spellings("text", _names(lines[number], delimiter)):
+            if not titles or _stands_apart(lines, filled[:titles], header):
+                return header
+        elif _heads_a_table(lines[number:], delimiter) and _are_titles(lines, filled[:titles], header):
             # A first line of names with spaces in them may still turn out to be a title.
             is_plain = all(map(_IDENTIFIER.fullmatch, _names(lines[number], delimiter)))
             if titles or is_plain:
@@ -51,9 +58,17 @@ def has_spaced_cells(lines: list[str], delimiter: str) -> bool:
     return bare.count("\n") > 1 and 0 < bare.count(delimiter) == bare.count(f"{delimiter} ")
 
 
-def _delimiter(line: str, tabs: bool) -> str:
-    bare = _QUOTED.sub("", line)
-    return "\t" if tabs and "\t" in bare else max("\t" * tabs + _DELIMITERS, key=bare.count)
+def _delimiter(lines: list[str], tabs: bool) -> str:
+    """Of the first line. A name may hold another one, as in `Price, net;text`, so the rows below have a say."""
+    bare = _QUOTED.sub("", lines[0])
+    if tabs and "\t" in bare:
+        return "\t"
+    if not (present := [one for one in _DELIMITERS if one in bare]):
+        # One column, or a title that was not known for one. Rows that all split alike are then ragged, not misread.
+        widths = {one: _widths(lines[1:], one) for one in "\t;"}
+        alike = (one for one, found in widths.items() if len(found) == 1 and 1 not in found and found.total() > 2)
+        return "\t" if tabs else next(alike, ",")
+    return max(present, key=lambda one: (_fits_rows(lines, one), f"{one} " not in bare, bare.count(one)))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -65,26 +80,57 @@ def _names(line: str, delimiter: str) -> list[str]:
 
 
 def _heads_a_table(lines: list[str], delimiter: str) -> bool:
-    names, width = _names(lines[0], delimiter), len(_cells(lines[0], delimiter))
-    try:
-        widths = Counter(len(cells) for cells in csv.reader(lines[1:], delimiter=delimiter) if any(cells))
-    except csv.Error:
-        return False
+    names = _names(lines[0], delimiter)
     are_names = len(names) > 1 and len(set(names)) == len(names) and all(map(_COLUMN_NAME.fullmatch, names))
-    return are_names and widths[width] >= max(widths.values(), default=1)
+    return are_names and _fits_rows(lines, delimiter)
 
 
-def _are_titles(lines: list[str], numbers: list[int], delimiter: str) -> bool:
-    """Whether those lines are no part of the table that the last of `lines` heads."""
+def _fits_rows(lines: list[str], delimiter: str) -> bool:
+    """Whether the first line has the usual width of the rows below it."""
+    widths = _widths(lines[1:], delimiter)
+    if not widths:  # The first row may hold a document of more lines than these.
+        return any('"' in line for line in lines[1:])
+    return widths[len(_cells(lines[0], delimiter))] >= max(widths.values())
+
+
+def _widths(lines: list[str], delimiter: str) -> Counter[int]:
+    """Of the rows that end within these lines."""
+    try:
+        *rows, _ = csv.reader([*lines, "\n"], delimiter=delimiter)
+    except csv.Error:
+        return Counter()
+    return Counter(len(cells) for cells in rows if any(cells))
+
+
+def _stands_apart(lines: list[str], numbers: list[int], header: Header) -> bool:
+    """Whether a line that names the text is the header below those lines, whatever its other names look like."""
+    line, delimiter = lines[header.line], header.delimiter
+    above, width = [_cells(lines[number], delimiter) for number in numbers], len(_cells(line, delimiter))
+    if width == 1:  # Or it is a row of one word.
+        return len(numbers) == 1 and len(above[0]) == 1 and len(above[0][0].split()) > 2
+    if not _fits_rows(lines[header.line :], delimiter):
+        return False
+    return all(len(cells) != width for cells in above) or _are_titles(lines, numbers, header)
+
+
+def _are_titles(lines: list[str], numbers: list[int], header: Header) -> bool:
+    """Whether those lines are no part of the table below the header."""
     if not numbers:
         return True
-    names, above = _names(lines[-1], delimiter), [_names(lines[number], delimiter) for number in numbers]
-    has_gap = numbers[-1] < len(lines) - 2
+    line, delimiter = lines[header.line], header.delimiter
+    names, above = _names(line, delimiter), [_names(lines[number], delimiter) for number in numbers]
+    # Python's csv module on Windows is apt to leave a blank line after every row.
+    has_gap = numbers[-1] < header.line - 1 and bool("".join(lines[header.line + 1 : header.line + 2]).strip())
     if len(above[0]) > 1 and all(map(_IDENTIFIER.fullmatch, above[0])):
         return False
+    # pandas and R leave the column of row labels without a name, so a header may have fewer names than a row.
+    first = _cells(lines[numbers[0]], delimiter)
+    is_full_width = len(first) == len(_cells(line, delimiter)) and bool(first[-1].strip())
+    if is_full_width and not has_gap and (not first[0] or all(map(_COLUMN_NAME.fullmatch, above[0]))):
+        return False
     # A table of one column, whose text has a comma that nobody quoted.
-    is_prose = f"{delimiter} " in lines[-1] or above[0][0].islower() or above[0][0].lower() == "text"
-    if len(_cells(lines[numbers[0]], delimiter)) == 1 and _IDENTIFIER.fullmatch(above[0][0]) and is_prose:
+    is_prose = f"{delimiter} " in line or above[0][0].islower()
+    if len(first) == 1 and _IDENTIFIER.fullmatch(above[0][0]) and is_prose:
         return False
     is_plain = all(map(_IDENTIFIER.fullmatch, names))
     return all(len(title) < len(names) for title in above) or (has_gap and is_plain and len(above) < 4)
