@@ -4,7 +4,6 @@ import gc
 import re
 import shlex
 import signal
-import sys
 from importlib import import_module
 from unittest import mock
 
@@ -53,8 +52,7 @@ def run(words):
     """The exit status of `riffle` or `party`, run in this process, which `main` expects to have to itself."""
     handler, threshold = signal.getsignal(signal.SIGTERM), gc.get_threshold()
     try:
-        with mock.patch("sys.meta_path", list(sys.meta_path)):
-            return {"riffle": main, "party": party.main}[words[0]](words[1:])
+        return {"riffle": main, "party": party.main}[words[0]](words[1:])
     finally:
         signal.signal(signal.SIGTERM, handler)
         gc.set_threshold(*threshold)

@@ -1,41 +1,237 @@
-"""The manual's Python snippets run as they stand."""
+"""The manual's commands and snippets run as they stand, and its links and lists are right."""
 
+import io
+import json
 import re
+import shlex
 import shutil
+import subprocess
+import sys
+from functools import cache
+from importlib.metadata import metadata
+from pathlib import Path
+from types import ModuleType
 
+import commands
+import pyarrow.parquet as pq
 import pytest
-from helpers import ROOT, hub_tokenizer
+from helpers import EXAMPLE_TEXTS, ROOT, hub_tokenizer, read_rows, write_jsonl, write_parquet
+from markdown_it import MarkdownIt
+from packaging.requirements import Requirement
 
 import riffle
+from riffle.annotators.entries import KINDS
+from riffle.annotators.profile import read_profile
 
-PAGES = ["README.md", "docs/corpus.md", "docs/datasets.md"]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+AFTER_A_RUN = ("docs/clusters.md", "docs/report.md", "docs/tokenize.md")
+HUB_TOKENIZERS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+# A block of shell commands that has one of these is checked by `check_without_running`. All others are run.
+NOT_RUN = {
+    r"^sbatch |--executor slurm": "needs SLURM",
+    r"--executor ray": "needs Ray",
+    r"^riffle models pull": "downloads gigabytes",
+    r"^pretrain_gpt\.py": "needs Megatron and a GPU",
+    r"^(make|pip) ": "makes an environment; CI does",
+    r"^python -m ": "test_toolkit.py runs it",
+    r"^torchrun ": "test_trainers.py runs the script",
+    r"^eval ": "test_cli.py runs it in the shell",
+}
+
+pytestmark = pytest.mark.xdist_group("docs")
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+@cache
+def tokens(page):
+    return MarkdownIt().enable("table").parse((ROOT / page).read_text())
+
+
+def blocks(page):
+    return [(token.info, token.content) for token in tokens(page) if token.type == "fence"]
+
+
+def file_name(block):
+    named = re.match(r"# (\w+\.\w+)\n", block)
+    return named and named[1]
+
+
+def check_without_running(words):
+    match words:
+        case ["make", target]:
+            subprocess.run(["make", "--dry-run", target], cwd=ROOT, check=True, capture_output=True)
+        case ["pip", "install", wanted]:
+            requirement = Requirement(re.sub(r"^\.", "riffle-data", wanted))
+            assert requirement.name == "riffle-data" and (requirement.url or wanted.startswith("."))
+            assert requirement.extras <= set(metadata("riffle-data").get_all("Provides-Extra"))
+        case ["torchrun", *_, script, _]:
+            assert (ROOT / script).is_file()
+        case ["eval", substitution]:
+            commands.parse(shlex.split(substitution[2:-1]))
+        case ["export", setting]:
+            assert f"`{setting.partition('=')[0]}`" in (ROOT / "docs/install.md").read_text()
+        case ["pretrain_gpt.py", *_]:
+            pass  # Its parser is not in megatron-core. test_tokenize.py gives the file to Megatron's reader.
+        case _:
+            commands.parse(words)
+
+
+def without_numbers(text):
+    return re.sub(r"\b[0-9a-f]{12}\b|\d[\d,.]*( [kMG]?B)?", "N", text).split()
+
+
+@pytest.fixture(scope="module")
+def finished_run(tmp_path_factory):
+    output = tmp_path_factory.mktemp("manual") / "out"
+    riffle.run(ROOT / "examples/input", output)
+    return output
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
+    """Holds the files that the manual takes for granted."""
     for name in ("data", "corpus"):
         shutil.copytree(ROOT / "examples/input", tmp_path / name)
+    chat = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "4"}]
+    write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat}])
+    write_damaged(tmp_path / "broken.parquet")
     monkeypatch.chdir(tmp_path)
-    return tmp_path
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("q\n"))
+    yield tmp_path
+    stop_fsspec_thread()
+
+
+def stop_fsspec_thread():
+    """datatrove leaves it idle. Later tests could then not fork their workers, and would take longer."""
+    if (asyn := sys.modules.get("fsspec.asyn")) and (loop := asyn.loop[0]):
+        loop.call_soon_threadsafe(loop.stop)
+        asyn.iothread[0].join()
+        loop.close()
+        asyn.reset_lock()
+
+
+def write_damaged(path):
+    columns = {"id": range(3000), "text": [f"Page {number}" for number in range(3000)], "url": [""] * 3000}
+    write_parquet(path, columns, row_group_size=1000, use_dictionary=False, write_page_checksum=True)
+    chunk, data = pq.read_metadata(path).row_group(1).column(1), bytearray(path.read_bytes())
+    data[chunk.data_page_offset + chunk.total_compressed_size // 2] ^= 0xFF
+    path.write_bytes(data)
+
+
+def tiny_model():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=49152, **sizes))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_a_page_runs_from_top_to_bottom(page, folder, finished_run, monkeypatch, capsys):
+    text, script = (ROOT / page).read_text(), ModuleType("__main__")
+    for repository in HUB_TOKENIZERS:
+        if any(repository in block for _, block in blocks(page)):
+            hub_tokenizer(repository)
+    if page in AFTER_A_RUN:
+        shutil.copytree(finished_run, "out")
+    if "Trainer(model" in text:
+        script.model = tiny_model()
+    if "riffle cache why" in text:
+        monkeypatch.setenv("RIFFLE_CACHE", str(folder / "cache"))
+
+    for language, block in blocks(page):
+        if name := file_name(block):
+            Path(name).write_text(block)
+        elif language == "python":
+            exec(compile(block, page, "exec"), vars(script))
+        elif language == "sh" and any(re.search(pattern, block, re.MULTILINE) for pattern in NOT_RUN):
+            for words in commands.split_commands(block):
+                check_without_running(words)
+        elif language == "sh":
+            for words in commands.split_commands(block):
+                assert commands.run(words) == 0, words
+        elif language == "console":
+            command, _, shown = block.removeprefix("$ ").partition("\n")
+            capsys.readouterr()
+            assert commands.run(shlex.split(command)) == 0
+            assert without_numbers(capsys.readouterr().out) == without_numbers(shown)
+        elif language == "text":
+            assert block in capsys.readouterr().out
+        elif language == "toml":
+            Path("shown.toml").write_text(block)
+            read_profile("shown.toml", None)
+        else:
+            assert language == "json" and json.loads(block)
+
+
+def test_each_reason_not_to_run_a_command_is_still_needed():
+    scripts = "".join(block for page in PAGES for language, block in blocks(page) if language == "sh")
+    assert [pattern for pattern in NOT_RUN if not re.search(pattern, scripts, re.MULTILINE)] == []
+
+
+@pytest.fixture
+def extensions(folder):
+    """Makes the modules that the architecture page shows importable."""
+    for _, block in blocks("docs/architecture.md"):
+        (folder / file_name(block)).write_text(block)
+
+
+def test_the_annotator_of_the_architecture_page_works(extensions, monkeypatch):
+    from matches import MatchesEntry
+
+    monkeypatch.setitem(KINDS, "matches", MatchesEntry)
+    Path("p.toml").write_text('[[annotator]]\nkind = "matches"\ncolumn = "numbers"\npattern = "[0-9]+"\n')
+    riffle.annotate("corpus", "out", profile="p.toml")
+    counts = [row["numbers"] for row in read_rows(Path("out"))]
+    assert any(counts) and counts == [len(re.findall("[0-9]+", text)) for text in EXAMPLE_TEXTS]
+
+
+def test_the_stage_of_the_architecture_page_works_and_resumes(extensions):
+    from trim import trim
+
+    kept = [text for text in EXAMPLE_TEXTS if len(text) >= 300]
+    summary = trim("corpus", "out", shortest=300)
+    assert kept and [row["text"] for row in read_rows(Path("out"))] == kept
+    assert summary.rows_dropped == len(EXAMPLE_TEXTS) - len(kept) > 0
+    assert trim("corpus", "out", shortest=300).units_run == 0 and riffle.status("out").complete
+    with pytest.raises(riffle.RefusedError, match="--shortest was 300, now 200"):
+        trim("corpus", "out")
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    found = tokens(page)
+    titles = (found[at + 1].content for at, token in enumerate(found) if token.type == "heading_open")
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def links(page):
+    """The file and the anchor of each link or picture that stays in the repository."""
+    children = (child for token in tokens(page) for child in token.children or ())
+    for target in filter(None, (child.attrs.get("href") or child.attrs.get("src") for child in children)):
+        if "://" not in target:
+            name, _, anchor = target.partition("#")
+            yield ((ROOT / page).parent / name if name else ROOT / page).resolve(), anchor
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_snippets_run_and_print_what_the_page_shows(folder, page, capsys):
-    snippets = blocks(page, "python")
-    assert snippets
-    for snippet in snippets:
-        for repository in re.findall(r'from_pretrained\("(.*?)"', snippet):
-            hub_tokenizer(repository)
-        exec(snippet, {})
-    printed = capsys.readouterr().out
-    assert all(shown in printed for shown in blocks(page, "text") if not shown.startswith("$"))
+def test_links_lead_to_files_and_headings(page):
+    assert [
+        (to, anchor) for to, anchor in links(page) if not to.exists() or (anchor and anchor not in anchors(to))
+    ] == []
 
 
-def test_the_mixture_file_loads(folder):
-    (folder / "mix.yaml").write_text(*blocks("docs/datasets.md", "yaml"))
-    (folder / "my_steps.py").write_text("def tokenize(row):\n    return {'mapped': True}\n")
-    assert sum("mapped" in row for row in riffle.load_mixture("mix.yaml")) == 300
+def test_the_readme_leads_to_every_page():
+    assert {(ROOT / page).resolve() for page in PAGES[1:]} <= {to for to, _ in links("README.md")}
+
+
+def test_the_manual_lists_exactly_the_public_names():
+    table = (ROOT / "docs/python.md").read_text().partition("\n## ")[0]
+    listed = re.findall(r"`([\w.]+)`", "".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
+    assert sorted(listed) == sorted([*riffle.__all__, *(f"sft.{name}" for name in riffle.sft.__all__)])
+
+
+def test_the_manual_names_every_option():
+    named = set(re.findall(r"--[a-z-]+", "".join((ROOT / page).read_text() for page in PAGES)))
+    flags = {flag for parser in commands.riffle_parsers() for flag in parser._option_string_actions}
+    assert {flag for flag in flags if flag.startswith("--")} - named == {"--version"}

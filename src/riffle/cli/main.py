@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 
 import riffle
@@ -26,6 +27,12 @@ class _Terminated(KeyboardInterrupt):
 
 class _WithoutPandas:
     """Arrow imports pandas, where it is installed, only to check that no value is one of its types."""
+
+    def __enter__(self) -> None:
+        sys.meta_path.insert(0, self)
+
+    def __exit__(self, *_: object) -> None:
+        sys.meta_path.remove(self)
 
     def find_spec(self, name: str, *_: object) -> None:
         if name == "pandas":
@@ -80,9 +87,10 @@ def _run(words: list[str]) -> int:
     if command in _MODULE_OF_ACTIONS:
         summary = getattr(import_module(_MODULE_OF_ACTIONS[command]), options.pop("function"))(**options)
     else:
-        if options.get("profile", "lite") in ("lite", "fast"):  # No user's code will run.
-            sys.meta_path.insert(0, _WithoutPandas())
-        summary = getattr(riffle, command)(**options, **({} if command in _WITHOUT_PROGRESS else {"progress": True}))
+        options |= {} if command in _WITHOUT_PROGRESS else {"progress": True}
+        may_run_other_code = options.get("profile", "lite") not in ("lite", "fast")
+        with nullcontext() if may_run_other_code else _WithoutPandas():
+            summary = getattr(riffle, command)(**options)
     if as_json:
         print(json.dumps(summary), file=stdout)
     else:
