@@ -13,10 +13,10 @@ from xxhash import xxh3_128_digest
 
 import riffle
 from riffle.engine.workspace import Workspace
+from riffle.formats.json_texts import texts_under
 from riffle.formats.lines import Lines
 from riffle.formats.pieces import split
 from riffle.stages.dedup import hashing, matching, stage, writing
-from riffle.stages.dedup.json_texts import texts_under
 from riffle.stages.dedup.normalizing import normalized
 from riffle.stages.dedup.stage import dedup
 

@@ -102,7 +102,7 @@ class PieceReader:
             return
         parser = JsonParser(self.repairs)
         for lines in _within(self.lines(), rows):
-            yield from ((batch, texts) for _, batch, texts in _parse_documents(parser, lines, text_field, reject))
+            yield from _parse_documents(parser, lines, text_field, reject)
 
     def labels(self) -> dict[str, Any]:
         """The names of classes that the file stores, as a note for another file."""
@@ -123,19 +123,10 @@ class PieceReader:
         if not self.is_parquet:
             yield from ((np.frombuffer(lines.data, np.uint8), lines.offsets) for lines in self.lines())
             return
-        yield from map(self._encode, self.batches())
+        yield from map(self.encode, self.batches())
 
-    def json_documents(self, text_field: str) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64], pa.Array]]:
-        """As `json_lines`, of the rows that `documents` gives, and with their texts."""
-        if self.is_parquet:
-            yield from ((*self._encode(batch), texts) for batch, texts in self.documents(text_field))
-            return
-        parser = JsonParser(self.repairs)
-        for lines in self.lines():
-            for part, _, texts in _parse_documents(parser, lines, text_field, self._reject):
-                yield np.frombuffer(part.data, np.uint8), part.offsets, texts
-
-    def _encode(self, batch: Batch) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    def encode(self, batch: Batch) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        """Rows that it has read, as `json_lines` gives them."""
         from riffle.formats.json_encode import count_non_finite, encode_rows  # Loads numba.
 
         self.repairs += Counter(non_finite_numbers=sum(map(count_non_finite, batch.rows.columns)))
@@ -228,14 +219,12 @@ class PieceReader:
             raise DataError(f"{self._path}: {problem}", str(self._path)) from error
 
 
-def _parse_documents(
-    parser: JsonParser, lines: Lines, text_field: str, reject: Reject
-) -> list[tuple[Lines, Batch, pa.Array]]:
+def _parse_documents(parser: JsonParser, lines: Lines, text_field: str, reject: Reject) -> list[tuple[Batch, pa.Array]]:
     before, found, bad, passed = parser.save(), [], set[int](), 0
     for parsed, part in parser.parse(lines):
         batch = Batch(parsed, part.error)
         texts, without = find_texts(batch, text_field, reject)
-        found.append((part, batch, texts))
+        found.append((batch, texts))
         bad.update(passed + row for row in without)
         passed += len(part)
     if not bad:

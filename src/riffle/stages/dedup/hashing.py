@@ -15,7 +15,7 @@ from riffle.formats.faults import bad_input
 from riffle.formats.lines import Lines
 from riffle.formats.pieces import Piece
 from riffle.formats.reader import PieceReader
-from riffle.stages.dedup.documents import numbers_of, read_documents
+from riffle.formats.stored_rows import numbers_of, read_documents
 from riffle.stages.dedup.runs import RunWriter
 
 HASHES = f"{BOOKKEEPING}/hashes"
@@ -58,8 +58,8 @@ def _hashes(texts: pa.Array, normalize: bool) -> NDArray[np.uint64]:
 
 
 def warm_up(normalize: bool) -> None:
-    from riffle.stages.dedup.json_texts import texts_under
-    from riffle.stages.dedup.line_ends import control_bytes
+    from riffle.formats.json_texts import texts_under
+    from riffle.formats.line_ends import control_bytes
 
     lines = Lines.joined([b'{"text":"warm up"}'], lambda row, problem: bad_input(Path(), "", problem))
     control_bytes(np.frombuffer(lines.data, np.uint8))

@@ -18,7 +18,7 @@ from riffle.formats.lines import Lines
 from riffle.formats.parquet_write import PartWriter
 from riffle.formats.pieces import Piece, largest_piece
 from riffle.formats.reader import PieceReader
-from riffle.stages.dedup.documents import Rows, numbers_of, read_documents, read_lines
+from riffle.formats.stored_rows import Rows, numbers_of, read_documents, read_lines
 from riffle.stages.dedup.matching import REPEAT
 from riffle.stages.dedup.places import Places, spell_place
 from riffle.stages.dedup.runs import Entries, by_key, read_keys

@@ -12,9 +12,10 @@ from xxhash import xxh3_64_intdigest
 from riffle.engine.rejects import Rejects
 from riffle.engine.stage import Phase, piece_unit
 from riffle.engine.workspace import Workspace
-from riffle.formats.json_parse import REPAIRS_OF_VALUES
+from riffle.formats.lines import Lines
 from riffle.formats.pieces import Piece
 from riffle.formats.reader import PieceReader
+from riffle.formats.stored_rows import read_documents
 from riffle.stages.shuffle.settings import ShuffleSettings
 
 
@@ -30,7 +31,11 @@ def marked_lines(
 ) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.bool_]]]:
     """As `PieceReader.json_lines`, and which of the lines are held out."""
     if settings.holdout:
-        for data, offsets, texts in reader.json_documents(settings.text_field):
+        # The count has met the bad rows.
+        for rows, texts in read_documents(reader, settings.text_field, lambda error: None):
+            data, offsets = (
+                (np.frombuffer(rows.data, np.uint8), rows.offsets) if isinstance(rows, Lines) else reader.encode(rows)
+            )
             yield data, offsets, held_rows(texts, settings.holdout)
     else:
         yield from ((data, offsets, np.zeros(len(offsets) - 1, np.bool_)) for data, offsets in reader.json_lines())
@@ -47,10 +52,9 @@ def _count(piece: Piece, settings: ShuffleSettings, workspace: Workspace) -> dic
     rejects = Rejects(workspace, piece.file, piece.index)
     reader = PieceReader(piece, workspace.advance, rejects)
     rows = held = size = 0
-    for batch, texts in reader.documents(settings.text_field):
-        rows, size = rows + len(batch), size + batch.rows.nbytes
+    for found, texts in read_documents(reader, settings.text_field, rejects):
+        rows, size = rows + len(found), size + (len(found.data) if isinstance(found, Lines) else found.rows.nbytes)
         held += int(held_rows(texts, settings.holdout).sum())
     workspace.note_read(piece.file, reader.spans)
-    # Lines go on as they are, so what parsing made of their values changes nothing.
-    repairs = {kind: times for kind, times in reader.repairs.items() if kind not in REPAIRS_OF_VALUES}
-    return {"rows": rows, "held": held, "bytes": size, "repairs": repairs, **reader.labels(), **rejects.finish()}
+    counts = {"rows": rows, "held": held, "bytes": size, "repairs": dict(reader.repairs)}
+    return counts | reader.labels() | rejects.finish()

@@ -24,7 +24,7 @@ def read_documents(
     if reader.is_parquet:
         yield from reader.documents(text_field, [text_field, text_field.partition(".")[0]] if only_texts else None)
         return
-    from riffle.stages.dedup.json_texts import texts_under  # Loads numba, which a run with nothing to do is spared.
+    from riffle.formats.json_texts import texts_under  # Loads numba, which a run with nothing to do is spared.
 
     # The lines are passed on as they are, so what the parser repairs is not a repair of the output.
     parser = JsonParser(Counter())
@@ -39,7 +39,7 @@ def read_documents(
 
 
 def read_lines(reader: PieceReader) -> Iterator[Lines]:
-    from riffle.stages.dedup.line_ends import control_bytes  # Loads numba.
+    from riffle.formats.line_ends import control_bytes  # Loads numba.
 
     return reader.lines(scan=control_bytes)
 

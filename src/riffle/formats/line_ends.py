@@ -1,4 +1,4 @@
-"""`control_bytes` as a kernel. In numpy that search is a quarter of a deduplication."""
+"""`control_bytes` as a kernel. In numpy that search takes a quarter of the time of `dedup`."""
 
 import numpy as np
 from numpy.typing import NDArray
