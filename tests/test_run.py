@@ -117,3 +117,11 @@ def test_each_command_takes_the_options_of_its_function():
         parameters |= set(Running.__annotations__) if "running" in parameters else set()
         parameters |= set(Reads.__annotations__) if "reads" in parameters else set()
         assert flags == parameters - {"progress", "running", "reads"}
+
+
+def test_the_whole_output_of_a_run_is_refused_as_input_since_it_holds_each_row_three_times(corpus, out, tmp_path):
+    riffle.run(corpus, out)
+    for stage in (riffle.run, riffle.shuffle, riffle.dedup, riffle.calibrate):
+        with pytest.raises(riffle.RefusedError, match="once in each of annotated, quality, shuffled"):
+            stage(out, tmp_path / "again")
+    assert riffle.shuffle(out, tmp_path / "again", include="shuffled").rows_out == 300

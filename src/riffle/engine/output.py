@@ -25,6 +25,7 @@ def open_output(output: Path, stage: str, source: Input) -> Plan | None:
             f"The output {output} lies inside the input {source.root}, so a rerun would read its own results. "
             "Choose a folder outside the input."
         )
+    require_one_copy(source)
     nearest = next(folder for folder in (output, *output.absolute().parents) if os.path.lexists(folder))
     if not nearest.is_dir():
         raise RefusedError(f"Cannot write to {output}: {nearest} is not a folder. Choose another output.")
@@ -66,6 +67,19 @@ def require_finished(source: Input, *, within: Path | None = None) -> None:
                     f"{path} is missing or has another size than `riffle {plan.stage}` wrote. Run that command "
                     "again to restore it, or choose the files to read with a glob."
                 )
+
+
+def require_one_copy(source: Input) -> None:
+    """Refuse the whole output of a run, whose folders hold the same rows."""
+    folders = sorted({file.name.partition("/")[0] for file in source.files})
+    stages = (
+        [name for name in folders if outputs_within(source.root / name, 1)] if stage_of(source.root) == "run" else []
+    )
+    if len(stages) > 1:
+        raise RefusedError(
+            f"{source.root} is the output of `riffle run`, and holds its rows once in each of {', '.join(stages)}. "
+            f"Give one of those folders, such as {source.root / stages[-1]}."
+        )
 
 
 def _is_searched(path: Path, root: Path, source: Input) -> bool:

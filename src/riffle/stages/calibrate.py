@@ -21,7 +21,7 @@ from riffle.engine.call import Call, Step
 from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.launch import launch
 from riffle.engine.options import Options, Running
-from riffle.engine.output import require_finished
+from riffle.engine.output import require_finished, require_one_copy
 from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
@@ -58,6 +58,7 @@ def calibrate(
     def lead(executor: Executor) -> Summary:
         source = open_input(input, options.reading)
         require_finished(source)
+        require_one_copy(source)
         return calibrate_input(source, Path(file), weight, scores, executor, replace=options.update)
 
     return launch(call, options, CALIBRATE_STEPS, lead)

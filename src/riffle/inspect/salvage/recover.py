@@ -4,11 +4,11 @@ import contextlib
 import os
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError, RiffleError, explain_os_error
 from riffle.inspect.salvage.columns import allowing_nulls, columns_of
 from riffle.inspect.salvage.footer import footer_problem
@@ -20,7 +20,7 @@ from riffle.storage.atomic import PendingFile
 
 def salvage(
     file: str | os.PathLike[str], output: str | os.PathLike[str] | None = None, *, drop_bad_columns: bool = True
-) -> dict[str, Any]:
+) -> Summary:
     """Say which values of a Parquet file cannot be read, and write the others to `output`, which must be new.
 
     A lost value becomes null, or without `drop_bad_columns` costs its whole row group. `file` is only read.
@@ -28,14 +28,14 @@ def salvage(
     """
     path, target = Path(file), None if output is None else Path(output)
     _check_paths(path, target)
-    summary = {"stage": "salvage", "file": str(path), "output": None}
+    summary = Summary(stage="salvage", file=str(path), output=None)
     try:
         source = Source(path)
         sizes = [source.metadata.row_group(index).num_rows for index in range(source.metadata.num_row_groups)]
         columns = list(columns_of(source.schema))
         _check_footer(source, sizes)
     except READ_ERRORS as error:
-        return {**summary, "ok": False, "verdict": "no footer", "problem": footer_problem(path, cause_of(error))}
+        return Summary(summary, ok=False, verdict="no footer", problem=footer_problem(path, cause_of(error)))
     with contextlib.closing(source):
         groups = [
             RowGroup(source, index, first_row, columns, keep_parts=drop_bad_columns)
@@ -45,8 +45,7 @@ def salvage(
         if target and (lost < sum(sizes) or not is_damaged):
             _write(source, groups, target)
             summary["output"] = str(target)
-        return {
-            **summary,
+        summary |= {
             "ok": not is_damaged or summary["output"] is not None,
             "verdict": "damaged" if is_damaged else "sound",
             "rows_in": sum(sizes),
@@ -57,6 +56,7 @@ def salvage(
             "columns": [column.name for column in columns],
             "row_groups": [group.describe() for group in groups],
         }
+    return summary
 
 
 def _check_paths(path: Path, target: Path | None) -> None:

@@ -45,7 +45,7 @@ class Counted:
         self._bytes = sum(share.bytes for share in self._shares)
         self._unit_bytes = unit_bytes(self._bytes)
         contents = [(share.piece.identity, record.read[0].checksum, share.rows) for share, record in used]
-        blend = [settings.describe().get(name) for name in ("--repeat", "--holdout", "--text-field")]
+        blend = [settings.describe().get(name) for name in ("--repeat", "--holdout")]
         self._order = hash_value([contents, settings.seed, permutation.VERSION, blend])
         self._spill_prefix = f"{SPILLS}/{hash_value([self._order, layout.VERSION, self._unit_bytes])}"
 

@@ -37,7 +37,7 @@ class ShuffleSettings:
             "--compression": self.compression,
             "permutation version": permutation.VERSION,
             **({"--repeat": {name: _plain(times) for name, times in self.repeat.items()}} if self.repeat else {}),
-            **({"--holdout": self.holdout, "--text-field": self.text_field} if self.holdout else {}),
+            **({"--holdout": {"share": self.holdout, "--text-field": self.text_field}} if self.holdout else {}),
         }
 
     def require_sources(self, present: Collection[str], what: str) -> None:
