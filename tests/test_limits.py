@@ -14,12 +14,13 @@ from helpers import read_lines, read_rows, write_bytes, write_jsonl
 
 import riffle
 
-# The command, and then the most memory that it or a worker had.
-MEASURED = """
-import resource, sys
+# The command, and then the most memory that it or a worker had. Its own ru_maxrss would count pytest's too.
+MEASURED = r"""
+import re, resource, sys
 from riffle.cli.main import main
 status = main(sys.argv[1:])
-print(status, max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)))
+own = int(re.search(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[1])
+print(status, max(own, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss))
 """
 
 

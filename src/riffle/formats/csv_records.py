@@ -11,6 +11,7 @@ import msgspec
 
 from riffle.formats.bare_quotes import BareQuotes
 from riffle.formats.content import Content
+from riffle.formats.csv_cells import read_cells
 from riffle.formats.reading import Reading
 from riffle.formats.records import Record, RefusedRecordError
 from riffle.formats.table_header import LINES_AHEAD, find_header, has_spaced_cells
@@ -87,7 +88,7 @@ class _Source:
 
 def _rows(source: _Source, lines: Iterator[str], delimiter: str, is_spaced: bool) -> Iterator[Record]:
     quotes = BareQuotes() if delimiter == "\t" else None
-    reader = csv.reader(source.noting(lines, quotes), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+    reader = read_cells(source.noting(lines, quotes), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     width = 0
     while True:

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+from riffle.formats.csv_cells import read_cells
 from riffle.formats.names import spellings
 
 LINES_AHEAD = 40
@@ -72,7 +73,7 @@ def _delimiter(lines: list[str], tabs: bool) -> str:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line.rstrip("\r\n")], delimiter=delimiter), [])
+    return next(read_cells([line.rstrip("\r\n")], delimiter=delimiter), [])
 
 
 def _names(line: str, delimiter: str) -> list[str]:
@@ -96,7 +97,7 @@ def _fits_rows(lines: list[str], delimiter: str) -> bool:
 def _widths(lines: list[str], delimiter: str) -> Counter[int]:
     """Of the rows that end within these lines."""
     try:
-        *rows, _ = csv.reader([*lines, "\n"], delimiter=delimiter)
+        *rows, _ = read_cells([*lines, "\n"], delimiter=delimiter)
     except csv.Error:
         return Counter()
     return Counter(len(cells) for cells in rows if any(cells))
