@@ -23,7 +23,9 @@ def kernel(function: _Function) -> _Function:
     Always call it with the same types: processes that compile it for others at once can confuse numba's index.
     """
     compiled = numba.njit(nogil=True, error_model="numpy")(function)
-    compiled._cache = _Cache(function)
+    # numba raises this if it can write nowhere, as in another user's part of a shared cache.
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = _Cache(function)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:

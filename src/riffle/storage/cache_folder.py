@@ -1,5 +1,6 @@
 """Where riffle keeps what it can make again: prepared models, compiled kernels and mapped rows."""
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
@@ -10,24 +11,37 @@ from riffle.errors import RefusedError
 
 
 def preferred_cache() -> Path:
-    return Path(os.environ.get("RIFFLE_CACHE") or platformdirs.user_cache_dir("riffle")).expanduser()
+    """RIFFLE_CACHE or the user's cache, which may be read-only and still hold something."""
+    # A container may run under a user id that has no home folder at all.
+    with contextlib.suppress(RuntimeError):
+        return Path(os.environ.get("RIFFLE_CACHE") or platformdirs.user_cache_dir("riffle")).expanduser()
+    if private := _private_cache():
+        return private
+    raise RefusedError("There is no home folder to keep a cache in. Set RIFFLE_CACHE to a writable folder.")
 
 
 def cache_folder(*parts: str) -> Path:
     """A writable folder under RIFFLE_CACHE or the user's cache, else under the temporary folder."""
     preferred = preferred_cache().joinpath(*parts)
-    if _can_write(preferred):
+    if can_write(preferred):
         return preferred.absolute()
     # Compute nodes often mount the home folder read-only.
-    private = Path(tempfile.gettempdir(), f"riffle-{os.getuid()}")
-    if _can_write(private, mode=0o700) and private.lstat().st_uid == os.getuid():
-        fallback = private.joinpath(*parts)
-        if _can_write(fallback):
-            return fallback
+    if (private := _private_cache()) and can_write(fallback := private.joinpath(*parts)):
+        return fallback
     raise RefusedError(f"Cannot write to the cache folder {preferred}. Set RIFFLE_CACHE to a writable one.")
 
 
-def _can_write(folder: Path, mode: int = 0o777) -> bool:
+def _private_cache() -> Path | None:
+    """Machine code is loaded from here, so a folder that another user made will not do."""
+    with contextlib.suppress(OSError):
+        private = Path(tempfile.gettempdir(), f"riffle-{os.getuid()}")
+        if can_write(private, mode=0o700) and private.lstat().st_uid == os.getuid():
+            return private
+    return None
+
+
+def can_write(folder: Path, mode: int = 0o777) -> bool:
+    """Makes the folder if need be."""
     try:
         folder.mkdir(mode=mode, parents=True, exist_ok=True)
     except OSError:

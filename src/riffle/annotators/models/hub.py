@@ -1,11 +1,12 @@
 """Single files from the Hugging Face Hub, through its client's cache."""
 
 import contextlib
+import os
 import time
 from pathlib import Path
 
 from riffle.errors import RefusedError
-from riffle.storage.cache_folder import cache_folder
+from riffle.storage.cache_folder import cache_folder, can_write
 from riffle.storage.claims import Claim, pause
 from riffle.storage.identity import hash_value
 
@@ -18,6 +19,8 @@ def cached(repository: str, file: str, revision: str | None) -> Path | bool:
 
     with contextlib.suppress(ValueError):
         found = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
+        if found is None and (spare := _spare_cache()):
+            found = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision, cache_dir=spare)
         return Path(found) if isinstance(found, str) else found is None
     return True
 
@@ -27,17 +30,28 @@ def download(repository: str, file: str, revision: str | None) -> Path | None:
     import huggingface_hub
     from huggingface_hub import errors
 
+    if spare := _spare_cache():
+        os.environ.setdefault("HF_XET_CACHE", str(spare / ".xet"))  # Its downloader writes under HF_HOME too.
     # The client's own file locks may exclude nobody, and then ranks would write to one partial file.
     claim, started = Claim(cache_folder("downloads"), hash_value([repository, file])), time.monotonic()
     while claim.poll() != "ours":
         pause(time.monotonic() - started)
     with claim:
         try:
-            return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
+            return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision, cache_dir=spare))
         except Exception as error:  # The client raises many types, some from its HTTP library.
             if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
             raise RefusedError(_explain(error, repository, file, revision)) from error
+
+
+def _spare_cache() -> Path | None:
+    """A folder of riffle's, if the client's own cache cannot be written."""
+    from huggingface_hub import constants
+
+    usual = Path(constants.HF_HUB_CACHE)
+    has_no_home = usual.parts[:1] == ("~",)
+    return cache_folder("hub") if has_no_home or not can_write(usual) else None
 
 
 def commit_of(path: Path, file: str) -> str:
