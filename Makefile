@@ -1,35 +1,61 @@
 SHELL := bash
 PYTHON ?= python3
 INPUT ?= examples/input
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL ?= $(BIN)/python -m pip install --quiet
+CONSTRAINTS ?= constraints.txt
 
 # Passed through the environment, so that the shell never reads a user's path as code.
 demo: export RIFFLE_INPUT := $(value INPUT)
 demo: export RIFFLE_OUTPUT := $(or $(value OUTPUT),work/demo)
 
-.PHONY: demo test bench
+.PHONY: demo test lint pytest test-lowest test-newest test-install bench
 
 # --update lets the same output folder serve for another INPUT.
-demo: .venv/core.stamp
+demo: $(VENV)/core.stamp
 	$(BIN)/riffle run --update -- "$${RIFFLE_INPUT/#\~/$$HOME}" "$${RIFFLE_OUTPUT/#\~/$$HOME}"
 
-test: .venv/dev.stamp
+test: lint pytest
+
+lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/pytest -n 2 --dist loadgroup -ra
 
-bench: .venv/bench.stamp
+pytest: $(VENV)/dev.stamp
+	$(BIN)/pytest -n 2 --dist loadgroup -ra $(ARGS)
+
+# The oldest Python with the lowest version of each dependency, and the newest Python with the newest.
+OLDEST ?= python3.10
+NEWEST ?= python3.15
+
+test-lowest: work/lowest.txt
+	$(MAKE) pytest PYTHON=$(OLDEST) VENV=work/venv-lowest CONSTRAINTS=$<
+
+test-newest:
+	$(MAKE) pytest PYTHON=$(NEWEST) VENV=work/venv-newest CONSTRAINTS=/dev/null
+
+work/lowest.txt: pyproject.toml
+	mkdir -p work
+	grep -oE '"[a-z0-9.-]+>=[0-9.]+' $< | sed 's/"//; s/>=/==/' > $@
+
+# From a wheel of the working tree, and from the last commit by its git URL.
+test-install:
+	PYTHON=$(PYTHON) .ci/check-install
+	PYTHON=$(PYTHON) .ci/check-install "git+file://$(CURDIR)"
+
+bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks --write $(ARGS)
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/core.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable .
+$(VENV)/core.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable .
 	touch $@
 
-.venv/%.stamp: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+$(VENV)/%.stamp: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --constraint $(CONSTRAINTS) --editable '.[$*]'
 	touch $@
