@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import SkipTest
 
 import torch
 from safetensors.torch import save_file
@@ -74,6 +75,8 @@ def load_oracle(folder, **options):
     stored = json.loads((folder / "config.json").read_text())
     if stored["model_type"] != "new":
         return transformers.AutoModelForSequenceClassification.from_pretrained(folder, **options).eval()
+    if not hasattr(transformers, "GteConfig"):
+        raise SkipTest("this transformers has no GTE model to compare with")
     # transformers has no NTK type, but linear scaling of a larger base gives the same table.
     factor = (stored["rope_scaling"] or {"factor": 1.0})["factor"]
     head = stored["hidden_size"] // stored["num_attention_heads"]

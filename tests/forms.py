@@ -85,7 +85,7 @@ OTHER_FORMS = {
     "padded-title.csv": ("Pages,\r\nExported 2024-05-01,\r\n,\r\n" + table()).encode(),
     "title-with-a-comma.csv": ("Pages, as of May\r\n\r\n" + table()).encode(),
     "empty-rows.csv": ("\r\n" + table().replace("\r\n", "\r\n,\r\n\r\n  \r\n", 3)).encode(),
-    "empty-columns.csv": table(lineterminator=",,\r\n").encode(),
+    "empty-columns.csv": table(lineterminator="\v").replace("\v", ",,\r\n").encode(),
     "spaced.csv": table(delimiter="|", quoting=csv.QUOTE_ALL).replace("|", ", ").encode(),
     "joined.csv": b"".join(table(part, quoting=csv.QUOTE_ALL).encode("utf-8-sig") for part in (ROWS[:9], ROWS[9:])),
     "windows-1252.csv": table().encode("cp1252"),

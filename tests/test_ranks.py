@@ -127,9 +127,10 @@ def test_every_rank_fails_with_a_bad_line_and_with_a_refusal(corpus, out, start)
 
 
 WATCH_INPUT = """
-import json, os, sys
+import functools, json, os, sys
 seen, stat = set(), os.stat
-os.stat = lambda path, **options: (seen.add(str(path)), stat(path, **options))[1]
+# Python 3.10's pathlib keeps it in a class, where a plain function would become a method.
+os.stat = functools.partial(lambda path, **options: (seen.add(str(path)), stat(path, **options))[1])
 sys.addaudithook(lambda event, given: seen.add(str(given[0])) if event in ("open", "os.scandir") else None)
 from riffle.cli.main import main
 status = main(sys.argv[2:])

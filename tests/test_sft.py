@@ -104,6 +104,8 @@ def with_parsed_arguments(messages):
 @pytest.mark.parametrize("spell", [tagged, untagged])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_mask_equals_that_of_transformers(smol, name, spell, offsets):
+    if name == "system moves to the last question" and transformers.__version__.startswith("4."):
+        pytest.skip("this transformers leaves out of its mask an answer that opens the text")
     to_tokens = sft.chat(smol if offsets else WithoutOffsets(smol), chat_template=spell(TEMPLATES[name]))
     for messages in CHATS:
         expected = by_transformers(smol, messages, TEMPLATES[name], [TOOL])
@@ -366,7 +368,8 @@ def mistral(request):
     pytest.importorskip("mistral_common")
     if not request.param.endswith(".json"):
         pytest.importorskip("sentencepiece")
-    return transformers.MistralCommonBackend(next((files("mistral_common") / "data").glob(request.param)))
+    backend = getattr(transformers, "MistralCommonBackend", None) or transformers.MistralCommonTokenizer  # Before 5.
+    return backend(next((files("mistral_common") / "data").glob(request.param)))
 
 
 def test_mistral_chats_have_the_ids_of_its_fine_tuning_mode(mistral):

@@ -1,4 +1,5 @@
 import pickle
+import sys
 
 import pytest
 
@@ -50,6 +51,8 @@ OPERATIONS = {
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_operations_give_the_rows_of_an_eager_dataset(mapped, name):
+    if name == "map in processes" and sys.version_info >= (3, 15):
+        pytest.skip("dill 0.4, which `datasets` sends functions with, fails on this Python")
     lazy = OPERATIONS[name](mapped.to_hf())
     eager = OPERATIONS[name](datasets.Dataset.from_list(SOURCE).map(spell))
     assert list(lazy) == list(eager)
