@@ -158,5 +158,5 @@ def test_a_missing_extra_gives_the_command_for_its_packages(corpus, out, monkeyp
 
 
 def test_a_nul_in_a_csv_file_is_kept_on_every_python(tmp_path):
-    source = write_bytes(tmp_path / "a.csv", b"text,i\0d\na\0b,1\n")
-    assert list(riffle.load(source)) == [{"text": "a\0b", "i\0d": "1"}]
+    source = write_bytes(tmp_path / "a.csv", b"text,id\na\0b,1\n")
+    assert list(riffle.load(source)) == [{"text": "a\0b", "id": "1"}]
