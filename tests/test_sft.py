@@ -373,20 +373,20 @@ def mistral(request):
 
 
 def test_mistral_chats_have_the_ids_of_its_fine_tuning_mode(mistral):
-    oracle = transformers.MistralCommonBackend(mistral._tokenizer_path, "finetuning")
+    oracle = type(mistral)(mistral._tokenizer_path, "finetuning")
     messages = [{"role": "system", "content": "Be brief."}, *turns("Say yes </s>", "yes", "yes", "No [/INST] 🙂")]
     row = sft.chat(mistral)({"messages": messages})
-    assert row["input_ids"] == oracle.apply_chat_template(messages)["input_ids"]
+    assert row["input_ids"] == oracle.apply_chat_template(messages, return_dict=True)["input_ids"]
     assert [text.lstrip("▁ ").replace("▁", " ")[:10] for text in trained(row, mistral)] == ["yes</s>", "No [/INST]"]
     # What it is given to answer is exactly what is masked before the last turn.
-    prompt = mistral.apply_chat_template(messages[:-1])["input_ids"]
+    prompt = mistral.apply_chat_template(messages[:-1], return_dict=True)["input_ids"]
     assert row["labels"][len(prompt) - 1 :] == [-100, *row["input_ids"][len(prompt) :]]
     if str(mistral._tokenizer_path).endswith("v1"):
         return
     result = {"role": "tool", "content": "clear", "tool_call_id": CALL["id"]}
     messages = [*turns("Weather?"), {"role": "assistant", "tool_calls": [CALL]}, result, turns("", "Clear")[1]]
     row = sft.chat(mistral)({"messages": messages, "tools": [TOOL]})
-    assert row["input_ids"] == oracle.apply_chat_template(messages, tools=[TOOL])["input_ids"]
+    assert row["input_ids"] == oracle.apply_chat_template(messages, tools=[TOOL], return_dict=True)["input_ids"]
     call, answer = trained(row, mistral)
     assert call.startswith("[TOOL_CALLS]") and call.endswith("]</s>") and answer.lstrip("▁ ") == "Clear</s>"
 
@@ -403,5 +403,6 @@ def test_mistral_takes_real_tool_calls_whatever_their_ids(mistral, glaive, share
 
 def test_mistral_completions_have_one_bos_and_the_whole_answer(mistral):
     row = sft.completion(mistral)({"prompt": "Answer: ", "completion": "Paris"})
-    assert row["input_ids"] == [*mistral.encode("Answer: Paris"), mistral.eos_token_id]
+    text = mistral.encode("Answer: Paris", add_special_tokens=False)
+    assert row["input_ids"] == [mistral.bos_token_id, *text, mistral.eos_token_id]
     assert row["labels"] == [-100] * (len(row["labels"]) - 2) + row["input_ids"][-2:]
