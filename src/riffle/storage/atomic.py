@@ -17,6 +17,7 @@ from riffle.storage.processes import HOST, has_died
 _TEMPORARY_NAME = re.compile(r"\.riffle-(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{12}\.tmp")
 _NO_HARD_LINKS = {errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EMLINK}
 _WRITEBACK_BYTES = 8 << 20
+_DROP_BEHIND_BYTES = 128 << 20
 
 Bytes = bytes | bytearray | memoryview
 
@@ -37,6 +38,8 @@ class PendingFile:
         self.target = target
         self.path = temporary_path(target.parent)
         self.size = 0
+        self.stays_cached = True
+        """If not, pages leave the page cache once they are on disk, and serve again for the next writes."""
         self._durable = durable
         self._written_back = 0
         self._hash = xxhash.xxh3_128()
@@ -69,8 +72,8 @@ class PendingFile:
         # sync has little left to wait for.
         if hasattr(os, "posix_fadvise"):
             with contextlib.suppress(OSError):
-                length = self.size - self._written_back
-                os.posix_fadvise(self._file.fileno(), self._written_back, length, os.POSIX_FADV_DONTNEED)
+                start = self._written_back if self.stays_cached else max(self.size - _DROP_BEHIND_BYTES, 0)
+                os.posix_fadvise(self._file.fileno(), start, self.size - start, os.POSIX_FADV_DONTNEED)
         self._written_back = self.size
 
     def flush(self) -> None:

@@ -91,6 +91,7 @@ class Gather:
         for shard in self.shards:
             name = self.shard_name(shard)
             file = workspace.create_aside(f"{self.aside}/{name}") if self.aside else workspace.create(name)
+            file.stays_cached = False  # The spills need that room more.
             writer = CompressingWriter(file, self.compression)
             rows = left = min(self.lines_per_shard, len(self.section) - shard * self.lines_per_shard)
             while left:
