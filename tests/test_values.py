@@ -153,8 +153,9 @@ SPELLINGS = [
     (pa.map_(pa.int32(), pa.string()), [(1, "a")], {"1": "a"}),
     (pa.list_(pa.struct({"b": pa.binary()})), [{"b": b"x"}, None], [{"b": "eA=="}, None]),
     (pa.large_list(pa.float64()), [1.0, float("nan")], [1.0, None]),
-    (pa.list_(pa.int8(), 2), [1, 2], [1, 2]),
 ]
+if int(pa.__version__.partition(".")[0]) >= 26:  # Earlier ones cannot read a null among lists of a fixed size.
+    SPELLINGS.append((pa.list_(pa.int8(), 2), [1, 2], [1, 2]))
 
 
 @pytest.mark.parametrize("command", [riffle.shuffle, riffle.run])
