@@ -98,17 +98,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "stdin", io.StringIO("q\n"))
-    yield tmp_path
-    stop_fsspec_thread()
-
-
-def stop_fsspec_thread():
-    """datatrove leaves it idle. Later tests could then not fork their workers, and would take longer."""
-    if (asyn := sys.modules.get("fsspec.asyn")) and (loop := asyn.loop[0]):
-        loop.call_soon_threadsafe(loop.stop)
-        asyn.iothread[0].join()
-        loop.close()
-        asyn.reset_lock()
+    return tmp_path
 
 
 def write_damaged(path):

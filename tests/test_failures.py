@@ -138,6 +138,15 @@ def test_a_killed_worker_is_an_error_not_a_hang(stuck):
     wait_until(lambda: not any(map(is_running, workers)), seconds=2)
 
 
+def test_a_sigterm_that_reaches_a_worker_first_is_a_stop_and_no_failure(stuck, out):
+    process, workers = stuck
+    workers[0].terminate()
+    wait_until(lambda: not workers[0].is_running())
+    process.terminate()
+    assert "Stopped" in process.communicate(timeout=10)[1]
+    assert not riffle.status(out).errors
+
+
 @pytest.mark.parametrize(
     ("send", "stop"), [(os.killpg, signal.SIGINT), (os.kill, signal.SIGINT), (os.kill, signal.SIGTERM)]
 )

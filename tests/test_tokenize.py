@@ -9,7 +9,6 @@ import runpy
 import shlex
 import shutil
 import sys
-import threading
 import warnings
 
 import numpy as np
@@ -101,13 +100,6 @@ def write_tokenizer(path, special=("</s>",), size=None):
 def words(tmp_path_factory):
     """A tokenizer that loads at once."""
     return write_tokenizer(tmp_path_factory.mktemp("words") / "tokenizer.json")
-
-
-@pytest.fixture(autouse=True)
-def forked_workers(monkeypatch):
-    """datatrove leaves an idle thread, which would cost each run a second for new interpreters."""
-    listed = threading.enumerate
-    monkeypatch.setattr(threading, "enumerate", lambda: [thread for thread in listed() if thread.name != "fsspecIO"])
 
 
 @pytest.fixture

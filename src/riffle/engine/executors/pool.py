@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,8 +26,9 @@ from riffle.storage.claims import HEARTBEAT_THREAD
 Event = tuple[int, str, Any]
 """A task's index, then "advance" and a size, "done" and its result, or "failed" and an error."""
 
-# These hold no lock that a worker needs. Any progress bar, once shown, leaves the second behind.
-_HARMLESS_THREADS = (HEARTBEAT_THREAD, "tqdm_monitor")
+# These hold no lock that a worker needs. tqdm and fsspec, once used, leave theirs behind.
+_HARMLESS_THREADS = (HEARTBEAT_THREAD, "tqdm_monitor", "fsspecIO")
+_OWN_SIGNAL_SECONDS = 3
 _START_WORKER = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[3]); from riffle.engine.executors.worker import main; main()"
 )
@@ -137,6 +139,9 @@ def _receive(worker: _Worker, is_ready: bool) -> tuple[str, Any]:
         return "advance", 0
     worker.kill()
     worker.reap()
+    if worker.exit_code == -signal.SIGTERM:
+        # A scheduler that preempts a task signals its processes in turn. That must not pass for a failed unit.
+        time.sleep(_OWN_SIGNAL_SECONDS)
     return "failed", _death(worker.label, worker.exit_code or 0)
 
 
