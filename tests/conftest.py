@@ -2,6 +2,7 @@ import json
 import os
 import random
 import shutil
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -18,6 +19,8 @@ os.environ["RIFFLE_CACHE"] = str(Path(__file__).parents[1] / "work/test-cache")
 os.environ.pop("PRETRAINING_MODEL_MANIFEST", None)
 # The tests start hundreds of interpreters, and each would compile riffle's source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell has its background jobs ignore Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 

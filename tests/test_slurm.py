@@ -38,12 +38,18 @@ def queue(cluster):
 
 @pytest.mark.parametrize(
     ("array", "launcher", "locks"),
-    [("0-2", [], "ignore"), ("0-2%1", [], "fail"), ("0-1", ["srun"], None)],
+    [("0-2", [], "ignore"), ("0-2%1", [], "fail"), ("0-1", ["srun", "--output=%a-%t.json", "--error=/dev/null"], None)],
     ids=["array", "throttled", "srun in an array"],
 )
 def test_an_array_that_the_user_submits_does_the_job_once(slurm, job, out, tmp_path, array, launcher, locks):
     command = "--wrap", shlex.join(map(str, [*launcher, *without_locks(locks), *job.command(out)]))
-    submit = "sbatch", f"--array={array}", f"--ntasks={len(launcher) + 1}", f"--output={tmp_path}/%a.json"
+    submit = (
+        "sbatch",
+        f"--array={array}",
+        f"--ntasks={2 if launcher else 1}",
+        f"--chdir={tmp_path}",
+        f"--output={tmp_path}/%a.json",
+    )
     slurm.run(*submit, "--error=/dev/null", *command)
     wait_until(lambda: time.sleep(0.2) or not queue(slurm))
     job.check(out)
@@ -77,6 +83,7 @@ def test_a_detached_job_survives_a_requeue_and_a_cancelled_task(slurm, job, out)
     slurm.run("scontrol", "requeue", f"{jobs[1]}_0")
     slurm.run("scancel", f"{jobs[1]}_1")
     wait_until(lambda: f"{jobs[1]}_0 PENDING riffle-annotate" in queue(slurm))
+    time.sleep(2)  # SLURM drops a task that starts again within the second in which it was stopped.
     slurm.run("scontrol", "update", f"job={jobs[1]}_0", "StartTime=now")
     job.release()
     assert json.loads(slurm.run(*command).stdout)["slurm_jobs"] == jobs
