@@ -9,6 +9,7 @@ _ROW = re.compile(
 )
 _LEFT, _DECADE, _STEP, _TOP = 470, 110, 24, 34
 _DECADES = 3
+_DETAIL = r" \(|, tokenizers"
 
 
 def _x(times: float) -> float:
@@ -26,8 +27,8 @@ def draw(lines: list[str]) -> str:
     work = ""
     for number, row in enumerate(rows):
         y, times, target = _TOP + _STEP * number, float(row["times"]), float(row["target"])
-        work = work if row["work"] == "The same" else re.split(r", \d| \(|, [a-z]+ fastText", row["work"])[0]
-        label = escape(f"{work}, beside {row['peer'].split(' (')[0]}")
+        work = work if row["work"] == "The same" else row["work"].split(" (")[0]
+        label = escape(f"{work}, beside {re.split(_DETAIL, row['peer'])[0]}")
         colour, start = "#2f6db5" if times >= target else "#c8681f", min(_x(times), _LEFT)
         shapes += [
             f'<text x="{_LEFT - 24}" y="{y + 14}" text-anchor="end">{label}</text>',
