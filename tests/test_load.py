@@ -108,7 +108,7 @@ def test_a_real_json_array(shared, monkeypatch):
         ("a.json", b'[{"a": 1},\n 2]', "line 2: expected a JSON object"),
         ("a.json", b'[{"a": 1},\n{"a": 2}', "line 2: .*cut short"),
         ("a.json", b'[{"a": 1}]\n[{"a": 2}]', "line 1: expected a JSON object, found an array"),
-        ("a.csv.gz", gzip.compress(b"a\n1\n")[:-5], "cut short"),
+        ("a.csv.gz", gzip.compress(b"a\n1\n", mtime=0)[:-5], "cut short"),
     ],
 )
 def test_bad_input_is_named(tmp_path, name, data, message):
