@@ -33,15 +33,19 @@ def _clear(output: Path) -> None:
     os.sync()  # No side pays for the writes of the one before.
 
 
+def seconds_of(command: Command) -> float:
+    started = time.perf_counter()
+    subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - started
+
+
 def median_seconds(commands: dict[str, Command], output: Path, rounds: int) -> dict[str, float]:
     """The commands take turns, so that a slow spell of the machine falls on all of them."""
     seconds: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
             _clear(output)
-            started = time.perf_counter()
-            subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(seconds_of(command))
     _clear(output)
     for name, times in seconds.items():
         print(f"  {name}: {', '.join(f'{taken:.2f}' for taken in times)} s", flush=True)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.corpus import ROW_GROUP_ROWS, Corpus
-from benchmarks.measure import Row, median_seconds, peak_megabytes
+from benchmarks.measure import Row, at_most, median_seconds, peak_megabytes
 
 PARTY = (sys.executable, "-c", "import sys; from riffle.cli.party import main; sys.exit(main())")
 
@@ -39,14 +39,8 @@ def _file(corpus: Corpus, suffix: str, rows: int) -> Path:
 def party_start(corpus: Corpus, rounds: int) -> Iterator[Row]:
     commands = {"party": [*PARTY, _file(corpus, "jsonl", len(corpus.rows))], "python": [sys.executable, "-c", "pass"]}
     seconds = median_seconds(commands, corpus.work / "out", 4 * rounds + 1)
-    times = seconds["party"] / seconds["python"]
-    yield (
-        f"`party`, a sample of {len(corpus.lines) / 1e6:.0f} MB of JSONL",
-        f"{seconds['party']:.3g} s",
-        f"`python -c pass`: {seconds['python']:.3g} s",
-        f"{times:.3g} times as long (target 15 at most)",
-        times <= 15,
-    )
+    work = f"`party`, a sample of {len(corpus.lines) / 1e6:.0f} MB of JSONL"
+    yield at_most(work, seconds["party"], "`python -c pass`", seconds["python"], 15)
 
 
 def party_first_record(corpus: Corpus, rounds: int) -> Iterator[Row]:

@@ -2,19 +2,11 @@
 
 import shutil
 import statistics
-import subprocess
-import time
 from collections.abc import Iterator
 
 from benchmarks.corpus import Corpus
-from benchmarks.measure import Command, Row, median_seconds
+from benchmarks.measure import Row, median_seconds, seconds_of
 from benchmarks.stages import RIFFLE
-
-
-def _seconds(command: Command) -> float:
-    started = time.perf_counter()
-    subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - started
 
 
 def report(corpus: Corpus, rounds: int) -> Iterator[Row]:
@@ -22,11 +14,11 @@ def report(corpus: Corpus, rounds: int) -> Iterator[Row]:
     output = corpus.work / "out"
     command, page = [*RIFFLE, "run", corpus.jsonl(), output], output / "report.html"
     whole = median_seconds({"run": command}, output, rounds)["run"]
-    _seconds(command)
+    seconds_of(command)
     differences = []
     for _ in range(2 * rounds + 1):
         page.unlink()
-        differences.append(_seconds(command) - _seconds(command))
+        differences.append(seconds_of(command) - seconds_of(command))
     shutil.rmtree(output)
     print(f"  report: {', '.join(f'{taken:.2f}' for taken in differences)} s", flush=True)
     own = statistics.median(differences)

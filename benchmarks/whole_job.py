@@ -9,7 +9,7 @@ from benchmarks.corpus import Corpus
 from benchmarks.measure import Row, at_most, median_seconds, ratio, timed_peak
 from benchmarks.stages import PEER, RIFFLE, annotate_command, gpt2_file
 
-# Five categories of equal width, for both sides.
+# The same cuts for both sides.
 CUTS = [round(step / 20, 2) for step in range(1, 20)]
 
 

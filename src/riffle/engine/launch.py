@@ -12,6 +12,7 @@ from riffle.engine.executors.base import Executor
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.job import Paused
 from riffle.engine.options import Options
+from riffle.engine.output import nearest_existing
 from riffle.engine.summary import Summary, with_units_run
 from riffle.errors import RefusedError, explain_os_error
 
@@ -54,7 +55,7 @@ def _here(options: Options, lead: Lead) -> Summary:
 
 
 def _can_write(folder: Path) -> bool:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    nearest = nearest_existing(folder)
     return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 

@@ -18,6 +18,11 @@ from riffle.storage.atomic import remove_temporaries, replace_file
 _PART_NAME = re.compile(r"part-[-0-9a-f]+(-text)?\.(parquet|jsonl(\.gz|\.zst)?|bin|idx|ds(\.index|\.metadata)?)")
 
 
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or the closest thing above it that is there."""
+    return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
+
+
 def open_output(output: Path, stage: str, source: Input) -> Plan | None:
     """The plan that the folder was made with, if any. Refuses a folder that `stage` must not write to."""
     if source.would_search(output):
@@ -26,7 +31,7 @@ def open_output(output: Path, stage: str, source: Input) -> Plan | None:
             "Choose a folder outside the input."
         )
     require_one_copy(source)
-    nearest = next(folder for folder in (output, *output.absolute().parents) if os.path.lexists(folder))
+    nearest = nearest_existing(output)
     if not nearest.is_dir():
         raise RefusedError(f"Cannot write to {output}: {nearest} is not a folder. Choose another output.")
     stored = load_plan(output)

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from riffle.formats.discovery import InputFile
+from riffle.formats.discovery import SET_ASIDE, InputFile
 from riffle.storage.identity import Span, hash_spans
 
 FORMAT = 1
 """The version of everything under `.riffle/`."""
-
-SET_ASIDE = ("_rejected", "_dropped", "_holdout")
 
 # A stage of `riffle run` sets rows aside at the top of that run's output.
 _ASIDE = re.compile(rf"(\.\./){{0,2}}({'|'.join(SET_ASIDE)})/")

@@ -17,10 +17,9 @@ from riffle.formats.reading import STRICT, Reading
 _PACKED = r"(\.(gz|gzip|zst|zstd|bz2|xz|snappy))?"
 _DATA_NAME = re.compile(rf"\.(parquet|jsonl|ndjson|json|csv|tsv){_PACKED}$", re.IGNORECASE)
 _SILENT_NAME = re.compile(rf"[^.]*{_PACKED}", re.IGNORECASE)
-_SET_ASIDE = {
-    "_rejected",
-    "_dropped",
-    "_holdout",
+SET_ASIDE = ("_rejected", "_dropped", "_holdout")
+_PASSED_OVER = {
+    *SET_ASIDE,
     "_piles",
     "document_counts.json",
     "dataset_info.json",
@@ -40,6 +39,12 @@ class InputFile:
     reading: Reading = STRICT
     is_stray: bool = False
     """It seems to describe the other files, rather than to be one of them."""
+
+    @property
+    def subfolder(self) -> str:
+        """The immediate subfolder of the input that holds it; "." for the input itself."""
+        folder, slash, _ = self.name.partition("/")
+        return folder if slash else "."
 
     @property
     def folder(self) -> str:
@@ -94,7 +99,7 @@ def named_format(name: str) -> str | None:
 
 def is_passed_over(name: str) -> bool:
     """Whether a search skips a file or folder of this name."""
-    return name.startswith(".") or name in _SET_ASIDE
+    return name.startswith(".") or name in _PASSED_OVER
 
 
 def find_input(source: str | os.PathLike[str], reading: Reading = STRICT, *, allow_empty: bool = False) -> Input:
@@ -119,7 +124,7 @@ def _select(root: Path, pattern: tuple[str, ...]) -> list[Path]:
     candidates: list[Path] = []
     visited: set[str] = set()
     for name in sorted(set(glob.glob(os.path.join(*pattern), root_dir=root, recursive=True))):
-        if any(part in _SET_ASIDE and part not in pattern for part in Path(name).parts):
+        if any(part in _PASSED_OVER and part not in pattern for part in Path(name).parts):
             continue
         candidates += _walk(root / name, visited) if (root / name).is_dir() else [root / name]
     # `**` follows links, so it can reach one folder by several paths.

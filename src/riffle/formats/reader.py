@@ -28,8 +28,6 @@ from riffle.formats.pieces import Piece
 from riffle.formats.records import batch_records
 from riffle.storage.identity import Span
 
-__all__ = ["Batch", "Peek", "PieceReader", "peek_all"]
-
 _PEEK_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 16
 _MOST_BYTES_OF_A_BAD_FILE = 1 << 20

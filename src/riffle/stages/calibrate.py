@@ -25,9 +25,10 @@ from riffle.engine.output import require_finished, require_one_copy
 from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
+from riffle.formats.batch import Batch
 from riffle.formats.discovery import Input
 from riffle.formats.pieces import Piece, split
-from riffle.formats.reader import Batch, PieceReader
+from riffle.formats.reader import PieceReader
 from riffle.formats.strays import open_input
 from riffle.stages.peeking import peek_files
 from riffle.stages.quantiles import Histogram, QuantileSearch

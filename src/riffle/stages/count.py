@@ -35,8 +35,7 @@ def count_input(input: str | os.PathLike[str], source: Input, options: Options) 
     with LocalExecutor(options) as executor:
         counts = list(executor.map(Work("count", [Task(p.label, p.size, partial(_count, p)) for p in pieces])))
     for piece, (found, _) in zip(pieces, counts, strict=True):
-        folder, slash, _ = piece.file.name.partition("/")
-        name = folder if slash else "."
+        name = piece.file.subfolder
         rows[name] = rows.get(name, 0) + found
     return Summary(
         stage="count",

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from riffle.annotators import quality
 from riffle.engine.executors.base import Advance
 from riffle.formats import fields
+from riffle.formats.batch import Batch
 from riffle.formats.pieces import Piece
-from riffle.formats.reader import Batch, PieceReader
+from riffle.formats.reader import PieceReader
 from riffle.inspect.labels import labels_for
 from riffle.inspect.report import values
 from riffle.inspect.report.sketch import Counts, Floats, Sketch

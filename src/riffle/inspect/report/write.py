@@ -12,6 +12,7 @@ from riffle.annotators.quality import read_thresholds
 from riffle.engine.executors.base import Executor
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.options import Options, Reads
+from riffle.engine.output import nearest_existing
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, explain_os_error
 from riffle.formats.discovery import is_data_name
@@ -76,7 +77,7 @@ def _check_target(target: Path) -> None:
         raise RefusedError(f"{target} is a folder or a device. Give the name of an HTML file to write.")
     if target.exists() and target.stat().st_size and not page.is_report(target):
         raise RefusedError(f"{target} exists, and is not a report of riffle's. Remove it, or choose another name.")
-    nearest = next(folder for folder in target.absolute().parents if os.path.lexists(folder))
+    nearest = nearest_existing(target.absolute().parent)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise RefusedError(f"Cannot write {target}: {nearest} is not a folder that you may write to. Choose another.")
 

@@ -12,10 +12,11 @@ from riffle.engine.rejects import Rejects
 from riffle.engine.workspace import Workspace
 from riffle.errors import RiffleError
 from riffle.formats import fields
+from riffle.formats.batch import Batch
 from riffle.formats.json_parse import REPAIRS_OF_VALUES
 from riffle.formats.parquet_write import PartWriter
 from riffle.formats.pieces import Piece, largest_piece
-from riffle.formats.reader import Batch, PieceReader
+from riffle.formats.reader import PieceReader
 from riffle.stages.annotate.settings import AnnotateSettings
 
 # A slow unit is scored in steps, which show progress and let the model work while the next is prepared.

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from riffle.errors import RefusedError
 from riffle.formats import fields
-from riffle.formats.reader import Batch
+from riffle.formats.batch import Batch
 from riffle.formats.schema import is_json
 
 Selection = str | tuple[str, ...]

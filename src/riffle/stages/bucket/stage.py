@@ -24,11 +24,12 @@ from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.engine.workspace import Workspace
 from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
+from riffle.formats.batch import Batch
 from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume
 from riffle.formats.parquet_write import SHARE_OF_JSONL, PartWriter
 from riffle.formats.pieces import Piece, split
-from riffle.formats.reader import Batch, PieceReader
+from riffle.formats.reader import PieceReader
 from riffle.formats.strays import open_input
 from riffle.stages.bucket.columns import TRAINING_SCORES, Selection, check_selection, parse_selection, select
 from riffle.stages.peeking import peek_files

@@ -19,9 +19,6 @@ from riffle.permutation import Permutation
 from riffle.stages.shuffle.settings import ShuffleSettings
 from riffle.storage.identity import derived_seed
 
-TOP = "."
-"""The source of the files that lie in the input itself."""
-
 _Integers = NDArray[np.int64]
 
 
@@ -63,14 +60,9 @@ class Share:
     """About what it adds to the shards."""
 
 
-def source_of(piece: Piece) -> str:
-    folder, slash, _ = piece.file.name.partition("/")
-    return folder if slash else TOP
-
-
 def share_out(pieces: list[Piece], counts: list[Record], settings: ShuffleSettings) -> list[Share]:
     shares, number, all_held = [], 0, 0
-    for name, group in groupby(zip(pieces, counts, strict=True), lambda pair: source_of(pair[0])):
+    for name, group in groupby(zip(pieces, counts, strict=True), lambda pair: pair[0].file.subfolder):
         results = [(piece, record.result) for piece, record in group]
         kept = sum(result["rows"] - result.get("held", 0) for _, result in results)
         source, row = Source(name, kept, settings.repeat.get(name, Fraction(1)), number), 0

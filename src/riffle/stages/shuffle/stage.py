@@ -109,7 +109,7 @@ def shuffle_stage(source: Input, settings: ShuffleSettings, holdout_folder: str 
 
 
 def _blended(volume: Volume, source: Input, settings: ShuffleSettings) -> Volume:
-    repeated = sum(file.size * settings.repeat.get(file.name.partition("/")[0], 1) for file in source.files)
+    repeated = sum(file.size * settings.repeat.get(file.subfolder, 1) for file in source.files)
     times = repeated / max(sum(file.size for file in source.files), 1)
     return Volume(round(volume.rows * times), round(volume.bytes * times))
 
