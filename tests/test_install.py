@@ -8,12 +8,13 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import threading
 from http.server import ThreadingHTTPServer
 from importlib import metadata
 
 import pytest
-from helpers import snapshot, write_bytes
+from helpers import ROOT, snapshot, write_bytes
 from test_models import OLD, Hub
 
 import riffle
@@ -160,3 +161,18 @@ def test_a_missing_extra_gives_the_command_for_its_packages(corpus, out, monkeyp
 def test_a_nul_in_a_csv_file_is_kept_on_every_python(tmp_path):
     source = write_bytes(tmp_path / "a.csv", b"text,id\na\0b,1\n")
     assert list(riffle.load(source)) == [{"text": "a\0b", "id": "1"}]
+
+
+@pytest.mark.parametrize("folder", ["code", "work", "build", ".venv"])
+def test_a_source_distribution_holds_no_corpus_wherever_the_checkout_lies(tmp_path, folder):
+    checkout = tmp_path / folder / "riffle"
+    for name in ("pyproject.toml", "README.md", ".gitignore", "src/riffle/_version.py"):
+        write_bytes(checkout / name, (ROOT / name).read_bytes())
+    for name in ("work/demo/part-000000.jsonl", "out/shuffled/part-000000.jsonl"):
+        write_bytes(checkout / name, b"{}\n")
+
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "sdist"], cwd=checkout, check=True)
+
+    with tarfile.open(next(checkout.glob("dist/*.tar.gz"))) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert names == {"PKG-INFO", "pyproject.toml", "README.md", ".gitignore", "src/riffle/_version.py"}
