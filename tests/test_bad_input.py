@@ -1,8 +1,10 @@
 """Bad input is named; or, when asked, set aside with nothing lost."""
 
 import base64
+import bz2
 import gzip
 import json
+import lzma
 import random
 import re
 import zlib
@@ -29,6 +31,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riffle
+from riffle.formats.compression import zstd
 
 BAD_LINES = {
     b'{"text": "cut': "not valid JSON",
@@ -262,3 +265,32 @@ def test_random_damage_to_any_format_gives_rows_or_a_clear_error(tmp_path_factor
     # Skipping rejects something exactly where failing fails.
     strict, lenient = outcomes
     assert strict == lenient if strict else lenient is None or lenient[1]
+
+
+def zstd_with_checksum(data):
+    return zstd.compress(data, options={zstd.CompressionParameter.checksum_flag: 1})
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstd_with_checksum, bz2.compress, lzma.compress])
+def test_skipping_keeps_no_row_of_a_damaged_member(tmp_path, compress):
+    rng = random.Random(0)
+    rows = [{"text": rng.randbytes(500).hex()} for _ in range(900)]
+    lines = [json.dumps(row).encode() + b"\n" for row in rows]
+    first, second = (compress(b"".join(part)) for part in (lines[:300], lines[300:]))
+    for _ in range(8):
+        damaged = bytearray(second)
+        damaged[rng.randrange(100, len(second) - 100)] ^= 1 << rng.randrange(8)
+        (tmp_path / "a.jsonl").write_bytes(first + damaged + first)
+        kept, (fault,) = forms.read(tmp_path / "a.jsonl", skip=True)
+        assert kept == rows[:300]
+        assert (fault.place, fault.is_cut) == ("line 301", True)
+
+
+@pytest.mark.parametrize("stage", ["run", "shuffle", "dedup", "slices"])
+def test_no_stage_writes_a_row_that_only_a_checksum_shows_to_be_altered(tmp_path, out, stage):
+    altered = gzip.compress(CLEAN * 500, 0).replace(b"page 3,", b"page 8,", 1)
+    source = forms.write(tmp_path / "in", {"a.jsonl.gz": gzip.compress(CLEAN) + altered})
+    function, options = (riffle.annotate, sliced(tmp_path)) if stage == "slices" else (getattr(riffle, stage), {})
+    summary = function(source, out, on_error="skip", **options)
+    assert sorted(row["text"] for row in riffle.load(out)) == sorted(row["text"] for row in ROWS)
+    assert (summary.rows_rejected, summary.files_cut) == (1, ["a.jsonl.gz"])

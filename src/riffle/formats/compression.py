@@ -3,7 +3,7 @@
 import bz2
 import lzma
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any, Literal, Protocol
 
@@ -43,7 +43,7 @@ def container_of(head: bytes) -> Container:
     return next((container for magic, container in _MAGIC.items() if head.startswith(magic)), "plain")
 
 
-def decompressed(file: IO[bytes], container: Container) -> Iterator[bytes]:
+def decompressed(file: IO[bytes], container: Container, member_ends: Callable[[], None]) -> Iterator[bytes]:
     """The content, of all members or frames. A cut file raises EOFError, after all that precedes the cut."""
     if container == "plain":
         yield from iter(partial(file.read, _CHUNK_BYTES), b"")
@@ -57,6 +57,7 @@ def decompressed(file: IO[bytes], container: Container) -> Iterator[bytes]:
             if chunk := member.decompress(data, _CHUNK_BYTES):
                 yield chunk
             data = b""
+        member_ends()
         data = member.unused_data.lstrip(_PADDING)
         while not data and (more := file.read(_READ_BYTES)):
             data = more.lstrip(_PADDING)

@@ -38,7 +38,7 @@ def _sample(file: InputFile) -> tuple[int, int, int]:
     steps: list[int] = []
     rows = made = 0
     with contextlib.suppress(DataError):  # The run itself will report it.
-        for _, offsets in PieceReader(Piece(file, 0, 0, file.size), steps.append).json_lines():
+        for _, offsets in PieceReader(Piece(file, 0, 0, file.size), steps.append, glance=True).json_lines():
             # Progress is reported after each batch, so it covers those before this one.
             if made >= _SAMPLE_BYTES:
                 break

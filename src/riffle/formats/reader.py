@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from riffle.errors import DataError
 from riffle.formats.batch import Batch
-from riffle.formats.content import Content, EncodingError, table_chunks, unicode_chunks
+from riffle.formats.content import Content, EncodingError, find_damage, table_chunks, unicode_chunks
 from riffle.formats.csv_records import csv_records
 from riffle.formats.discovery import InputFile, named_format
 from riffle.formats.faults import BadInputError, Reject, bad_input, fail
@@ -50,13 +50,18 @@ class PieceReader:
     """Reads one piece once. `advance` is told of progress, in bytes of the piece.
 
     Where the file's `reading` skips bad records, every way of reading gives the same rows, and `reject`
-    is told of the others.
+    is told of the others. A `glance` at a file's start spares it the search for damage that skipping needs.
     """
 
     def __init__(
-        self, piece: Piece, advance: Callable[[int], None] = lambda size: None, reject: Reject = lambda error: None
+        self,
+        piece: Piece,
+        advance: Callable[[int], None] = lambda size: None,
+        reject: Reject = lambda error: None,
+        *,
+        glance: bool = False,
     ) -> None:
-        self.piece = piece
+        self.piece, self._glance = piece, glance
         self.repairs: Counter[str] = Counter()
         self.spans: list[Span] = [(0, piece.file.size)]
         """Once the piece is read: the bytes of the file that decided its rows."""
@@ -189,7 +194,11 @@ class PieceReader:
         if layout == "other":
             self._reject(bad_input(self._path, "", self._form.problem, file.read(_MOST_BYTES_OF_A_BAD_FILE)))
             return
-        chunks = unicode_chunks(file, self._form.container)
+        # Without skipping, damage fails the unit, and the rows before it are never used.
+        container = self._form.container
+        must_search = reading.skip and container != "plain" and not self._glance
+        sound_bytes = find_damage(file, container, reading.max_record) if must_search else None
+        chunks = unicode_chunks(file, container, sound_bytes)
         if layout == "lines":
             yield from LineReader(Content(chunks), self.piece.file, self._reject).batches(batch_bytes, scan)
             return
@@ -249,7 +258,7 @@ def peek_all(files: Iterable[InputFile], *, skip_unreadable: bool = False) -> It
     """Skipping leaves a bad file to the unit that reads it, so that the files before it get done."""
     for file in files:
         try:
-            yield file, PieceReader(Piece(file, 0, 0, file.size)).peek()
+            yield file, PieceReader(Piece(file, 0, 0, file.size), glance=True).peek()
         except DataError:
             if not skip_unreadable:
                 raise

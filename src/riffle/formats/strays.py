@@ -39,7 +39,7 @@ def _is_unlike(keys: set[str], known: set[str]) -> bool:
 
 def _keys_of_only_object(file: InputFile) -> set[str] | None:
     with contextlib.suppress(DataError):  # The unit that reads it will say so.
-        reader = PieceReader(Piece(file, 0, 0, file.size))
+        reader = PieceReader(Piece(file, 0, 0, file.size), glance=True)
         batches = [] if reader.is_parquet else list(islice(reader.lines(1 << 12), 2))
         if sum(map(len, batches)) == 1:
             return set(map(loose_name, reader.peek().schema.names))
