@@ -209,3 +209,29 @@ def test_a_warm_start_with_a_pinned_revision_makes_no_request(dataset_folder, mo
             assert offline.stdout == "40\n" and commit in offline.stderr
         finally:
             server.shutdown()
+
+
+def test_each_remedy_that_an_error_names_is_an_option(tmp_path):
+    folder, long = tmp_path / "in", {"text": "x" * (2 << 20)}
+    write_bytes(folder / "a.csv", "text\nПривет мир\n".encode("cp1251"))
+    write_jsonl(folder / "b.jsonl", [long])
+    write_jsonl(folder / "stats.json", [{"rows": 2}])
+    remedies = {"encoding": "cp1251", "max_record": "3MB", "exclude": "stats.json"}
+    for name, wrong in {"encoding": None, "max_record": "1MB", "exclude": None}.items():
+        with pytest.raises(riffle.DataError, match=f"--{name.replace('_', '-')}"):
+            riffle.load(folder, **remedies | {name: wrong})
+    assert list(riffle.load(folder, **remedies)) == [{"text": "Привет мир"}, long]
+    assert list(riffle.load(folder, include="b.*")) == [long]
+
+
+def test_another_encoding_does_not_get_the_copy_of_the_first(tmp_path):
+    data = "text\nŁódź\n".encode("cp1250")
+    path = write_bytes(tmp_path / "a.csv", data)
+    for encoding in (None, "cp1250", "cp1251"):
+        assert riffle.load(path, encoding=encoding)[0]["text"] == data.decode(encoding or "cp1252").split()[1]
+
+
+def test_options_for_files_are_refused_for_other_sources(tmp_path):
+    for source, options in ((ROWS, {}), ("some/name", {}), (tmp_path, {"split": "test"})):
+        with pytest.raises(riffle.RefusedError, match="do not apply to a"):
+            riffle.load(source, exclude="*.json", **options)

@@ -339,3 +339,13 @@ def test_the_commands_in_the_manual_run_and_print_what_it_shows(party, tmp_path,
     commands = re.findall(r"^party ([^|#\n]*)", page, re.MULTILINE)
     printed = [party(*shlex.split(command)) for command in commands if "-I" not in command]
     assert re.search(r"```text\n(.*?)```", page, re.DOTALL)[1] in printed
+
+
+def test_the_reading_options_of_the_stages_serve(party, tmp_path):
+    write_bytes(tmp_path / "a.csv", "text\nПривет мир\n".encode("cp1251"))
+    write_jsonl(tmp_path / "b.jsonl.gz", [{"text": "x" * (2 << 20)}])
+    party(tmp_path, "-i", 0, status=1)
+    assert "--encoding cp1251" in party.err
+    assert party.json(tmp_path, "-n", 9, "--encoding", "cp1251", "--exclude", "b.*") == [{"text": "Привет мир"}]
+    party(tmp_path, "--include", "b.*", "--max-record", "1MB", status=1)
+    assert "over the limit of 1 MB" in party.err

@@ -112,12 +112,17 @@ def workers(parser: argparse._ActionsContainer) -> None:
 
 
 def reading(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("reading").add_argument
-    add(
+    group = parser.add_argument_group("reading")
+    group.add_argument(
         "--on-error",
         choices=["fail", "skip"],
         help="skip goes on; a stage keeps bad records in _rejected/ (default: fail)",
     )
+    files(group)
+
+
+def files(parser: argparse._ActionsContainer) -> None:
+    add = parser.add_argument
     add("--include", action="append", metavar="GLOB", help="read only the files or folders named so; may be repeated")
     add("--exclude", action="append", metavar="GLOB", help="leave out the files or folders named so; may be repeated")
     add("--encoding", metavar="NAME", help="the code page of CSV files that are not UTF-8 (default: cp1252)")

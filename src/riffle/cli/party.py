@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from itertools import islice
 from random import Random
 
+from riffle.cli.options import files
 from riffle.cli.usage import Parser
 from riffle.errors import RefusedError, RiffleError
+from riffle.formats.reading import parse_reading
 from riffle.inspect.party.catalog import Catalog
 from riffle.inspect.party.display import MOST_CHARACTERS, MOST_ITEMS, MOST_LINES, Display
 from riffle.inspect.party.escaping import safe_text
@@ -65,6 +67,7 @@ def build_parser(prog: str = "party") -> Parser:
     add("--tokenizer", metavar="NAME", help="decode token files with this Hub id, folder or tokenizer.json")
     add("-v", "--verbose", action="store_true", help="say on stderr what was found, how it is sampled, and the seed")
     add("--debug", action="store_true", help="show the traceback of an error")
+    files(parser.add_argument_group("reading"))
     return parser
 
 
@@ -113,7 +116,8 @@ def _run(options: argparse.Namespace) -> None:
             _say(f"Note: {text}")
 
     selector = Selector.parse(options.selector)
-    catalog = Catalog(options.path, tokenizer=options.tokenizer, note=note)
+    reading = parse_reading("fail", options.include, options.exclude, options.encoding, options.max_record)
+    catalog = Catalog(options.path, reading, tokenizer=options.tokenizer, note=note)
     viewer = Viewer(catalog, selector, None if options.json else _display(options))
     if options.verbose:
         _say(f"Files: {len(catalog.files):,}, with {sum(file.size for file in catalog.files):,} bytes")

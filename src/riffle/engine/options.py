@@ -1,6 +1,5 @@
 """The options that every stage takes: how it reads its input, and how it runs."""
 
-import codecs
 import os
 import re
 import shlex
@@ -12,12 +11,11 @@ from typing import Any, TypedDict
 
 from riffle.engine.rank import Rank, find_rank
 from riffle.errors import RefusedError, require_integer
-from riffle.formats.reading import MAX_RECORD_BYTES, STRICT, Reading
+from riffle.formats.reading import STRICT, Reading, parse_reading, parse_size
 
 EXECUTORS = ("local", "slurm", "ray")
 
 _SMALLEST_MEMORY = 1 << 20
-_SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *((?P<prefix>[KMGT])I?)?B?", re.IGNORECASE)
 _FOR_SLURM = ("tasks", "partition", "time", "gpus", "account", "sbatch", "detach")
 # Each would break the chain of arrays, or hide its logs.
 _SBATCH_OF_OUR_OWN = re.compile(r"--(array|dependency|output|error|wrap|wait|test-only|clusters)(=.*)?|-[adoeWM].*")
@@ -84,7 +82,7 @@ class Options:
         if unknown := given.keys() - Running.__annotations__.keys():
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
         given = {name: value for name, value in given.items() if value is not None}
-        given["reading"] = _parse_reading(**{name: given.pop(name) for name in Reads.__annotations__ if name in given})
+        given["reading"] = parse_reading(**{name: given.pop(name) for name in Reads.__annotations__ if name in given})
         executor = given.get("executor", "local")
         if executor not in EXECUTORS:
             raise RefusedError(f"--executor must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
@@ -117,38 +115,6 @@ class Options:
             encoding=reading.encoding,
             max_record=reading.max_record,
         )
-
-
-def _parse_reading(
-    on_error: str = "fail",
-    include: str | Sequence[str] = (),
-    exclude: str | Sequence[str] = (),
-    encoding: str | None = None,
-    max_record: int | str = MAX_RECORD_BYTES,
-) -> Reading:
-    if on_error not in ("fail", "skip"):
-        raise RefusedError(f"--on-error must be fail or skip, not {on_error!r}.")
-    try:
-        if encoding is not None and "a,\n".encode(encoding := codecs.lookup(encoding).name) != b"a,\n":
-            raise LookupError
-    except LookupError:
-        raise RefusedError(f"--encoding must be a code page such as cp1251 or shift_jis, not {encoding!r}.") from None
-    return Reading(
-        skip=on_error == "skip",
-        include=(include,) if isinstance(include, str) else tuple(include),
-        exclude=(exclude,) if isinstance(exclude, str) else tuple(exclude),
-        encoding=encoding,
-        max_record=parse_size("--max-record", max_record, 1 << 20),
-    )
-
-
-def parse_size(option: str, size: int | str, smallest: int) -> int:
-    match = _SIZE.fullmatch(str(size).strip())
-    if match:
-        value = int(float(match["number"]) * 1024 ** " KMGT".index((match["prefix"] or " ").upper()))
-        if value >= smallest:
-            return value
-    raise RefusedError(f"{option} must be a size of at least {smallest >> 20}MB, such as 512MB or 2GB, not {size!r}.")
 
 
 def _parse_memory(size: int | str) -> int:

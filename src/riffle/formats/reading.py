@@ -1,10 +1,17 @@
 """The user's choices about reading input. Each input file carries them to wherever it is read."""
 
+import codecs
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
+from riffle.errors import RefusedError
+
 MAX_RECORD_BYTES = 256 << 20
+
+_SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *((?P<prefix>[KMGT])I?)?B?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +37,38 @@ class Reading:
 
 
 STRICT = Reading()
+
+
+def parse_reading(
+    on_error: str = "fail",
+    include: str | Sequence[str] | None = None,
+    exclude: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    max_record: int | str | None = None,
+) -> Reading:
+    if on_error not in ("fail", "skip"):
+        raise RefusedError(f"--on-error must be fail or skip, not {on_error!r}.")
+    try:
+        if encoding is not None and "a,\n".encode(encoding := codecs.lookup(encoding).name) != b"a,\n":
+            raise LookupError
+    except LookupError:
+        raise RefusedError(f"--encoding must be a code page such as cp1251 or shift_jis, not {encoding!r}.") from None
+    return Reading(
+        skip=on_error == "skip",
+        include=(include,) if isinstance(include, str) else tuple(include or ()),
+        exclude=(exclude,) if isinstance(exclude, str) else tuple(exclude or ()),
+        encoding=encoding,
+        max_record=MAX_RECORD_BYTES if max_record is None else parse_size("--max-record", max_record, 1 << 20),
+    )
+
+
+def parse_size(option: str, size: int | str, smallest: int) -> int:
+    match = _SIZE.fullmatch(str(size).strip())
+    if match:
+        value = int(float(match["number"]) * 1024 ** " KMGT".index((match["prefix"] or " ").upper()))
+        if value >= smallest:
+            return value
+    raise RefusedError(f"{option} must be a size of at least {smallest >> 20}MB, such as 512MB or 2GB, not {size!r}.")
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

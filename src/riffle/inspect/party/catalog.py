@@ -4,6 +4,7 @@ from pathlib import Path
 
 from riffle.errors import RefusedError
 from riffle.formats.discovery import InputFile, find_input
+from riffle.formats.reading import Reading
 from riffle.formats.token_files import is_token_file, token_file_for
 from riffle.inspect.party.jsonl import JsonlFile, is_plain_jsonl
 from riffle.inspect.party.manifests import Manifests
@@ -14,9 +15,9 @@ _UNFINISHED = "_tmp.jsonl.gz"
 
 
 class Catalog:
-    def __init__(self, source: str, *, tokenizer: str | None, note: Note) -> None:
+    def __init__(self, source: str, reading: Reading, *, tokenizer: str | None, note: Note) -> None:
         self.source, self.note = source, note
-        self.files = _find_files(source)
+        self.files = _find_files(source, reading)
         self.manifests = Manifests()
         self._tokenizers = Tokenizers(tokenizer, note)
         self._opened: dict[str, RecordFile] = {}
@@ -38,16 +39,16 @@ class Catalog:
         return ParquetFile(file) if whole_reader(file).is_parquet else StreamFile(file)
 
 
-def _find_files(source: str) -> list[InputFile]:
+def _find_files(source: str, reading: Reading) -> list[InputFile]:
     tokens = None if Path(source).is_dir() else token_file_for(Path(source))
-    found = find_input(tokens or source, allow_empty=True)
+    found = find_input(tokens or source, reading, allow_empty=True)
     if not found.pattern:
         return found.files
     files = [file for file in found.files if not file.name.endswith(_UNFINISHED)]
     for name in found.ignored:
         if name.endswith(".traj") or is_token_file(found.root / name):
             (file,) = find_input(found.root / name).files
-            files.append(InputFile(name, file.path, file.size, file.mtime_ns))
+            files.append(InputFile(name, file.path, file.size, file.mtime_ns, reading))
     if not files:
         others = f" It has {len(found.ignored):,} of other types, such as {found.ignored[0]}." if found.ignored else ""
         raise RefusedError(
