@@ -123,6 +123,7 @@ def test_skipping_keeps_every_good_row_and_every_bad_one(tmp_path, out, stage):
     assert summary.rows_in == len(lines) + len(BAD_FILES)
     assert summary.rejected == Counter(entry["reason"] for entry in rejected(out))
     assert summary.files_cut == ["cut.parquet", "empty.parquet"]
+    assert summary.files_rejected == sorted(BAD_FILES)
     assert riffle.verify(out).ok
     assert function(tmp_path / "in", out, on_error="skip", **options).units_run == 0
     with pytest.raises(riffle.RefusedError, match=r"--on-error was skip, now fail, and deep/a\.jsonl"):
@@ -294,3 +295,10 @@ def test_no_stage_writes_a_row_that_only_a_checksum_shows_to_be_altered(tmp_path
     summary = function(source, out, on_error="skip", **options)
     assert sorted(row["text"] for row in riffle.load(out)) == sorted(row["text"] for row in ROWS)
     assert (summary.rows_rejected, summary.files_cut) == (1, ["a.jsonl.gz"])
+
+
+def test_a_file_that_is_skipped_whole_is_named_in_the_notes_and_the_report(tmp_path, out):
+    files = {"a.jsonl": CLEAN, "pointer.parquet": BAD_FILES["pointer.parquet"][0]}
+    done = cli("run", forms.write(tmp_path / "in", files), out, "--on-error", "skip")
+    assert "skipped all of 1 file: pointer.parquet" in done.stderr
+    assert "No row comes from pointer.parquet" in (out / "report.html").read_text()

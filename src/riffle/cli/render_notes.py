@@ -22,7 +22,9 @@ def input_notes(summary: _Summary) -> list[str]:
         reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in summary.get("rejected", {}).items())
         where = f" into {os.path.join(summary['output'], '_rejected')} ({reasons})" if reasons else ""
         notes.append(f"skipped {many(rejected, 'bad record')}{where}.")
-    if cut := summary.get("files_cut"):
+    if lost := summary.get("files_rejected"):
+        notes.append(f"skipped all of {many(len(lost), 'file')}: {_some(lost)}")
+    if cut := [name for name in summary.get("files_cut", ()) if name not in (lost or ())]:
         notes.append(f"kept what could be read of {many(len(cut), 'cut or damaged file')}: {_some(cut)}")
     if empty := summary["files_empty"]:
         notes.append(f"these have no bytes, as after a failed download: {', '.join(empty)}")

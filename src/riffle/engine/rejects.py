@@ -20,7 +20,7 @@ class Rejects:
         self._name = f"_rejected/{file.folder}/part-{part:06}{suffix}.jsonl"
         self._file: PendingFile | None = None
         self._reasons: Counter[str] = Counter()
-        self._is_cut = False
+        self._is_cut = self._is_whole_file = False
 
     def __call__(self, error: BadInputError) -> None:
         if not self._input.reading.skip:
@@ -40,6 +40,7 @@ class Rejects:
         self._file.write(msgspec.json.encode(entry) + b"\n")
         self._reasons[error.reason] += error.rows
         self._is_cut |= error.is_cut
+        self._is_whole_file |= not error.place
 
     @property
     def rows(self) -> int:
@@ -50,4 +51,9 @@ class Rejects:
         if self._file is None:
             return {}
         self._workspace.keep(self._file, self.rows)
-        return {"rejected": dict(self._reasons), "files_cut": [self._input.name] * self._is_cut}
+        name = [self._input.name]
+        return {
+            "rejected": dict(self._reasons),
+            "files_cut": name * self._is_cut,
+            "files_rejected": name * self._is_whole_file,
+        }

@@ -14,6 +14,7 @@ from riffle.formats.discovery import Input
 
 UNIT_COUNTS = ("units_run", "units_reused")
 ROW_COUNTS = ("rows_in", "rows_repeated", "rows_out", "rows_rejected", "rows_dropped", "rows_held_out")
+BAD_FILES = ("files_cut", "files_rejected")
 
 _MOST_NAMES = 20
 
@@ -80,17 +81,18 @@ def describe_input(source: Input) -> dict[str, Any]:
 def count_rows(readers: Iterable[Record], writers: Iterable[Record]) -> dict[str, Any]:
     """Rows in, from the units that read the input; rows out and rows set aside, from the files written."""
     written = [file for record in writers for file in record.written if not file.aside]
-    rows, rejected, cut = 0, Counter[str](), dict[str, None]()
+    rows, rejected, files = 0, Counter[str](), {key: dict[str, None]() for key in BAD_FILES}
     for record in readers:
         rows += record.result["rows"]
         rejected.update(record.result.get("rejected", {}))
-        cut |= dict.fromkeys(record.result.get("files_cut", ()))
+        for key, names in files.items():
+            names |= dict.fromkeys(record.result.get(key, ()))
     return {
         "rows_in": rows + rejected.total(),
         "rows_out": sum(file.rows for file in written),
         "rows_rejected": rejected.total(),
         "rejected": dict(rejected.most_common()),
-        "files_cut": list(cut),
+        **{key: list(names) for key, names in files.items()},
         "files_out": len(written),
         "bytes_out": sum(file.size for file in written),
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 from riffle.engine.call import Step
 from riffle.engine.stage import Forecast, Stage
-from riffle.engine.summary import ROW_COUNTS, UNIT_COUNTS, Summary
+from riffle.engine.summary import BAD_FILES, ROW_COUNTS, UNIT_COUNTS, Summary
 from riffle.errors import RiffleError
 from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume, estimate_volume
@@ -58,7 +58,7 @@ def reconcile(stages: dict[str, Summary]) -> dict[str, Any]:
         rows = summary["rows_out"]
     return {
         **{key: sum(summary[key] for summary in summaries) for key in (*UNIT_COUNTS, "rows_repeated", *_SET_ASIDE)},
-        **{key: summaries[0][key] for key in ("rows_in", "rejected", "files_cut")},
+        **{key: summaries[0][key] for key in ("rows_in", "rejected", *BAD_FILES)},
         "rows_out": rows,
         "categories": stages["bucket"]["categories"],
         "repairs": _add(summaries, "repairs"),

@@ -49,7 +49,10 @@ def _losses(subject: Subject, unread: Sequence[str]) -> Iterator[Finding]:
         reasons = sorted(history.counter("rejected").items(), key=lambda pair: (-pair[1], pair[0]))
         commonest = f"The commonest reason: {reasons[0][0]}. " if reasons else ""
         yield Finding(f"{count_of(rejected, 'row')} rejected.", f"{commonest}See _rejected/ in the output.")
-    if cut := history.names("files_cut"):
+    if lost := history.names("files_rejected"):
+        detail = f"No row comes from {some_of(lost)}. _rejected/ gives the cause and the remedy."
+        yield Finding(f"{count_of(len(lost), 'input file')} rejected whole.", detail)
+    if cut := [name for name in history.names("files_cut") if name not in lost]:
         detail = f"Rows after the damage are missing: {some_of(cut)}. Copy or download the data again."
         yield Finding(f"{count_of(len(cut), 'input file')} cut short.", detail)
     if names := [*history.names("files_unread"), *unread]:

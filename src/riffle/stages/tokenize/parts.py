@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from riffle.annotators.models.files import ModelFile
 from riffle.engine.rejects import Rejects
+from riffle.engine.summary import BAD_FILES
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch
 from riffle.formats.reader import PieceReader
@@ -68,7 +69,7 @@ class _Notes:
 
     def __init__(self) -> None:
         self._reasons: Counter[str] = Counter()
-        self._cut: list[str] = []
+        self._bad_files = {key: list[str]() for key in BAD_FILES}
         self._files: dict[str, None] = {}
         self._left_columns_unread = False
 
@@ -77,9 +78,10 @@ class _Notes:
         self._left_columns_unread |= reader.is_parquet and not reader.piece.file.reading.skip
         if rejected:
             self._reasons.update(rejected["rejected"])
-            self._cut += rejected["files_cut"]
+            for key, names in self._bad_files.items():
+                names += rejected[key]
             self._files[reader.piece.file.name] = None
 
     def result(self) -> dict[str, Any]:
-        rejected = {"rejected": dict(self._reasons), "files_cut": self._cut, "rejected_in": list(self._files)}
+        rejected = {"rejected": dict(self._reasons), **self._bad_files, "rejected_in": list(self._files)}
         return (rejected if self._files else {}) | ({"unread": True} if self._left_columns_unread else {})
