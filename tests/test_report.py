@@ -381,7 +381,7 @@ def test_a_current_page_is_kept_and_any_other_is_made_again(run, tmp_path, monke
 def test_what_the_steps_removed_is_shown(make, run):
     rejected = {"no text": 2, "not JSON": 5}
     edit_summary(run / "annotated", rows_in=207, rows_rejected=7, rejected=rejected, files_unread=["notes.txt"])
-    edit_summary(run / "quality", values_changed={"NaN": 4})
+    edit_summary(run / "quality", repairs={"NaN": 4})
     sources = {"High": {"rows_in": 10, "rows_out": 30, "bytes": 3000}, "Low": {"rows_in": 9, "bytes": 1000}}
     edit_summary(run / "shuffled/Low", rows_held_out=3, rows_repeated=20, sources=sources)
     edit_summary(run / "shuffled/Medium", rows_held_out=1, tokens=1234)

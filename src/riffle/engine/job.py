@@ -66,8 +66,7 @@ class Job:
         self._title = title or stage.name
         self._started = time.monotonic()
         self._units_run: set[tuple[str, str]] = set()
-        encoding = {"--encoding": stage.input.reading.encoding} if stage.input.reading.encoding else {}
-        self._plan = Plan.of(stage.name, stage.settings | encoding, stage.input.files)
+        self._plan = Plan.of(stage.name, stage.settings | stage.input.reading.describe(), stage.input.files)
         self._ledger = Ledger(output, stage.input.files, executor)
         require_finished(stage.input, within=part_of)
         self._stored = open_output(output, stage.name, stage.input)

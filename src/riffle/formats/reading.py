@@ -32,6 +32,10 @@ class Reading:
         suffix = PurePosixPath(name).suffix
         return bool(suffix) and _matches(name, tuple(one for one in self.include if one.endswith(suffix)))
 
+    def describe(self) -> dict[str, str]:
+        """For a plan or a cache key: what makes the same bytes give other values."""
+        return {"--encoding": self.encoding} if self.encoding else {}
+
     def too_long(self) -> str:
         return f"the record is over the limit of {self.max_record >> 20} MB. Split it, or raise --max-record"
 

@@ -19,8 +19,7 @@ def file_parts(files: list[InputFile], root: Path) -> list[Part]:
     parts = []
     for file in files:
         file = replace(file, path=file.path.absolute())
-        key = {"file": stamp(file.path) + " stray" * file.is_stray}
-        key |= {"encoding": file.reading.encoding} if file.reading.encoding else {}
+        key = {"file": stamp(file.path) + " stray" * file.is_stray, **file.reading.describe()}
         entry = Entry(root, "source", str(file.path), key)
         parts += [Part(entry, f"{piece.index}.rows", partial(_read, piece), file.path) for piece in split([file])]
     return parts

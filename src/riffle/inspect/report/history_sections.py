@@ -90,7 +90,7 @@ def rejected(history: History) -> Html | None:
 
 
 def changed_values(history: History) -> Html | None:
-    rows = _by_kind(history, "values_changed") or _by_kind(history, "repairs")
+    rows = _by_kind(history, "repairs")
     columns = [("Step", "key"), ("Kind", "name"), ("Values", "number")]
     return section("changed", "Values changed", table(columns, rows)) if rows else None
 
