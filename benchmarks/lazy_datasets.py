@@ -127,8 +127,12 @@ def first_batch_and_reads(corpus: Corpus, rounds: int) -> Iterator[Row]:
         "one at a time": lambda dataset: sum(len(dataset[index]) for index in order),
         f"{BATCH} at a time": lambda dataset: sum(len(dataset.__getitems__(batch)) for batch in batches),
     }
-    for name, read in readers.items():
-        times = [[_seconds(lambda d=d, read=read: read(d)) for d in (ours, mapped)] for _ in range(rounds)]
+    cases = {name: (read, (ours, mapped)) for name, read in readers.items()}
+    # riffle stores labels that repeat the ids once, so rows without them are its harder case.
+    unlabelled = ours.map(lambda row: {}, remove_columns="labels").warm(), mapped.remove_columns("labels")
+    cases[f"{BATCH} at a time, no labels"] = readers[f"{BATCH} at a time"], unlabelled
+    for name, (read, sides) in cases.items():
+        times = [[_seconds(lambda d=d, read=read: read(d)) for d in sides] for _ in range(2 * rounds + 3)]
         lazy, peer = map(statistics.median, zip(*times, strict=True))
         yield ratio(f"{len(order):,} random warm reads, {name}", lazy, "`datasets`", peer, 1.5)
 

@@ -11,11 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import hub_tokenizer, read_jsonl, write_jsonl
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riffle
 from riffle.dataset.cache.codec import decode, encode
+from riffle.dataset.cache.row_codec import decode_row, encode_row
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -151,6 +152,30 @@ DATED = st.datetimes() | st.dates() | st.times() | st.timedeltas() | st.decimals
 @given(st.recursive(LEAVES | DATED, lambda inner: st.lists(inner) | st.dictionaries(st.text() | st.integers(), inner)))
 def test_any_value_is_stored_as_it_is(value):
     assert decode(encode(value)) == value
+
+
+ALIKE = st.sampled_from([1, True, 1.0, 0, False, -100, 7, 2**70, None, [1], "a"])
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.sampled_from([0, 1, 7]), min_size=16, max_size=20),
+    st.lists(st.tuples(st.integers(0, 20), st.sampled_from([1, -100]), st.dictionaries(st.integers(0, 15), ALIKE))),
+)
+def test_columns_that_nearly_repeat_each_other_keep_their_values_types_and_order(ids, changes):
+    row = {"ids": ids}
+    for number, (masked, mask, others) in enumerate(changes):
+        row[f"c{number}"] = [others.get(at, mask if at < masked else token) for at, token in enumerate(ids)]
+    assert repr(decode_row(encode_row(row))) == repr(row)
+
+
+def test_masks_and_labels_take_next_to_no_room_and_share_nothing_with_the_ids():
+    ids, nested = list(range(1000, 1500)), [1] * 20 + [[2]]
+    row = {"ids": ids, "mask": [1] * 500, "labels": ids, "answer": [-100] * 400 + ids[400:], "a": nested, "b": nested}
+    assert len(encode_row(row)) < len(encode(ids)) + 200
+    read = decode_row(encode_row(row))
+    read["ids"].clear(), read["a"][-1].clear()
+    assert read == row | {"ids": [], "a": [1] * 20 + [[]]}
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from riffle.dataset.cache.codec import are_same, decode, encode
+from riffle.dataset.cache.codec import are_same
 from riffle.dataset.cache.entry import Entry, Parts
+from riffle.dataset.cache.row_codec import decode_row, encode_row
 from riffle.dataset.cache.store import RowCache
 from riffle.dataset.rows import Row, Rows, View, after
 from riffle.dataset.step import CHECKED_HITS, Step, annotate, stale_error
@@ -74,7 +75,7 @@ class Mapped(Rows):
             self._check(hits[: CHECKED_HITS - self.hits])
         self.hits += len(frames) - frames.count(None)
         if None not in frames:
-            return list(map(decode, frames))  # type: ignore[arg-type]
+            return list(map(decode_row, frames))  # type: ignore[arg-type]
         missing = list(dict.fromkeys(index for index, frame in zip(indices, frames, strict=True) if frame is None))
         computed = self._compute(missing)
         self.misses += len(missing)
@@ -82,13 +83,13 @@ class Mapped(Rows):
             cache.put(missing, computed)
         # A miss is decoded too, so that a row has the same types whichever way it came.
         fresh = dict(zip(missing, computed, strict=True))
-        return [decode(frame or fresh[index]) for index, frame in zip(indices, frames, strict=True)]
+        return [decode_row(frame or fresh[index]) for index, frame in zip(indices, frames, strict=True)]
 
     def _compute(self, indices: list[int]) -> list[bytes]:
         frames = []
         for index, row in zip(indices, self._step.map(indices, self._parent), strict=True):
             try:
-                frames.append(encode(row))
+                frames.append(encode_row(row))
             except TypeError as error:
                 annotate(error, f"from {self._step.name}, on {self.name_row(index)}")
                 raise
@@ -97,7 +98,7 @@ class Mapped(Rows):
     def _check(self, hits: list[tuple[int, bytes]]) -> None:
         if hits and self._entry:
             for (index, frame), again in zip(hits, self._compute([index for index, _ in hits]), strict=True):
-                if frame != again and not are_same(decode(frame), decode(again)):
+                if frame != again and not are_same(decode_row(frame), decode_row(again)):
                     raise stale_error(self._step, self.name_row(index), self._entry.short_key)
 
 
