@@ -29,7 +29,9 @@ ROWS = [{"number": number} for number in range(40)]
 # The key of a map names the module of its function, so these must not move.
 STEPS = """
 def square(row):
-    return {"square": row["number"] ** 2, "raw": bytes([row["number"]]), "pair": (1, 2.5)}
+    ids = list(range(row["number"], row["number"] + 20))
+    tokens = {"ids": ids, "mask": [1] * 20, "labels": [-100] * 5 + ids[5:]}
+    return {"square": row["number"] ** 2, "raw": bytes([row["number"]]), "pair": (1, 2.5), **tokens}
 
 def is_even(row):
     return row["number"] % 2 == 0

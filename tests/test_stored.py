@@ -73,6 +73,7 @@ def test_the_cache_is_hit(sample):
         pytest.skip("a key covers the version of Python")
     rows = stored_sample.dataset()
     assert [row["square"] for row in rows] == [number**2 for number in range(0, 40, 2)]
+    assert (rows[-1]["mask"], rows[-1]["labels"]) == ([1] * 20, [-100] * 5 + list(range(43, 58)))
     assert rows.cache_info().misses == 0
 
 
