@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import signal
+import sys
 import time
 
 import psutil
@@ -142,3 +143,20 @@ def test_a_changed_plan_is_refused_before_anything_is_submitted(slurm, corpus, o
 def test_options_of_slurm_need_its_executor(corpus, out):
     with pytest.raises(riffle.RefusedError, match="--partition is for SLURM"):
         riffle.shuffle(corpus, out, partition="main")
+
+
+@pytest.mark.parametrize("cpus", ["--cpus-per-task=3", "-c 3"])
+def test_memory_is_asked_for_each_cpu_that_is_passed_through(slurm, corpus, out, cpus):
+    slurm.run(*RIFFLE, "annotate", corpus, out, *SUBMIT, "--memory", "400MB", f"--sbatch=--hold {cpus}", "--detach")
+    asked = slurm.run("squeue", "--noheader", "--format=%c %m").stdout
+    slurm.run("scancel", "--user=root")
+    assert asked.split() == ["3", "3000M"]
+
+
+@pytest.mark.parametrize("memory", ["--mem=2000M", "--mem-per-cpu=1000M"])
+def test_workers_fit_the_memory_of_the_job_where_no_control_group_shows_it(slurm, memory, tmp_path):
+    script = "from riffle.engine.machine import *; print(Share.of(Options(), LIGHT).workers)"
+    command = shlex.join([sys.executable, "-c", script])
+    slurm.run("sbatch", "--cpus-per-task=2", memory, f"--output={tmp_path}/workers", "--wrap", command)
+    wait_until(lambda: not queue(slurm))
+    assert (tmp_path / "workers").read_text() == "1\n"

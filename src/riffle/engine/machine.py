@@ -56,13 +56,20 @@ def granted_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [math.ceil(quota / period) for quota, period in _cgroup_limits("", "cpu.max")]
     # A site need not enforce what it grants.
-    granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
-    return max(1, min([cpus, *quotas, *([int(granted)] if granted.isdecimal() else [])]))
+    return max(1, min([cpus, *quotas, _slurm_number("CPUS_PER_TASK") or _slurm_number("CPUS_ON_NODE") or cpus]))
 
 
 def _granted_memory() -> int:
     limits = _cgroup_limits("", "memory.max") + _cgroup_limits("memory", "memory.limit_in_bytes")
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(limit for (limit,) in limits)])
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    # A site without control groups measures a job's memory, and kills it. To SLURM, 0 means all.
+    megabytes = _slurm_number("MEM_PER_NODE") or _slurm_number("MEM_PER_CPU") * _slurm_number("CPUS_ON_NODE")
+    return min([machine, megabytes << 20 or machine, *(limit for (limit,) in limits)])
+
+
+def _slurm_number(name: str) -> int:
+    value = os.environ.get(f"SLURM_{name}", "")
+    return int(value) if value.isdecimal() else 0
 
 
 def _cgroup_limits(controller: str, name: str) -> list[list[int]]:

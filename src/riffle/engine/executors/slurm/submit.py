@@ -1,6 +1,7 @@
 """Write the job script, and submit the chain of arrays."""
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ DEFAULT_TASKS = 8
 
 # Python, an interpreter for each worker, and their libraries.
 _BASE_MEGABYTES = 600
+_CPUS = re.compile(r"(?:^| )(?:--cpus-per-task[= ]|-c ?)(\d+)")
 
 
 def submit(call: Call, steps: list[Step], options: Options, most_tasks: int | None) -> Submission:
@@ -64,7 +66,8 @@ def _placing(submission: Submission, step: int, tasks: int, earlier: list[str]) 
 
 def _resources(step: Step, options: Options) -> list[str]:
     gpus = options.gpus if step.needs_gpus else 0
-    workers = options.workers or gpus or 1
+    asked = _CPUS.findall(" ".join(options.sbatch))
+    workers = options.workers or gpus or max(1, int(asked[-1]) // step.threads if asked else 1)
     given = {"partition": options.partition, "time": options.time, "account": options.account}
     words = [f"--{name}={value}" for name, value in given.items() if value is not None]
     words += [f"--cpus-per-task={workers * step.threads}"] * (workers * step.threads > 1)
