@@ -1,12 +1,13 @@
 """On a real Ray of two nodes."""
 
 import json
+import shutil
 import sys
 
 import pytest
 from clusters import island, ray_cluster
 from gated import summaries
-from helpers import RIFFLE, snapshot, without_locks, write_bytes
+from helpers import RIFFLE, cli, hub_tokenizer, snapshot, without_locks, write_bytes
 
 import riffle
 
@@ -25,6 +26,14 @@ results = list(RayExecutor(Options()).map(Work("", [Task("", 1, Where())] * 4, N
 assert len(set(results)) == 1 and results[0][1] == "0", results
 """
 
+IMPATIENT = """
+import sys
+from riffle.cli.main import main
+from riffle.engine.executors import ray
+ray._SECONDS_FOR_HEAD = 0.5
+sys.exit(main())
+"""
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -41,6 +50,16 @@ def test_ray_gives_the_same_bytes_and_names_a_bad_line(cluster, corpus, tmp_path
     assert json.loads(cluster[0].run(*command, "--json", cwd=tmp_path).stdout)["units_reused"] == 3
     riffle.shuffle(corpus, tmp_path / "local")
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local")
+
+
+def test_the_optional_steps_give_the_same_bytes(cluster, corpus, tmp_path):
+    options = ["--dedup", "--calibrate", "--repeat", "Low=2", "--holdout", "0.1", "--tokenize", "datatrove"]
+    options += ["--tokenizer", hub_tokenizer("openai-community/gpt2")]
+    cluster[0].run(*RIFFLE, "run", corpus, tmp_path / "out", *options, "--executor", "ray")
+    on_ray = snapshot(tmp_path / "out")
+    shutil.rmtree(tmp_path / "out")
+    cli("run", corpus, tmp_path / "out", *options)
+    assert on_ray == snapshot(tmp_path / "out") and any(name.endswith(".ds") for name in on_ray)
 
 
 def test_work_for_gpus_gets_one_and_keeps_its_worker(cluster):
@@ -63,3 +82,8 @@ def test_without_a_cluster_the_remedy_is_given(cluster, corpus, out):
     with island() as place:
         place.variables = cluster[0].variables | {"RAY_ADDRESS": "", "RAY_TMPDIR": str(place.folder)}
         assert "ray start" in place.run(*RIFFLE, "shuffle", corpus, out, "--executor", "ray", status=2).stderr
+
+
+def test_an_address_where_nothing_listens_is_refused(cluster, corpus, out):
+    command = sys.executable, "-c", IMPATIENT, "shuffle", corpus, out, "--executor", "ray"
+    assert "127.0.0.1:9" in cluster[0].run(*command, env={"RAY_ADDRESS": "127.0.0.1:9"}, status=2).stderr

@@ -3,6 +3,9 @@
 import logging
 import os
 import pickle
+import re
+import socket
+import time
 import traceback
 from collections import deque
 from collections.abc import Iterator
@@ -17,6 +20,9 @@ from riffle.errors import RefusedError, RiffleError, import_extra
 
 _POLL_SECONDS = 0.2
 _RETRIES = 5
+# A job script may start the head and riffle together.
+_SECONDS_FOR_HEAD = 30
+_HOST_AND_PORT = re.compile(r"\[?([^/\[\]]+)\]?:(\d+)")
 
 
 def connect() -> Any:
@@ -25,13 +31,27 @@ def connect() -> Any:
     if not ray.is_initialized():
         address = os.environ.get("RAY_ADDRESS") or "auto"
         try:
+            _wait_for_head(address)
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
-        except (ConnectionError, ValueError) as error:
+        except (OSError, ValueError) as error:
             raise RefusedError(
                 f"Found no Ray cluster at {address!r}. Start one with `ray start --head`, "
                 "or give its address in RAY_ADDRESS."
             ) from error
     return ray
+
+
+def _wait_for_head(address: str) -> None:
+    """Ray itself goes on trying a wrong address for many minutes."""
+    found, deadline = _HOST_AND_PORT.fullmatch(address), time.monotonic() + _SECONDS_FOR_HEAD
+    while found:
+        try:
+            socket.create_connection((found[1], int(found[2])), _SECONDS_FOR_HEAD).close()
+            return
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(_POLL_SECONDS)
 
 
 def cluster_has_gpus() -> bool:
