@@ -302,3 +302,49 @@ def test_a_file_that_is_skipped_whole_is_named_in_the_notes_and_the_report(tmp_p
     done = cli("run", forms.write(tmp_path / "in", files), out, "--on-error", "skip")
     assert "skipped all of 1 file: pointer.parquet" in done.stderr
     assert "No row comes from pointer.parquet" in (out / "report.html").read_text()
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstd_with_checksum, bz2.compress, lzma.compress])
+def test_zeros_in_place_of_a_files_end_give_the_rows_of_a_cut_there(tmp_path, compress):
+    rng = random.Random(0)
+    rows = [{"text": " ".join(rng.choices(["When", "did", "the", "NFL", "start"], k=9))} for _ in range(6000)]
+    whole = compress("".join(json.dumps(row) + "\n" for row in rows).encode())
+    for size in rng.sample(range(100, len(whole) - 20), 10):
+        (tmp_path / "cut.jsonl").write_bytes(whole[:size].rstrip(b"\0"))
+        (tmp_path / "zeroed.jsonl").write_bytes(whole[:size].ljust(len(whole), b"\0"))
+        kept, (fault,) = forms.read(tmp_path / "zeroed.jsonl", skip=True)
+        assert kept == forms.read(tmp_path / "cut.jsonl", skip=True)[0] == rows[: len(kept)]
+        assert "cut short" in fault.problem
+
+
+def test_padding_does_not_make_damage_pass_for_a_cut(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes(gzip.compress(CLEAN * 500, 0).replace(b"page 3,", b"page 8,", 1) + bytes(512))
+    kept, (fault,) = forms.read(tmp_path / "a.jsonl", skip=True)
+    assert (kept, fault.is_whole_file) == ([], True)
+
+
+@pytest.mark.parametrize("last", [b"2,wor", b'2,"wor', b""])
+def test_a_table_that_ends_in_zeros_is_cut(tmp_path, last):
+    path = write_bytes(tmp_path / "a.csv", b"id,text\n1,hello\n" + last + bytes(1000))
+    with pytest.raises(riffle.DataError, match="line 3: the table ends in zero bytes"):
+        forms.read(path)
+    kept, (fault,) = forms.read(path, skip=True)
+    assert (kept, fault.is_cut, fault.is_whole_file) == ([{"id": "1", "text": "hello"}], True, False)
+
+
+def test_files_that_give_no_row_are_skipped_by_each_stage_and_named(tmp_path, out):
+    table = gzip.compress(b"text,s\n" + b"a page,1\n" * 300_000, 0)
+    bad = {
+        "damaged.csv.gz": table.replace(b"a page", b"\xf0\xe0\xe7\xf0\xe0\xe7", 9),
+        "part-00001.bz2": bz2.compress(CLEAN)[:-40],
+        "twice.csv": b"text,text\na,b\n",
+        "zeros.csv": bytes(1000),
+    }
+    source = forms.write(tmp_path / "in", bad)
+    for name in bad:
+        with pytest.raises(riffle.DataError, match=re.escape(name)):
+            riffle.count(source, include=f"{name[:-1]}?")
+    write_jsonl(source / "good.jsonl", [{"text": "a", "s": number} for number in range(100)])
+    summary = riffle.shuffle(source, out, on_error="skip")
+    assert (summary.rows_out, summary.files_rejected) == (100, list(bad))
+    assert riffle.calibrate(source, tmp_path / "cuts.json", scores="s", on_error="skip").rows_rejected == len(bad)

@@ -40,7 +40,7 @@ class Rejects:
         self._file.write(msgspec.json.encode(entry) + b"\n")
         self._reasons[error.reason] += error.rows
         self._is_cut |= error.is_cut
-        self._is_whole_file |= not error.place
+        self._is_whole_file |= error.is_whole_file
 
     @property
     def rows(self) -> int:

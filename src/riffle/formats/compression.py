@@ -43,23 +43,32 @@ def container_of(head: bytes) -> Container:
     return next((container for magic, container in _MAGIC.items() if head.startswith(magic)), "plain")
 
 
-def decompressed(file: IO[bytes], container: Container, member_ends: Callable[[], None]) -> Iterator[bytes]:
-    """The content, of all members or frames. A cut file raises EOFError, after all that precedes the cut."""
+def decompressed(
+    file: IO[bytes], container: Container, end: int | None, member_ends: Callable[[int], None]
+) -> Iterator[bytes]:
+    """The content, of all members or frames. A cut file raises EOFError, after all that precedes the cut.
+
+    `end`, and what `member_ends` is told, are offsets in a compressed file.
+    """
     if container == "plain":
         yield from iter(partial(file.read, _CHUNK_BYTES), b"")
         return
-    data = file.read(_READ_BYTES)
+
+    def read() -> bytes:
+        return file.read(_READ_BYTES if end is None else min(_READ_BYTES, end - file.tell()))
+
+    data = read()
     while data:
         member = _decompressor(container)
         while not member.eof:
-            if member.needs_input and not data and not (data := file.read(_READ_BYTES)):
+            if member.needs_input and not data and not (data := read()):
                 raise EOFError
             if chunk := member.decompress(data, _CHUNK_BYTES):
                 yield chunk
             data = b""
-        member_ends()
+        member_ends(file.tell() - len(member.unused_data))
         data = member.unused_data.lstrip(_PADDING)
-        while not data and (more := file.read(_READ_BYTES)):
+        while not data and (more := read()):
             data = more.lstrip(_PADDING)
 
 

@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import IO
 
@@ -19,7 +19,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_RECORD_ENDS = (b"\n", b"\r", b"}")
 _ASCII = bytes(range(128))
 # In Western text, letters beyond ASCII come singly or in pairs.
 _RUN_BEYOND_ASCII = re.compile(rb"[\x80-\xff]{3,}")
@@ -27,10 +26,6 @@ _RUN_BEYOND_ASCII = re.compile(rb"[\x80-\xff]{3,}")
 
 class UnreadableError(Exception):
     """The text cannot be read from here on. Its argument is the problem."""
-
-
-class _DamagedError(UnreadableError):
-    """Unlike a cut, it casts doubt on what came before, back to the start of the member or frame."""
 
 
 class EncodingError(Exception):
@@ -72,13 +67,12 @@ def is_wide(head: bytes) -> bool:
     return head.startswith(tuple(_MARKS))
 
 
-def unicode_chunks(file: IO[bytes], container: Container, sound_bytes: int | None = None) -> Iterator[bytes]:
+def unicode_chunks(file: IO[bytes], container: Container, end: int | None = None) -> Iterator[bytes]:
     """Decompressed, with UTF-16 and UTF-32 turned into UTF-8. Anything else is passed on as it is.
 
-    `sound_bytes` comes from `find_damage`.
+    `end` comes from `find_damage`.
     """
-    chunks, head = _unpacked(file, container), b""
-    chunks = chunks if sound_bytes is None else _before_damage(chunks, sound_bytes, container)
+    chunks, head = _unpacked(file, container, end), b""
     while len(head) < 4 and (chunk := next(chunks, b"")):
         head += chunk
     encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
@@ -86,48 +80,19 @@ def unicode_chunks(file: IO[bytes], container: Container, sound_bytes: int | Non
     yield from _transcoded(chunks, encoding, "surrogatepass") if encoding else chunks
 
 
-def find_damage(file: IO[bytes], container: Container, max_record: int) -> int | None:
-    """The bytes of content before a damaged member or frame. Its checksum comes last, so this reads all of the file."""
-    size = sound = last_end = 0
-
-    def member_ends() -> None:
-        nonlocal sound
-        sound = size
-
+def _unpacked(file: IO[bytes], container: Container, end: int | None) -> Iterator[bytes]:
     try:
-        for chunk in _unpacked(file, container, member_ends):
-            size += len(chunk)
-            if any(end in chunk for end in _RECORD_ENDS):
-                last_end = size
-            elif size - last_end > 4 * max_record:  # Too long even as UTF-32, so the reader will stop here.
-                break
-    except UnreadableError as error:
-        return sound if isinstance(error, _DamagedError) else None
-    finally:
-        file.seek(0)
-    return None
-
-
-def _before_damage(chunks: Iterator[bytes], size: int, container: Container) -> Iterator[bytes]:
-    while size > 0 and (chunk := next(chunks, b"")):
-        size -= len(chunk)
-        yield chunk
-    raise _DamagedError(
-        f"the {container} data is damaged (somewhere after this place, so any later row may be altered). "
-        "Copy or download the file again"
-    )
-
-
-def _unpacked(file: IO[bytes], container: Container, member_ends: Callable[[], None] = lambda: None) -> Iterator[bytes]:
-    try:
-        yield from decompressed(file, container, member_ends)
+        yield from decompressed(file, container, end, lambda offset: None)
     except EOFError:
         raise UnreadableError(f"the {container} data is cut short. Copy or download the file again") from None
     except DECOMPRESSION_ERRORS as error:
         if getattr(error, "errno", None):
             raise
         problem = f"the {container} data is damaged, here or before ({error}). Copy or download the file again"
-        raise _DamagedError(problem) from None
+        raise UnreadableError(problem) from None
+    if end is not None:
+        doubt = "somewhere after this place, so any later row may be altered"
+        raise UnreadableError(f"the {container} data is damaged ({doubt}). Copy or download the file again")
 
 
 def _transcoded(chunks: Iterator[bytes], encoding: str, errors: str) -> Iterator[bytes]:

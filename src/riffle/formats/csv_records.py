@@ -18,6 +18,7 @@ from riffle.formats.table_header import LINES_AHEAD, find_header, has_spaced_cel
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _LARGEST_FIELD_LIMIT = 2**31 - 1
+_ZEROS = "the table ends in zero bytes (as after a crash or an unfinished download). Copy or download the file again"
 
 
 def csv_records(stream: Content, reading: Reading, repairs: Counter[str], *, tabs: bool) -> Iterator[Record]:
@@ -34,9 +35,17 @@ def csv_records(stream: Content, reading: Reading, repairs: Counter[str], *, tab
         repairs.update({"title_lines": header.titles} if header.titles else {})
         source.line = blank + header.line + 1
         is_spaced = has_spaced_cells(ahead[header.line :], header.delimiter)
-        yield from _rows(source, chain(ahead[header.line :], lines), header.delimiter, is_spaced)
-    if stream.cut:
-        yield source.bad_row(stream.cut, is_cut=True)
+        try:
+            yield from _rows(source, chain(ahead[header.line :], lines), header.delimiter, is_spaced)
+        except _HeaderError as error:
+            yield source.bad_row(error.args[0], is_cut=True)
+            return
+    if source.cut:
+        yield source.bad_row(source.cut, is_cut=True)
+
+
+class _HeaderError(Exception):
+    """No row of the table can be read. Its argument is the problem."""
 
 
 class _Source:
@@ -48,7 +57,7 @@ class _Source:
         self._size, self._torn = 0, ""
         self.line = 1
         """On which the row begins."""
-        self.has_ended = False
+        self.has_ended = self._ends_in_zeros = False
 
     def lines(self) -> Iterator[str]:
         text, limit = (
@@ -60,7 +69,8 @@ class _Source:
             number += 1
             if len(line) > limit + 1:
                 raise RefusedRecordError(number, self._reading.too_long())
-            if self._stream.cut and line[-1] not in "\r\n":  # It may pass for a row, with its last cell cut.
+            self._ends_in_zeros = line[-1] == "\0"
+            if self.cut and line[-1] not in "\r\n":  # It may pass for a row, with its last cell cut.
                 self._torn = line
                 return
             yield line
@@ -75,8 +85,12 @@ class _Source:
         self.has_ended = True
 
     @property
+    def cut(self) -> str | None:
+        return self._stream.cut or (_ZEROS if self._ends_in_zeros else None)
+
+    @property
     def is_cut(self) -> bool:
-        return self.has_ended and bool(self._stream.cut)
+        return self.has_ended and bool(self.cut)
 
     def next_row(self) -> None:
         self.line, self._row, self._size = self.line + len(self._row), [], 0
@@ -102,7 +116,7 @@ def _rows(source: _Source, lines: Iterator[str], delimiter: str, is_spaced: bool
                 return
             problem = f"not valid CSV ({error}). Check the quotes in that row"
         if not header:
-            header, width = _checked_header(problem or cells, source.line), len(cells)
+            header, width = _checked_header(problem or cells), len(cells)
         elif problem:
             yield source.bad_row(problem)
         elif (width > 1 and not cells[0].strip()) if len(cells) == 1 else not any(cells):
@@ -131,14 +145,14 @@ def _holds_rows(cell: str, width: int) -> bool:
     return bool(others) and {first + others[-1], *others[:-1]} == {width - 1}
 
 
-def _checked_header(names: list[str] | str, line: int) -> list[str]:
+def _checked_header(names: list[str] | str) -> list[str]:
     """Of the cells, or of their problem. Spreadsheets add empty columns, which are left out."""
     if isinstance(names, str):
-        raise RefusedRecordError(line, names)
+        raise _HeaderError(names)
     if any("\0" in name for name in names):
-        raise RefusedRecordError(line, "the header holds zero bytes. Copy or download the file again")
+        raise _HeaderError("the header holds zero bytes. Copy or download the file again")
     names = names[: max((at + 1 for at, name in enumerate(names) if name), default=1)]
     name, times = Counter(names).most_common(1)[0]
     if times > 1:
-        raise RefusedRecordError(line, f"the header has {times} columns named {name!r}. Give each its own name")
+        raise _HeaderError(f"the header has {times} columns named {name!r}. Give each its own name")
     return names

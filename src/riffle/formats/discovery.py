@@ -184,7 +184,9 @@ def _opens_as_data(path: Path) -> bool:
     with open(path, "rb") as file:
         container = container_of(file.read(8))
         file.seek(0)
-        return container == "parquet" or Content(unicode_chunks(file, container)).read(2) == b'{"'
+        content = Content(unicode_chunks(file, container))
+        # One that cannot be opened may be data too, and its reader will say what is wrong.
+        return container == "parquet" or content.read(2) == b'{"' or content.cut is not None
 
 
 def _describe(name: str, path: Path, reading: Reading) -> InputFile:

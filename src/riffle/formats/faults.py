@@ -19,6 +19,8 @@ class BadInputError(DataError):
     can_be_skipped = False
     is_cut: bool
     """Whether the file cannot be read past this place, or in this stretch."""
+    is_whole_file: bool
+    """Whether the file gives no row at all."""
 
     @property
     def reason(self) -> str:
@@ -35,6 +37,7 @@ def bad_input(
     """`place` is empty for the whole file."""
     error = BadInputError(f"{path}{', ' * bool(place)}{place}: {problem}.", str(path))
     error.place, error.problem, error.original, error.rows, error.is_cut = place, problem, original, rows, is_cut
+    error.is_whole_file = not place
     return error
 
 

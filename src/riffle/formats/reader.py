@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from riffle.errors import DataError
 from riffle.formats.batch import Batch
-from riffle.formats.content import Content, EncodingError, find_damage, table_chunks, unicode_chunks
+from riffle.formats.content import Content, EncodingError, table_chunks, unicode_chunks
 from riffle.formats.csv_records import csv_records
+from riffle.formats.damage import find_damage
 from riffle.formats.discovery import InputFile, named_format
 from riffle.formats.faults import BadInputError, Reject, bad_input, fail
 from riffle.formats.fields import find_texts, with_texts
@@ -68,6 +69,7 @@ class PieceReader:
         self.lines_read = 0
         """Once a piece of plain JSONL is read: its lines, blank and bad ones too."""
         self._advance, self._reported = advance, 0
+        self._has_given_lines = False
         self._path, self._reading = piece.file.path, piece.file.reading
         self._reject = reject if self._reading.skip else fail
         with self._naming_the_file():
@@ -176,6 +178,7 @@ class PieceReader:
         with self._naming_the_file(), open(self._path, "rb", buffering=_BUFFER_BYTES) as file:
             for lines in (self._sequential_lines if self.is_sequential else self._own_lines)(file, batch_bytes, scan):
                 if len(lines := sound_lines(lines, self._reject) if self._reading.skip else lines):
+                    self._has_given_lines = True
                     yield lines
                 self._report(min(file.tell(), piece.end) - piece.start)
         self._report(piece.size)
@@ -197,17 +200,21 @@ class PieceReader:
         # Without skipping, damage fails the unit, and the rows before it are never used.
         container = self._form.container
         must_search = reading.skip and container != "plain" and not self._glance
-        sound_bytes = find_damage(file, container, reading.max_record) if must_search else None
-        chunks = unicode_chunks(file, container, sound_bytes)
+        end = find_damage(file, container, reading.max_record) if must_search else None
+        chunks = unicode_chunks(file, container, end)
         if layout == "lines":
-            yield from LineReader(Content(chunks), self.piece.file, self._reject).batches(batch_bytes, scan)
+            yield from LineReader(Content(chunks), self.piece.file, self._reject_in_stream).batches(batch_bytes, scan)
             return
         if layout == "table":
             stream = Content(table_chunks(chunks, reading.encoding, self.repairs))
             records = csv_records(stream, reading, self.repairs, tabs=named_format(self.piece.file.name) == "tsv")
         else:
             records = json_records(Content(chunks), reading, is_array=layout == "array")
-        yield from batch_records(records, self._path, self._reject, batch_bytes)
+        yield from batch_records(records, self._path, self._reject_in_stream, batch_bytes)
+
+    def _reject_in_stream(self, error: BadInputError) -> None:
+        error.is_whole_file = error.is_cut and not self._has_given_lines
+        self._reject(error)
 
     def _report(self, done: int) -> None:
         self._advance(done - self._reported)
@@ -257,8 +264,9 @@ def _within(batches: Iterator[_Rows], rows: range | None) -> Iterator[_Rows]:
 def peek_all(files: Iterable[InputFile], *, skip_unreadable: bool = False) -> Iterator[tuple[InputFile, Peek]]:
     """Skipping leaves a bad file to the unit that reads it, so that the files before it get done."""
     for file in files:
+        piece = Piece(file, 0, 0, file.size)
         try:
-            yield file, PieceReader(Piece(file, 0, 0, file.size), glance=True).peek()
+            yield file, PieceReader(piece, glance=True).peek()
         except DataError:
-            if not skip_unreadable:
-                raise
+            if not skip_unreadable:  # In full, as the glance may have met damage that is to be skipped.
+                yield file, PieceReader(piece).peek()
