@@ -14,7 +14,7 @@ from xml.etree.ElementTree import TreeBuilder
 import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import EXAMPLE_TEXTS, make_rows, read_rows, write_bytes, write_jsonl, write_parquet
+from helpers import EXAMPLE_TEXTS, hub_tokenizer, make_rows, read_rows, write_bytes, write_jsonl, write_parquet
 
 import riffle
 from riffle.annotators.profile import built_in_thresholds
@@ -270,7 +270,7 @@ def test_thresholds_fit_if_they_do_by_words(make):
 @pytest.mark.parametrize(
     ("data", "categories", "warnings"),
     [
-        ([], {}, ["There are no rows"]),
+        ([], {}, ["There are no rows", "no bytes"]),
         ({"text": pa.array([], pa.string()), EDU: pa.array([], pa.float32())}, {}, ["There are no rows"]),
         ([{"text": "one"}], {"Unscored": 1}, []),
         ({"id": [1, 2]}, {"Unscored": 2}, ["No row has a field 'text'. The fields are 'id'"]),
@@ -442,3 +442,23 @@ def test_refusals_leave_every_file_as_it_was(tmp_path):
         with pytest.raises(riffle.RefusedError, match=message):
             report(source, target, **options)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_what_the_report_itself_skips_is_a_warning(tmp_path):
+    write_bytes(tmp_path / "in/a.jsonl", b'{"text": "fine"}\n{oops\n{oops\n')
+    write_bytes(tmp_path / "in/b.parquet", b"404: Not Found")
+    [warning] = riffle.report(tmp_path / "in", tmp_path / "r.html", on_error="skip").warnings
+    assert warning.startswith("3 bad records skipped, in 2 files. See a.jsonl, b.parquet (not valid JSON: 2; a server")
+
+
+def test_an_input_file_of_no_bytes_is_a_warning(tmp_path, out):
+    write_bytes(tmp_path / "in/a.jsonl", b'{"text": "fine"}\n')
+    write_bytes(tmp_path / "in/b.jsonl", b"")
+    for summary in (riffle.run(tmp_path / "in", out).report, riffle.report(tmp_path / "in", tmp_path / "r.html")):
+        assert summary["warnings"] == ["Some input files have no bytes. A download may have failed: b.jsonl."]
+
+
+def test_token_files_are_refused_as_another_type(corpus, out, tmp_path):
+    riffle.tokenize(corpus, out, tokenizer=hub_tokenizer("openai-community/gpt2"))
+    with pytest.raises(riffle.RefusedError, match=r"Found no data files .* of other types"):
+        riffle.report(out, tmp_path / "r.html")

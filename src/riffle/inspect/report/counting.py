@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import xxhash
@@ -79,7 +80,7 @@ def with_parents(names: Sequence[str]) -> list[str]:
 
 
 def count_piece(piece: Piece, judging: Judging, tally: Tally, advance: Advance) -> None:
-    reader = PieceReader(piece, advance)
+    reader = PieceReader(piece, advance, partial(tally.note_skipped, piece.file.name))
     peek = PieceReader(piece).peek() if reader.is_parquet else None
     notes = peek.notes if peek else {}
     stored = {score: (tuple(cuts), "stored") for score, cuts in notes.get("thresholds", {}).items()}

@@ -31,7 +31,7 @@ class Finding:
 
 def find_warnings(subject: Subject, tally: Tally, unread: Sequence[str]) -> list[Finding]:
     """`unread` names the files beside the input that are not data."""
-    found = [*_losses(subject, unread), *_miscounts(subject, tally)]
+    found = [*_losses(subject, unread), *_skips(tally), *_miscounts(subject, tally)]
     if not tally.total:
         return [Finding("There are no rows.", "Check that the input is the one you meant."), *found]
     for name, score in tally.quality_scores.items():
@@ -55,9 +55,21 @@ def _losses(subject: Subject, unread: Sequence[str]) -> Iterator[Finding]:
     if cut := [name for name in history.names("files_cut") if name not in lost]:
         detail = f"Rows after the damage are missing: {some_of(cut)}. Copy or download the data again."
         yield Finding(f"{count_of(len(cut), 'input file')} cut short.", detail)
+    own = [file.name for file in subject.source.files if not file.size and not history.steps]
+    if empty := [*history.names("files_empty"), *own]:
+        yield Finding("Some input files have no bytes.", f"A download may have failed: {some_of(empty)}.")
     if names := [*history.names("files_unread"), *unread]:
         detail = f"riffle does not read the type of {some_of(names)}. Convert any data to JSONL or Parquet."
         yield Finding(f"{count_of(len(names), 'file')} not read.", detail)
+
+
+def _skips(tally: Tally) -> Iterator[Finding]:
+    if tally.skipped:
+        reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in tally.skipped.most_common())
+        yield Finding(
+            f"{count_of(tally.skipped.total(), 'bad record')} skipped, in {count_of(len(tally.skipped_in), 'file')}.",
+            f"See {some_of(list(tally.skipped_in))} ({reasons}). A bad file, or all after a cut, counts as one.",
+        )
 
 
 def _miscounts(subject: Subject, tally: Tally) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from riffle.annotators.profile import built_in_thresholds
 from riffle.annotators.quality import CATEGORIES
 from riffle.annotators.thresholds import Thresholds
 from riffle.engine.output import require_finished
-from riffle.engine.plan import has_plan, stage_of
+from riffle.engine.plan import stage_of
 from riffle.errors import RefusedError
 from riffle.formats.discovery import Input, find_input
 from riffle.formats.reading import Reading
@@ -74,7 +74,7 @@ def find_subject(
         subject = run_subject(path, run_history(path), text_field, given)
         require_finished(subject.source)
         return subject
-    source = open_input(input, reading, allow_empty=is_folder and has_plan(path))
+    source = open_input(input, reading, allow_empty=is_folder and stage_of(path) not in (None, "tokenize"))
     require_finished(source)
     history = History.of(path, find_parts(path) if is_folder else [])
     root = Path(os.path.abspath(source.root))

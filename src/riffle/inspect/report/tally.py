@@ -8,6 +8,7 @@ import numpy as np
 
 from riffle.annotators.quality import CATEGORIES
 from riffle.annotators.thresholds import CUTS, Thresholds
+from riffle.formats.faults import BadInputError
 from riffle.formats.pieces import Piece
 from riffle.inspect.report.sketch import Counts, Sketch
 
@@ -90,8 +91,17 @@ class Tally:
     rows_in_piece: Counter[tuple[str, int]] = field(default_factory=Counter)
     """Only of files that have several pieces."""
     fields: dict[str, None] = field(default_factory=dict)
+    skipped: Counter[str] = field(default_factory=Counter)
+    """The bad records that this pass met, by reason."""
+    skipped_in: dict[str, None] = field(default_factory=dict)
+
+    def note_skipped(self, file: str, error: BadInputError) -> None:
+        self.skipped[error.reason] += error.rows
+        self.skipped_in[file] = None
 
     def add(self, other: "Tally") -> None:
+        self.skipped.update(other.skipped)
+        self.skipped_in |= other.skipped_in
         self.rows += other.rows
         for name, score in other.scores.items():
             self.scores[name].add(score)
