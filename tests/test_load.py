@@ -235,3 +235,17 @@ def test_options_for_files_are_refused_for_other_sources(tmp_path):
     for source, options in ((ROWS, {}), ("some/name", {}), (tmp_path, {"split": "test"})):
         with pytest.raises(riffle.RefusedError, match="do not apply to a"):
             riffle.load(source, exclude="*.json", **options)
+
+
+@pytest.mark.parametrize("encoding", ["iso2022_jp", "iso2022_kr", "hz", "utf-7", "utf-16", "cp037", "rot13", "none"])
+def test_an_encoding_that_would_not_be_applied_is_refused(tmp_path, encoding):
+    with pytest.raises(riffle.RefusedError, match="must be a code page"):
+        riffle.load(write_bytes(tmp_path / "a.csv", b"text\na\n"), encoding=encoding)
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "big5", "euc_jp"])
+def test_a_source_of_a_mixture_takes_the_reading_options(tmp_path, encoding):
+    write_bytes(tmp_path / "in/a.csv", "text\n日本\n".encode(encoding))
+    write_bytes(tmp_path / "in/b.jsonl", b"bad")
+    (tmp_path / "mix.yaml").write_text(f"sources: [{{name: a, path: in, encoding: {encoding}, exclude: [b.jsonl]}}]")
+    assert [row["text"] for row in riffle.load_mixture(tmp_path / "mix.yaml")] == ["日本"]

@@ -169,6 +169,13 @@ def test_columns_that_nearly_repeat_each_other_keep_their_values_types_and_order
     assert repr(decode_row(encode_row(row))) == repr(row)
 
 
+def test_a_list_that_only_begins_with_integers_is_stored_whole():
+    import torch
+
+    read = decode_row(encode_row({"x": [1] * 16 + [torch.ones(2), torch.ones(3)]}))["x"]
+    assert read[:16] == [1] * 16 and [tensor.tolist() for tensor in read[16:]] == [[1, 1], [1, 1, 1]]
+
+
 def test_masks_and_labels_take_next_to_no_room_and_share_nothing_with_the_ids():
     ids, nested = list(range(1000, 1500)), [1] * 20 + [[2]]
     row = {"ids": ids, "mask": [1] * 500, "labels": ids, "answer": [-100] * 400 + ids[400:], "a": nested, "b": nested}

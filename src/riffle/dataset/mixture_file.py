@@ -16,6 +16,8 @@ from riffle.dataset.sources.load import load
 from riffle.errors import RefusedError
 from riffle.storage.identity import derived_seed
 
+_LOAD_OPTIONS = ("split", "subset", "revision", "include", "exclude", "encoding", "max_record")
+
 
 class _Source(msgspec.Struct, forbid_unknown_fields=True):
     name: str
@@ -23,6 +25,10 @@ class _Source(msgspec.Struct, forbid_unknown_fields=True):
     split: str | None = None
     subset: str | None = None
     revision: str | None = None
+    include: str | list[str] | None = None
+    exclude: str | list[str] | None = None
+    encoding: str | None = None
+    max_record: int | str | None = None
     map: str | None = None
     repeat: float | None = None
     share: float | None = None
@@ -73,7 +79,7 @@ def _build(source: _Source, folder: Path, seed: int, tokenizer: Any, cache_dir: 
     beside = folder / Path(source.path).expanduser()
     is_beside = beside.exists() or glob.glob(source.path, root_dir=folder, recursive=True)
     location = beside if is_beside else source.path
-    dataset = load(location, split=source.split, subset=source.subset, revision=source.revision, cache_dir=cache_dir)
+    dataset = load(location, cache_dir=cache_dir, **{name: getattr(source, name) for name in _LOAD_OPTIONS})
     if source.map is not None:
         _, function = import_function(source.map, (str(folder.absolute()), os.getcwd()))
         parameter = inspect.signature(function).parameters.get("tokenizer")

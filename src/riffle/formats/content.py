@@ -116,7 +116,7 @@ def table_chunks(chunks: Iterator[bytes], encoding: str | None, repairs: Counter
             continue
         valid, invalid = _utf8_evidence(stretch)
         rest = chain([stretch], stretches)
-        if invalid <= valid * (1 if encoding else 10):
+        if (invalid < valid) if encoding else (invalid <= 10 * valid):
             yield from rest
             return
         if encoding is None:

@@ -1,16 +1,18 @@
 """The user's choices about reading input. Each input file carries them to wherever it is read."""
 
 import codecs
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 
 from riffle.errors import RefusedError
 
 MAX_RECORD_BYTES = 256 << 20
 
+_ASCII_WITH_SHIFTS = "a,\n\x1b$BF|\x1b(B ~{F|~} +AOk-"
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *((?P<prefix>[KMGT])I?)?B?", re.IGNORECASE)
 
 
@@ -52,17 +54,26 @@ def parse_reading(
 ) -> Reading:
     if on_error not in ("fail", "skip"):
         raise RefusedError(f"--on-error must be fail or skip, not {on_error!r}.")
-    try:
-        if encoding is not None and "a,\n".encode(encoding := codecs.lookup(encoding).name) != b"a,\n":
-            raise LookupError
-    except LookupError:
-        raise RefusedError(f"--encoding must be a code page such as cp1251 or shift_jis, not {encoding!r}.") from None
     return Reading(
         skip=on_error == "skip",
-        include=(include,) if isinstance(include, str) else tuple(include or ()),
-        exclude=(exclude,) if isinstance(exclude, str) else tuple(exclude or ()),
-        encoding=encoding,
+        include=_patterns(include),
+        exclude=_patterns(exclude),
+        encoding=None if encoding is None else _code_page(encoding),
         max_record=MAX_RECORD_BYTES if max_record is None else parse_size("--max-record", max_record, 1 << 20),
+    )
+
+
+def _patterns(given: str | PurePath | Sequence[str] | None) -> tuple[str, ...]:
+    return tuple(map(str, [given] if isinstance(given, str | PurePath) else given or ()))
+
+
+def _code_page(name: str) -> str:
+    """The reader passes ASCII on as it is, so an encoding that spells other letters with it cannot serve."""
+    with contextlib.suppress(LookupError, UnicodeError):
+        if _ASCII_WITH_SHIFTS.encode("ascii").decode(name) == _ASCII_WITH_SHIFTS:
+            return codecs.lookup(name).name
+    raise RefusedError(
+        f"--encoding must be a code page such as cp1251 or shift_jis, not {name!r}. Save other text as UTF-8."
     )
 
 

@@ -5,6 +5,7 @@ Tokenized rows are mostly such lists: a mask of ones, and labels that repeat the
     frame = row | [row with None in those columns, [[column, number, times, other column or None], ...]]
 """
 
+from operator import countOf
 from typing import Any
 
 from riffle.dataset.cache.codec import decode, encode
@@ -44,12 +45,8 @@ def _make(columns: _Row, number: int, times: int, other: str | None) -> list[int
 
 
 def _is_long_list_of_integers(value: Any) -> bool:
-    if type(value) is not list or len(value) < _SHORTEST_LIST or type(value[0]) is not int:
-        return False
-    try:
-        return type(sum(value)) is int
-    except (TypeError, ValueError, OverflowError):
-        return False
+    """By type, since 1, 1.0 and True are equal in Python."""
+    return type(value) is list and len(value) >= _SHORTEST_LIST and countOf(map(type, value), int) == len(value)
 
 
 def _find_recipe(values: list[int], stored: dict[str, list[int]]) -> _Recipe | None:
@@ -57,8 +54,4 @@ def _find_recipe(values: list[int], stored: dict[str, list[int]]) -> _Recipe | N
     others = [name for name, other in stored.items() if len(other) == len(values) and other[-1] == last]
     recipes: list[_Recipe] = [(first, len(values), None)] * (first == last)
     recipes += [(first, 0 if stored[name][0] == first else values.count(first), name) for name in others]
-    for recipe in recipes:
-        # By their bytes too, since 1 and True are equal in Python.
-        if (made := _make(stored, *recipe)) == values and encode(made) == encode(values):
-            return recipe
-    return None
+    return next((recipe for recipe in recipes if _make(stored, *recipe) == values), None)
