@@ -59,6 +59,13 @@ def out(tmp_path):
 
 
 @pytest.fixture
+def in_this_process(monkeypatch):
+    from one_process import InThisProcess
+
+    monkeypatch.setattr("riffle.engine.launch.LocalExecutor", InThisProcess)
+
+
+@pytest.fixture
 def cache(tmp_path, monkeypatch):
     """An empty cache, for this process and those that it starts."""
     monkeypatch.setenv("RIFFLE_CACHE", str(tmp_path / "cache"))

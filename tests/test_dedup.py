@@ -111,6 +111,7 @@ def test_matching_keeps_to_its_memory_when_all_rows_are_one_text(tmp_path, out):
     assert peak < memory
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_texts_that_share_half_a_hash_are_told_apart(planted, out, monkeypatch):
     monkeypatch.setattr(hashing, "xxh3_128_digest", lambda text: bytes(8) + xxh3_128_digest(text)[8:])
     dedup(planted, out)
@@ -144,6 +145,7 @@ def test_places_count_blank_lines_and_records_that_span_lines(tmp_path, out, sma
     ]
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_a_repeat_names_its_first_among_many_files(tmp_path, out, monkeypatch):
     monkeypatch.setattr("riffle.stages.dedup.places.BLOCK_ENTRIES", 4)
     for number in range(10):
@@ -171,6 +173,7 @@ def test_parquet_keeps_its_types_and_notes(tmp_path, out):
     assert summary.repairs == {"non_finite_numbers": 1}
 
 
+@pytest.mark.usefixtures("in_this_process")
 def test_a_large_compressed_file_becomes_several_parts(tmp_path, out, monkeypatch):
     monkeypatch.setattr(writing, "largest_piece", lambda: 1 << 20)
     write_texts(tmp_path / "in/a.jsonl.zst", *(f"{number % 70:0100000}" for number in range(100)))

@@ -3,34 +3,16 @@
 import errno
 import itertools
 import os
-import pickle
 import shutil
 
 import pytest
 from helpers import snapshot, write_jsonl
 
 import riffle
-from riffle.engine import launch
-from riffle.engine.executors.base import Executor
-from riffle.engine.executors.worker import explain
 from riffle.storage.atomic import PendingFile
 
 STEPS = [(os, name) for name in ("mkdir", "fsync", "link", "replace", "rename", "unlink", "rmdir")]
 STEPS += [(PendingFile, "__init__"), (PendingFile, "seal")]
-
-
-class InThisProcess(Executor):
-    """So that the steps of all units are counted in one order."""
-
-    def _run(self, work, progress, failures):
-        for index, task in enumerate(work.tasks):
-            try:
-                yield index, pickle.loads(pickle.dumps(task.run))(lambda size: None)
-            except OSError as error:
-                return failures.add(index, explain(task.label, error))
-
-    def stop_workers(self):
-        pass
 
 
 def strike_at(patch, step, strike):
@@ -75,10 +57,10 @@ def fail(job, step, monkeypatch):
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 @pytest.mark.parametrize("strike", [crash, fail])
 @pytest.mark.parametrize("update", [False, True], ids=["fresh", "update"])
+@pytest.mark.usefixtures("in_this_process")
 def test_after_a_fault_at_any_step_nothing_looks_finished_and_the_rerun_gives_the_same_bytes(
     tmp_path, out, monkeypatch, strike, update
 ):
-    monkeypatch.setattr(launch, "LocalExecutor", InThisProcess)
     source = write_jsonl(tmp_path / "a.jsonl", [{"n": number} for number in range(5)])
     riffle.shuffle(source, tmp_path / "old", lines_per_shard=2, seed=1)
     riffle.shuffle(source, tmp_path / "new", lines_per_shard=3)

@@ -122,7 +122,10 @@ def test_every_rank_fails_with_a_bad_line_and_with_a_refusal(corpus, out, start)
     for target, status, named in [(out, 1, "z.jsonl, line 2"), (corpus / "inside", 2, "inside the input")]:
         for rank in [start([*RIFFLE, "shuffle", corpus, target], rank, 2) for rank in range(2)]:
             assert named in rank.communicate()[1] and rank.returncode == status
-    assert not (corpus / "inside").exists()
+    # Ranks that come and go at once cannot tell who made a folder, so an empty one may stay.
+    assert not [path for path in (corpus / "inside").rglob("*") if path.is_file()]
+    alone = start([*RIFFLE, "shuffle", corpus, corpus / "alone"], 0, 2)
+    assert "inside the input" in alone.communicate()[1] and not (corpus / "alone").exists()
     assert "z.jsonl, line 2" in cli("status", out, status=1).stdout
 
 
