@@ -9,7 +9,7 @@ import sys
 import threading
 
 import pytest
-from helpers import RIFFLE, ROOT, cli, multiset, read_rows, snapshot, write_bytes, write_jsonl
+from helpers import RIFFLE, ROOT, cli, hub_tokenizer, multiset, read_rows, snapshot, write_bytes, write_jsonl
 
 import riffle
 from riffle.cli.parser import build_parser
@@ -125,3 +125,46 @@ def test_the_whole_output_of_a_run_is_refused_as_input_since_it_holds_each_row_t
         with pytest.raises(riffle.RefusedError, match="once in each of annotated, quality, shuffled"):
             stage(out, tmp_path / "again")
     assert riffle.shuffle(out, tmp_path / "again", include="shuffled").rows_out == 300
+
+
+def test_a_rerun_leaves_what_other_commands_made_in_its_output(corpus, out):
+    riffle.run(corpus, out)
+    riffle.dedup(corpus, out / "deduped")
+    riffle.tokenize(out / "shuffled", out / "tokens", tokenizer=hub_tokenizer("openai-community/gpt2"))
+    before = {name: snapshot(out / name) for name in ("deduped", "tokens")}
+    for options in ({}, {"seed": 1, "update": True}):
+        riffle.run(corpus, out, **options)
+        assert {name: snapshot(out / name) for name in before} == before
+
+    riffle.shuffle(out / "quality", out / "shuffled/blend", repeat="Low=2")
+    with pytest.raises(riffle.RefusedError, match="blend was made by another command"):
+        riffle.run(corpus, out, update=True)
+    assert riffle.verify(out / "shuffled/blend").ok
+
+
+def test_a_stage_that_was_redone_by_hand_shows_and_is_replaced_only_on_request(corpus, out):
+    riffle.run(corpus, out)
+    whole = snapshot(out)
+    riffle.bucket(out / "annotated", out / "quality", columns="text", update=True)
+    status, verified = riffle.status(out), riffle.verify(out)
+    assert (status.complete, verified.ok) == (False, False)
+    assert (
+        [error["unit"] for error in status.errors] == [one["file"] for one in verified.problems] == [f"{out}/quality"]
+    )
+    with pytest.raises(riffle.RefusedError, match="quality was made with other settings"):
+        riffle.run(corpus, out)
+    riffle.run(corpus, out, update=True)
+    assert snapshot(out) == whole and riffle.status(out).complete
+
+
+def test_edited_thresholds_are_kept_until_an_update(corpus, out):
+    cuts = out / "thresholds.json"
+    riffle.run(corpus, out, calibrate=True)
+    riffle.run(corpus, out, thresholds=cuts, update=True)
+    riffle.run(corpus, out, calibrate=True, update=True)
+    found = cuts.read_text()
+    cuts.write_text(found + " ")
+    with pytest.raises(riffle.RefusedError, match="was edited"):
+        riffle.run(corpus, out, calibrate=True)
+    riffle.run(corpus, out, calibrate=True, update=True)
+    assert cuts.read_text() == found

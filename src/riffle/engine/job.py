@@ -103,7 +103,7 @@ class Job:
             return self._preview()
         if self._stored != self._plan:
             self._mark_unfinished()
-            begin(self._output, self._plan)
+            begin(self._output, self._plan, of_run=self._part_of is not None)
         try:
             summary = self._finish(self._run_with_one_retry())
         except Paused:
@@ -255,11 +255,11 @@ class Job:
         return Summary.of(self._stage.name, self._stage.input, self._output, self._started, **fields)
 
 
-def begin(output: Path, plan: Plan) -> None:
+def begin(output: Path, plan: Plan, *, of_run: bool = False) -> None:
     """Make `plan` the output's plan. From here on, units of any other plan cannot publish."""
     try:
         mark_unfinished(output)
-        plan.save(output)
+        plan.save(output, of_run=of_run)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise explain_os_error(error, str(output)) from error

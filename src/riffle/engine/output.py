@@ -14,6 +14,7 @@ from riffle.engine.spills import SPILLS
 from riffle.errors import RefusedError
 from riffle.formats.discovery import Input, is_passed_over
 from riffle.storage.atomic import remove_temporaries, replace_file
+from riffle.storage.identity import hash_value
 
 _PART_NAME = re.compile(r"part-[-0-9a-f]+(-text)?\.(parquet|jsonl(\.gz|\.zst)?|bin|idx|ds(\.index|\.metadata)?)")
 
@@ -104,6 +105,12 @@ def load_manifest(output: Path, plan: Plan) -> dict[str, Any] | None:
         return manifest if manifest["plan"] == plan.id else None
     except (FileNotFoundError, ValueError, KeyError):
         return None
+
+
+def contents_of(output: Path) -> str | None:
+    """A hash of all the files of a finished output."""
+    manifest = (plan := load_plan(output)) and load_manifest(output, plan)
+    return hash_value(manifest["files"]) if manifest else None
 
 
 def is_finished(output: Path, plan: Plan) -> bool:

@@ -35,9 +35,9 @@ class Plan:
     def id(self) -> str:
         return hash_value([self.stage, self.settings, self.inputs])
 
-    def save(self, output: Path) -> None:
+    def save(self, output: Path, *, of_run: bool = False) -> None:
         # The id comes first, so that `plan_stands` need not read a long list of inputs.
-        stored = {"format": FORMAT, "id": self.id, "stage": self.stage, "settings": self.settings}
+        stored = {"format": FORMAT, "id": self.id, "stage": self.stage, "of_run": of_run, "settings": self.settings}
         replace_file(_plan_path(output), json.dumps({**stored, "inputs": self.inputs}).encode())
 
 
@@ -69,6 +69,11 @@ def plan_stands(output: Path, plan_id: str) -> bool:
 def stage_of(output: Path) -> str | None:
     found = re.search(rb'"stage": "(\w+)"', _plan_head(output))
     return found[1].decode() if found else None
+
+
+def is_of_run(output: Path) -> bool:
+    """Whether `riffle run` planned this stage's output, and not a command of the user's own."""
+    return b'"of_run": true' in _plan_head(output)
 
 
 def _plan_head(output: Path) -> bytes:

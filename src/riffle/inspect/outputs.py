@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from riffle.engine.ledger import Ledger
-from riffle.engine.output import load_manifest, outputs_within
+from riffle.engine.output import contents_of, load_manifest, outputs_within
 from riffle.engine.plan import Plan, has_plan, load_plan, stage_of
 from riffle.errors import RefusedError
+
+CHANGED_SINCE_RUN = "changed by another command since the run"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Part:
     def lost_parts(self) -> list[Path]:
         listed = (self.folder / name for name in (self.manifest or {}).get("parts", ()))
         return [folder for folder in listed if load_plan(folder) is None]
+
+    def changed_parts(self) -> list[Path]:
+        """Those that another command has made anew, so that the stages of the run no longer follow from each other."""
+        listed = (self.manifest or {}).get("parts", {}).items()
+        return [self.folder / name for name, held in listed if contents_of(self.folder / name) not in (held, None)]
 
 
 def find_parts(output: Path) -> list[Part]:

@@ -13,7 +13,7 @@ from riffle.engine.executors.slurm.submission import Submission
 from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.summary import Summary
 from riffle.errors import RiffleError
-from riffle.inspect.outputs import Part, find_parts, lacks_categories, not_an_output
+from riffle.inspect.outputs import CHANGED_SINCE_RUN, Part, find_parts, lacks_categories, not_an_output
 
 _STATES = ("done", "running", "failed", "missing")
 
@@ -47,6 +47,10 @@ def _describe(part: Part) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     activity = activity if activity and activity.plan == part.plan.id and not part.manifest else None
     units = part.manifest.get("units", {}) if part.manifest else activity.units if activity else part.ledger.units()
     errors: list[dict[str, Any]] = [{"unit": str(lost), "error": f"{lost} is gone."} for lost in part.lost_parts()]
+    errors += [
+        {"unit": str(folder), "error": f"{folder} was {CHANGED_SINCE_RUN}. With --update, the run makes it again."}
+        for folder in part.changed_parts()
+    ]
     rows = []
     for name, total in units.items():
         done = min(part.ledger.count_whole(name), total or 0)

@@ -14,7 +14,7 @@ from riffle.engine.output import mark_unfinished, part_files
 from riffle.engine.records import Written
 from riffle.engine.spills import SPILLS
 from riffle.engine.summary import Summary
-from riffle.inspect.outputs import Part, find_parts, lacks_categories, not_an_output
+from riffle.inspect.outputs import CHANGED_SINCE_RUN, Part, find_parts, lacks_categories, not_an_output
 from riffle.storage.identity import hash_file
 
 
@@ -32,6 +32,7 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
         found = [(*pair, why) for pair, why in zip(files, executor.map(Work("verify", tasks)), strict=True) if why]
     problems = [{"file": os.path.normpath(part.folder / file.name), "problem": why} for part, file, why in found]
     problems += [{"file": str(lost), "problem": "missing"} for part in parts for lost in part.lost_parts()]
+    problems += [{"file": str(one), "problem": CHANGED_SINCE_RUN} for part in parts for one in part.changed_parts()]
     known = {os.path.normpath(part.folder / file.name) for part, file in files}
     finished = all(part.manifest for part in parts) and not lacks_categories(root)
     strays = sorted(set(map(os.path.normpath, part_files(root))) - known) if finished and not problems else []

@@ -6,8 +6,8 @@ from typing import Any
 
 from riffle.annotators.quality import read_thresholds
 from riffle.engine.executors.base import Executor
-from riffle.engine.output import load_manifest, mark_unfinished
-from riffle.engine.plan import BOOKKEEPING, load_plan
+from riffle.engine.output import contents_of, mark_unfinished
+from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.records import FORMAT
 from riffle.engine.summary import ROW_COUNTS, Summary
 from riffle.errors import RefusedError
@@ -21,14 +21,18 @@ class Calibration:
     def __init__(self, root: Path) -> None:
         self._root, self.file, self._record = root, root / "thresholds.json", root / BOOKKEEPING / "calibration.json"
 
-    def require_room(self) -> None:
+    def require_room(self, *, update: bool) -> None:
         if self.file.exists() and not self._record.exists():
             raise RefusedError(f"--calibrate would replace {self.file}, which this run did not write. Move it.")
+        if self.file.exists() and not update and "checksum" in (stored := self._load()) and not self._is_ours(stored):
+            raise RefusedError(
+                f"{self.file} was edited. Pass --update to replace it; "
+                "to use it, pass --update and give it as --thresholds in place of --calibrate."
+            )
 
     def run(self, weight: str, executor: Executor) -> Summary:
         annotated, stored = self._root / "annotated", self._load()
-        manifest = (plan := load_plan(annotated)) and load_manifest(annotated, plan)
-        identity = hash_value([manifest and manifest["files"], weight])
+        identity = hash_value([contents_of(annotated), weight])
         if stored.get("of") == identity and self._is_ours(stored):
             rows = dict.fromkeys(ROW_COUNTS, 0) | dict.fromkeys(("rows_in", "rows_out"), stored["rows"])
             preview = {"dry_run": True, "up_to_date": True, "units_to_run": 0} if executor.options.dry_run else {}
@@ -44,8 +48,8 @@ class Calibration:
 
     def remove(self, *, keep: Path | None) -> None:
         """`keep` is the file that the user now gives as --thresholds."""
-        if self._record.exists():
-            if self._is_ours(self._load()) and not (keep and keep.samefile(self.file)):
+        if self._record.exists() and not (keep and self.file.exists() and keep.samefile(self.file)):
+            if self._is_ours(self._load()):
                 self.file.unlink()
             self._record.unlink()
 

@@ -10,8 +10,16 @@ from riffle.annotators.quality import CATEGORIES, read_thresholds
 from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job, Paused, begin
 from riffle.engine.ledger import Ledger
-from riffle.engine.output import is_finished, mark_finished, mark_unfinished, open_output, sweep_temporaries
-from riffle.engine.plan import Plan, has_plan, load_plan, refusal, setting_changes
+from riffle.engine.output import (
+    contents_of,
+    is_finished,
+    load_manifest,
+    mark_finished,
+    mark_unfinished,
+    open_output,
+    sweep_temporaries,
+)
+from riffle.engine.plan import Plan, has_plan, is_of_run, load_plan, refusal, setting_changes
 from riffle.engine.stage import Stage
 from riffle.engine.summary import ROW_COUNTS, Summary, describe_forecast
 from riffle.errors import RefusedError
@@ -39,6 +47,7 @@ def run_chain(input: str | os.PathLike[str], root: Path, recipe: Recipe, executo
     written = ["quality", "shuffled", "tokens", *(["deduped", "annotated"] if recipe.dedup else ())]
     if any(source.root.resolve().is_relative_to((root / name).resolve()) for name in written):
         raise RefusedError(f"The input {input} lies in a folder that this run writes. Choose another output.")
+    _require_no_other_shuffle(root, recipe)
     peeked = peek_columns(source, recipe.annotate, executor)
     recipe.check_columns(peeked)
     chain, annotation = _Chain(root, recipe, executor), annotate_stage(source, recipe.annotate, peeked)
@@ -63,10 +72,20 @@ def run_chain(input: str | os.PathLike[str], root: Path, recipe: Recipe, executo
         counts["up_to_date"] = counts["next_phase"] is None and is_finished(root, plan)
         return Summary.of("run", source, root, started, **counts, stages=stages)
     counts = totals.reconcile(stages) | {"report": write_run_report(root, executor)}
-    if not is_finished(root, plan):
+    parts = {folder: contents_of(root / folder) for folder in chain.parts}
+    if (load_manifest(root, plan) or {}).get("parts") != parts:
         sweep_temporaries(root, even_if_live=True)
-        mark_finished(root, plan, {"summary": {key: counts[key] for key in ROW_COUNTS}, "parts": chain.parts})
+        mark_finished(root, plan, {"summary": {key: counts[key] for key in ROW_COUNTS}, "parts": parts})
     return Summary.of("run", source, root, started, **counts, stages=stages)
+
+
+def _require_no_other_shuffle(root: Path, recipe: Recipe) -> None:
+    for folder in (root / "shuffled" / name for name in (CATEGORIES if recipe.shuffle.repeat else [_BLEND])):
+        if has_plan(folder) and not is_of_run(folder):
+            raise RefusedError(
+                f"{folder} was made by another command, and would stand among this run's shards. "
+                f"Move it out of {folder.parent}."
+            )
 
 
 def _changes(root: Path, recipe: Recipe, stored: Plan | None, plan: Plan, first: Job) -> list[str]:
@@ -87,17 +106,22 @@ class _Chain:
         self._root, self._recipe, self._executor, self._options = root, recipe, executor, executor.options
         self._calibration = Calibration(root)
         if recipe.calibrate:
-            self._calibration.require_room()
+            self._calibration.require_room(update=self._options.update)
         self._last_stage = ""
         self.parts: list[str] = []
         """The folders of the stages so far."""
 
     def job(self, stage: Stage, folder: str, title: str | None = None) -> Job:
+        is_first, output = not self.parts, self._root / folder
         self.parts.append(folder)
         if stage.name != self._last_stage:
             self._executor.renew_workers()  # The next are forked with this stage's kernels and models loaded.
         self._last_stage = stage.name
-        return Job(stage, self._root / folder, self._executor, part_of=self._root, title=title, update=True)
+        job = Job(stage, output, self._executor, part_of=self._root, title=title, update=True)
+        # The first stage's changes are refused together with those of the run.
+        if job.changes and not (is_first or self._options.update or is_of_run(output)):
+            raise refusal(output, job.changes)
+        return job
 
     def summaries(self, first: Job, source: Input) -> Iterator[Summary]:
         recipe, executor = self._recipe, self._executor
@@ -105,7 +129,7 @@ class _Chain:
             self._remove("deduped")
         if recipe.dedup and Ledger(self._root / "annotated", []).has_files_aside():
             # It read the input itself. Removed after `dedup`, it would take along the rejects of the same names.
-            self._remove("annotated")
+            self._remove("annotated", whoever_made_it=True)
         yield (annotated := first.run())
         if recipe.dedup:
             deduped = self._input("deduped")
@@ -152,7 +176,7 @@ class _Chain:
         if (self._options.until or "").partition(":")[0] == stage:
             raise Paused
 
-    def _remove(self, folder: str) -> None:
-        if has_plan(self._root / folder) and not self._options.dry_run:
+    def _remove(self, folder: str, *, whoever_made_it: bool = False) -> None:
+        if (has_plan if whoever_made_it else is_of_run)(self._root / folder) and not self._options.dry_run:
             mark_unfinished(self._root)
             Ledger(self._root / folder, []).remove_output()
