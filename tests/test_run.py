@@ -168,3 +168,14 @@ def test_edited_thresholds_are_kept_until_an_update(corpus, out):
         riffle.run(corpus, out, calibrate=True)
     riffle.run(corpus, out, calibrate=True, update=True)
     assert cuts.read_text() == found
+
+
+def test_a_text_three_levels_deep_is_found_after_flattening(tmp_path, out):
+    texts = [f"page {number}" for number in range(40)]
+    source = write_jsonl(tmp_path / "a.jsonl", [{"doc": {"p": {"body": text}}} for text in texts])
+    tokenizer, field = hub_tokenizer("openai-community/gpt2"), {"text_field": "doc.p.body"}
+    summary = riffle.run(source, out, flatten=True, holdout=0.2, tokenize="datatrove", tokenizer=tokenizer, **field)
+    rows = read_rows(out / "shuffled") + read_rows(out / "_holdout")
+    assert sorted(row["doc.p"]["body"] for row in rows) == sorted(texts)
+    assert len(riffle.load(out / "tokens")) == summary.rows_out < 40 and not summary.report["warnings"]
+    assert riffle.dedup(out / "annotated", tmp_path / "deduped", **field).rows_out == 40

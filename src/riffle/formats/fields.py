@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from riffle.formats.batch import Batch
 from riffle.formats.faults import Reject, fail
-from riffle.formats.names import spellings
+from riffle.formats.names import holders, spellings
 from riffle.formats.schema import column_from_values, is_json, is_number, is_string
 
 URL_FIELDS = ("url", "meta.url", "metadata.url")
@@ -153,7 +153,9 @@ def list_names(names: list[str]) -> str:
 
 def _path(rows: pa.RecordBatch, name: str) -> list[str]:
     """A column of that very name comes first; otherwise dots reach into objects."""
-    return [name] if name in rows.schema.names or spellings(name, rows.schema.names) else name.split(".")
+    names = rows.schema.names
+    column = next((one for one in holders(name) if one in names or spellings(one, names)), name.partition(".")[0])
+    return [column, *name.split(".")[column.count(".") + 1 :]]
 
 
 def _typed_column(rows: pa.RecordBatch, name: str, *, loosely: bool = False) -> pa.Array | None:
@@ -164,7 +166,7 @@ def _typed_column(rows: pa.RecordBatch, name: str, *, loosely: bool = False) -> 
         if len(found) != 1 or is_json(column.type.field(index := names.index(found[0]))):
             return None
         column = column.flatten()[index]
-    if column.null_count and "." in name and {name, name.partition(".")[0]} <= set(rows.schema.names):
+    if column.null_count and len(set(holders(name)) & set(rows.schema.names)) > 1:
         return None  # The other rows may have it in the object.
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 

@@ -12,6 +12,7 @@ from riffle.formats.faults import Reject
 from riffle.formats.fields import find_texts
 from riffle.formats.json_parse import JsonParser
 from riffle.formats.lines import Lines
+from riffle.formats.names import holders
 from riffle.formats.reader import PieceReader
 
 Rows = Lines | Batch
@@ -22,7 +23,7 @@ def read_documents(
 ) -> Iterator[tuple[Rows, pa.Array]]:
     """The rows and texts of `PieceReader.documents`. With `only_texts`, Parquet rows may lack other columns."""
     if reader.is_parquet:
-        yield from reader.documents(text_field, [text_field, text_field.partition(".")[0]] if only_texts else None)
+        yield from reader.documents(text_field, holders(text_field) if only_texts else None)
         return
     from riffle.formats.json_texts import texts_under  # Loads numba, which a run with nothing to do is spared.
 

@@ -10,7 +10,7 @@ from riffle.annotators.thresholds import Thresholds
 from riffle.engine.call import Step
 from riffle.errors import RefusedError
 from riffle.formats.fields import list_names
-from riffle.formats.names import spellings
+from riffle.formats.names import holders, spellings
 from riffle.stages.annotate.settings import AnnotateSettings
 from riffle.stages.bucket.columns import Selection
 from riffle.stages.bucket.stage import BUCKET_STEPS, choose_scores, column_clash
@@ -38,7 +38,7 @@ class Recipe:
         self.shuffle.require_sources(CATEGORIES, "the categories")
         text = self.shuffle.text_field
         if (self.tokenize or self.shuffle.holdout) and not isinstance(self.selection, str):
-            kept = spellings(text, self.selection) or spellings(text.partition(".")[0], self.selection)
+            kept = any(spellings(column, self.selection) for column in holders(text))
             if not kept:
                 raise RefusedError(f"--holdout and --tokenize need the text. Add {text} to --columns.")
 

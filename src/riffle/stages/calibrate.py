@@ -27,6 +27,7 @@ from riffle.errors import DataError, RefusedError
 from riffle.formats import fields
 from riffle.formats.batch import Batch
 from riffle.formats.discovery import Input
+from riffle.formats.names import holders
 from riffle.formats.pieces import Piece, split
 from riffle.formats.reader import PieceReader
 from riffle.formats.strays import open_input
@@ -144,7 +145,7 @@ def _observe(
     piece: Piece, searches: dict[str, QuantileSearch], weight: str, advance: Callable[[int], None]
 ) -> _Observed:
     rows, totals = Counter[str](), dict.fromkeys(searches, Histogram.empty())
-    wanted = [column for name in (*searches, weight) for column in (name, name.partition(".")[0])]
+    wanted = [column for name in (*searches, weight) for column in holders(name)]
     for batch in PieceReader(piece, advance, lambda error: rows.update(rows_rejected=error.rows)).batches(wanted):
         rows.update(rows_out=len(batch))
         weights = _weights(batch, weight)

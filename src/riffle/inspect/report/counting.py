@@ -12,6 +12,7 @@ from riffle.annotators import quality
 from riffle.engine.executors.base import Advance
 from riffle.formats import fields
 from riffle.formats.batch import Batch
+from riffle.formats.names import holders
 from riffle.formats.pieces import Piece
 from riffle.formats.reader import PieceReader
 from riffle.inspect.labels import labels_for
@@ -61,7 +62,7 @@ class _Columns:
             lengths=[name for name in plain if name == WORDS or f"_{name}".endswith("_token_count")],
             classes={name: labels[name] for name in names if name in labels},
             has_category=_CATEGORY in names,
-            has_text=text_field in names or text_field.partition(".")[0] in names,
+            has_text=any(column in names for column in holders(text_field)),
         )
 
     @property
@@ -76,7 +77,7 @@ class _Columns:
 
 def with_parents(names: Sequence[str]) -> list[str]:
     """`a.b` is a column of that name, or a field of the column `a`."""
-    return [column for name in names for column in (name, name.partition(".")[0])]
+    return [column for name in names for column in holders(name)]
 
 
 def count_piece(piece: Piece, judging: Judging, tally: Tally, advance: Advance) -> None:

@@ -27,6 +27,7 @@ from riffle.formats import fields
 from riffle.formats.batch import Batch
 from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume
+from riffle.formats.names import holders
 from riffle.formats.parquet_write import SHARE_OF_JSONL, PartWriter
 from riffle.formats.pieces import Piece, split
 from riffle.formats.reader import PieceReader
@@ -186,7 +187,7 @@ def _bucket_piece(piece: Piece, settings: BucketSettings, workspace: Workspace) 
             writer.write(rows.take(np.flatnonzero(categories == index)))
         total += rows.num_rows
         seen.update(batch.rows.schema.names)
-    is_scored = any(score in seen or score.partition(".")[0] in seen for score in settings.thresholds)
+    is_scored = any(column in seen for score in settings.thresholds for column in holders(score))
     if total and not is_scored and not settings.allow_absent:
         raise DataError(_unscored(piece.label, settings.thresholds), str(piece.file.path))
     for writer in writers:

@@ -13,6 +13,7 @@ from riffle.engine.rejects import Rejects
 from riffle.engine.summary import BAD_FILES
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch
+from riffle.formats.names import holders
 from riffle.formats.reader import PieceReader
 from riffle.formats.token_write import MOST_TOKENS_IN_A_DOCUMENT, WRITERS, TokenWriter
 from riffle.stages.tokenize.layout import Part
@@ -37,7 +38,7 @@ def tokenize_part(part: Part, settings: TokenizeSettings, workspace: Workspace) 
     """A part without rows gets no files, since Megatron cannot map an empty one."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The other cores have workers of their own.
     writer, repairs, notes = None, Counter[str](), _Notes()
-    columns = [settings.text_field, settings.text_field.partition(".")[0]]
+    columns = holders(settings.text_field)
     for piece in part.pieces:
         rejects = Rejects(workspace, piece.file, piece.index)
         reader = PieceReader(piece, workspace.advance, rejects)
