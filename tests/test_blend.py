@@ -167,3 +167,12 @@ def test_run_goes_from_raw_files_to_tokens_and_a_new_blend_reuses_the_annotation
     riffle.run(corpus, out, update=True)
     riffle.run(corpus, tmp_path / "plain")
     assert snapshot(out) == snapshot(tmp_path / "plain")
+
+
+def test_a_subfolder_whose_files_are_not_read_takes_no_weight(tmp_path, out):
+    for name in ("kept", "other"):
+        write_jsonl(tmp_path / "in" / name / "a.jsonl", [{"text": name}])
+    (tmp_path / "in/link").symlink_to("kept")
+    for source, name in ((tmp_path / "in/k*/*.jsonl", "other"), (tmp_path / "in", "link")):
+        with pytest.raises(riffle.RefusedError, match=name):
+            riffle.shuffle(source, out, repeat={name: 3})

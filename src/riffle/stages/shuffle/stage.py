@@ -19,7 +19,7 @@ from riffle.engine.options import Options, Running
 from riffle.engine.plan import stage_of
 from riffle.engine.stage import Forecast, Phase, Records, Stage
 from riffle.engine.summary import Summary, count_repairs, count_rows
-from riffle.formats.discovery import Input, is_passed_over
+from riffle.formats.discovery import Input, find_input, is_passed_over
 from riffle.formats.estimate import Volume
 from riffle.formats.pieces import split
 from riffle.formats.strays import open_input
@@ -70,11 +70,14 @@ def shuffle(
 
 
 def _subfolders(source: Input) -> list[str]:
-    """Empty ones too, and the categories for which `bucket` made none."""
+    """Empty ones too, and the categories for which `bucket` made none; but none whose files the input leaves out."""
     if not source.pattern:
         return []
     names = {entry.name for entry in os.scandir(source.root) if entry.is_dir() and not is_passed_over(entry.name)}
-    return sorted(names | set(CATEGORIES if stage_of(source.root) == "bucket" else ()))
+    unread = names - {file.subfolder for file in source.files}
+    names -= {name for name in unread if find_input(source.root / name, allow_empty=True).files}
+    absent = [name for name in CATEGORIES if not (source.root / name).exists()]
+    return sorted(names.union(absent if stage_of(source.root) == "bucket" else ()))
 
 
 def shuffle_stage(source: Input, settings: ShuffleSettings, holdout_folder: str = "_holdout") -> Stage:
