@@ -406,3 +406,63 @@ def test_mistral_completions_have_one_bos_and_the_whole_answer(mistral):
     text = mistral.encode("Answer: Paris", add_special_tokens=False)
     assert row["input_ids"] == [mistral.bos_token_id, *text, mistral.eos_token_id]
     assert row["labels"] == [-100] * (len(row["labels"]) - 2) + row["input_ids"][-2:]
+
+
+@pytest.mark.parametrize("keys", [("from", "content"), ("role", "value")])
+def test_the_two_layouts_may_be_mixed(smol, keys):
+    plain = turns("Hi", "Hello")
+    mixed = [dict(zip(keys, message.values(), strict=True)) for message in plain]
+    assert sft.chat(smol)({"messages": mixed}) == sft.chat(smol)({"messages": plain})
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "assistant", "text": "Hello"},
+        {"role": "assistant", "content": None},
+        {"from": "gpt", "value": None, "tool_calls": []},
+        {"role": "system", "parts": ["Be brief."]},
+    ],
+)
+def test_a_message_whose_text_is_not_found_is_never_trained_on_as_empty(smol, message):
+    with pytest.raises(riffle.RiffleError, match="has no content"):
+        sft.chat(smol)({"messages": [*turns("Hi"), message]})
+
+
+def test_the_older_layout_of_calls_reads_as_the_newer(smol):
+    def row(call, result):
+        messages = [*turns("Weather?"), {"role": "assistant", **call}, {"role": result, "content": "Clear"}]
+        return sft.chat(smol, chat_template=CHATML)({"messages": messages})
+
+    function = CALL["function"]
+    assert row({"function_call": function}, "function") == row({"tool_calls": [{"function": function}]}, "tool")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "{% if m.content is string %}{{ m.content }}{% else %}CALLS{% endif %}",
+        "{{ m.content }}CALLS",
+        "{{ '' + m.content }}CALLS",
+        "{{ m.content.strip() }}CALLS",
+    ],
+)
+def test_a_call_without_content_is_written_whatever_the_template_makes_of_null(smol, body):
+    calls = "{% for call in m.tool_calls %}call {{ call.function.arguments | tojson }}{% endfor %}"
+    to_tokens = sft.chat(smol, chat_template=untagged(chatml(body.replace("CALLS", calls))))
+    row = to_tokens({"messages": [*turns("Weather?"), {"role": "assistant", "content": None, "tool_calls": [CALL]}]})
+    assert trained(row, smol) == ['call {"city": "Zürich"}<|im_end|>']
+
+
+def test_a_list_is_not_trained_on_as_python_prints_it_unless_that_is_asked_for(smol):
+    row = {"prompt": turns("Hi"), "completion": ["a", "b"]}
+    with pytest.raises(riffle.RiffleError, match=r"not text.*sft\.chat"):
+        sft.completion(smol)(row)
+    assert trained(sft.completion(smol, "List:", " {completion!r}")(row), smol) == [" ['a', 'b']<|im_end|>"]
+
+
+@pytest.mark.parametrize("make", [sft.chat, sft.completion])
+def test_mapping_in_batches_is_refused_by_name(smol, cache, make):
+    rows = riffle.load([{"messages": turns("Hi", "Hello"), "prompt": "Hi", "completion": "Hello"}])
+    with pytest.raises(riffle.RiffleError, match="batched=True"):
+        rows.map(make(smol), batched=True)[0]

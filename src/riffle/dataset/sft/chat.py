@@ -10,7 +10,7 @@ from riffle.dataset.sft.conversation import Message, MessageSource, read_message
 from riffle.dataset.sft.generation_tags import split_at_edges, with_visible_tags
 from riffle.dataset.sft.labels import Layout, Span
 from riffle.dataset.sft.offsets import require_tokenizer, tokenize
-from riffle.dataset.sft.tool_calls import fit_calls
+from riffle.dataset.sft.tool_calls import fit_calls, with_text
 from riffle.dataset.sft.turns import assistant_spans
 from riffle.errors import RefusedError
 
@@ -27,7 +27,7 @@ class Chat:
     def __call__(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
         messages, tools = read_messages(row, self.messages), read_tools(row)
         if self.turn_end is None:
-            return self.layout.columns(*mistral.tokenize_chat(self.tokenizer, messages, tools))
+            return self.layout.columns(*mistral.tokenize_chat(self.tokenizer, with_text(messages), tools))
         return self.layout.columns(*tokenize(self.tokenizer, *self._render(messages, tools, self.turn_end)))
 
     def _render(self, messages: list[Message], tools: Any, special: re.Pattern[str]) -> tuple[str, list[Span]]:

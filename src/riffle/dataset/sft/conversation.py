@@ -16,6 +16,7 @@ Render = Callable[[list[Message], bool], str]
 
 _USUAL_COLUMNS = ("messages", "conversations")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_BESIDE_CONTENT = ("tool_calls", "reasoning_content", "reasoning", "thinking")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
@@ -32,10 +33,15 @@ def require_source(source: object) -> None:
 
 
 def read_messages(row: Mapping[str, Any], source: MessageSource) -> list[Message]:
-    """New dicts, so the row stays as it is. A call's arguments are parsed if they are JSON text."""
+    """New dicts, so the row stays as it is. A call's arguments are parsed if they are JSON text.
+
+    Content is text, but for a message of calls that has none: there it is None.
+    """
     listed = _parsed(_select(row, source))
     if not isinstance(listed, list | tuple) or not listed:
         raise RiffleError(f"Expected a list of messages, not {reprlib.repr(listed)}. Mend the row or filter it out.")
+    if isinstance(listed[0], list):
+        raise RiffleError("Expected one chat, not a list of them. Map this function without batched=True.")
     messages = [_message(message) for message in listed]
     is_sharegpt = listed[0].get("from") is not None
     if is_sharegpt and row.get("system") and messages[0]["role"] != "system":
@@ -71,19 +77,37 @@ def _message(given: Any) -> Message:
     message = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
     if "role" not in message and "from" in message:
         speaker = message.pop("from")
-        message["role"], message["content"] = _SHAREGPT_ROLES.get(speaker, speaker), message.pop("value", "")
+        message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+    if "content" not in message and "value" in message:
+        message["content"] = message.pop("value")
     if message.get("role") == "function_call":
         calls = _parsed(message.pop("content", None))
         message |= {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}
+    if message.get("role") == "function":  # With `function_call`, OpenAI's layout from before `tool_calls`.
+        message["role"] = "tool"
     if message.get("role") not in _ROLES:
         raise RiffleError(
             f"The message {reprlib.repr(given)} needs a role out of {', '.join(_ROLES)}. "
             "Pass messages= with a function that converts the row."
         )
-    message["content"] = _text(message.get("content", ""), message["role"])
-    if calls := _parsed(message.pop("tool_calls", None)):
+    if calls := _parsed(message.pop("tool_calls", None)) or _parsed(message.pop("function_call", None)):
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list | tuple) else [calls])]
+    if "content" in message:
+        message["content"] = _text(message["content"], message["role"])
+    elif _may_lack_content(message, given):
+        message["content"] = None if calls else ""
+    else:
+        raise RiffleError(
+            f"The message {reprlib.repr(given)} has no content. If its text is under another key, pass messages= "
+            "with a function that converts the row; else filter the row out."
+        )
     return message
+
+
+def _may_lack_content(message: Message, given: Mapping[str, Any]) -> bool:
+    """A null system prompt or tool's result says that there is none. Other text that is missing would be learned."""
+    is_null = "content" in given or "value" in given
+    return any(map(message.get, _BESIDE_CONTENT)) or (is_null and message["role"] not in ("user", "assistant"))
 
 
 def _text(content: Any, role: str) -> str:

@@ -1,8 +1,11 @@
 """Fill a row's fields into a format string."""
 
+import reprlib
 from collections.abc import Callable, Mapping
 from string import Formatter
 from typing import Any
+
+import numpy as np
 
 from riffle.errors import RefusedError, RiffleError
 
@@ -23,7 +26,7 @@ def require_text(option: str, text: object) -> None:
         raise RefusedError(f"Each field of {option}={text!r} must name a column, as in {{question}}.")
 
 
-class _NoNulls(Formatter):
+class _TextOnly(Formatter):
     def get_field(self, field_name: str, args: Any, kwargs: Mapping[str, Any]) -> tuple[Any, str]:
         try:
             value, column = super().get_field(field_name, args, kwargs)
@@ -36,10 +39,19 @@ class _NoNulls(Formatter):
             )
         return value, column
 
+    def format_field(self, value: Any, format_spec: str) -> Any:
+        if isinstance(value, list | tuple | Mapping | bytes | np.ndarray):  # It would be learned as Python prints it.
+            raise RiffleError(
+                f"A field holds {reprlib.repr(value)}, not text. Name a part of it, as in {{answers[0]}}, or pass a "
+                "function of the row. For lists of messages, use riffle.sft.chat with messages=. If the function was "
+                "mapped with batched=True, leave that out."
+            )
+        return super().format_field(value, format_spec)
+
 
 def fill(text: Text, row: Mapping[str, Any]) -> str:
     if isinstance(text, str):
-        return _NoNulls().vformat(text, (), row)
+        return _TextOnly().vformat(text, (), row)
     filled = text(row)
     if not isinstance(filled, str):
         raise RiffleError(f"{getattr(text, '__name__', text)} must return a string, not a {type(filled).__name__}.")

@@ -1,5 +1,6 @@
 """Give a template its tool calls in the form that makes it write them as JSON, once."""
 
+import contextlib
 import json
 import warnings
 from collections.abc import Callable
@@ -16,6 +17,9 @@ def fit_calls(messages: list[Message], render: Render) -> list[Message]:
     first = next((index for index, message in enumerate(messages) if "tool_calls" in message), None)
     if first is None:
         return messages
+    blank = next((index for index, message in enumerate(messages) if message["content"] is None), None)
+    if blank is not None and not _takes_null(messages[: blank + 1], render):
+        messages = with_text(messages)
     try:
         probe = render([*messages[:first], _with_arguments(messages[first], lambda _: _PROBE)], False)
     except TypeError:
@@ -30,6 +34,18 @@ def fit_calls(messages: list[Message], render: Render) -> list[Message]:
         stacklevel=2,
     )
     return [_calls_in_content(message) for message in messages]
+
+
+def with_text(messages: list[Message]) -> list[Message]:
+    return [{**message, "content": message["content"] or ""} for message in messages]
+
+
+def _takes_null(messages: list[Message], render: Render) -> bool:
+    """Some templates write calls properly only if the content is None. Others fail on that, or print it."""
+    for form in (messages, [_with_arguments(message, _as_text) for message in messages]):
+        with contextlib.suppress(Exception):  # A template may raise anything.
+            return render(form, False).count("None") == render(with_text(form), False).count("None")
+    return False
 
 
 def _as_text(value: Any) -> str:

@@ -126,7 +126,7 @@ class _MarkedChat:
 
 def _marked(message: Message, index: int) -> Message:
     """The mark goes before trailing white space, which the template may want to trim."""
-    content = message["content"]
+    content = message["content"] or ""
     kept = content.rstrip()
     # A mark would make an empty message, or one with only reasoning, look as if it had an answer.
     if not kept or kept.endswith(("</think>", "</tool_response>")):
