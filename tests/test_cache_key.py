@@ -221,6 +221,25 @@ def test_only_the_attributes_that_are_read_count_unless_the_object_is_passed_on(
         "def step(): return NUMBER\nNAME = 'step'\ndef f(row): return globals()[NAME]()",
         "class C:\n    @property\n    def size(self): return self.n\nc = C()\nc.n = NUMBER\ndef f(row): return c.size",
         "import pandas\ntable = pandas.DataFrame({'a': [NUMBER]})\ndef f(row): return table['a']",
+        "config.short = 'a' * NUMBER\ndef f(row): return getattr(config, row['task'])",
+        "config.short = {'size': [NUMBER]}\ndef f(row): return vars(config)[row['task']]",
+        "config.short = NUMBER\ndef f(row): return config.__dict__[row['task']]",
+        "SHORT = NUMBER\ndef f(row): return globals()[row['task']]",
+        "class C:\n    def __new__(cls): return NUMBER\ndef f(row): return C()",
+        "class C:\n    @staticmethod\n    def __call__(row): return NUMBER\nf = C()",
+        "import functools\nclass C:\n    @functools.cache\n    def __call__(self, row): return NUMBER\nf = C()",
+        "class C:\n    def __class_getitem__(cls, row): return NUMBER\ndef f(row): return C[row]",
+        *(
+            f"from typing import *\nfrom pydantic import *\nclass Inner(BaseModel):\n    n: int = NUMBER\n"
+            f"class C(BaseModel):\n    {field}\ndef f(row): return C(**row)"
+            for field in (
+                "n: Literal[NUMBER] | None",
+                "n: str = Field(pattern='NUMBER')",
+                "n: str = Field(description='NUMBER')",
+                "n: list[Inner] | None = None",
+                "n: Annotated[int, AfterValidator(lambda n: n + NUMBER)]",
+            )
+        ),
         "import numba\n@numba.njit\ndef g(): return NUMBER\ndef f(row): return g()",
     ],
 )
@@ -238,3 +257,88 @@ def test_values_reached_indirectly_count(source, monkeypatch):
 def test_a_secret_is_not_written_to_the_cache():
     api_key = "not-a-real-one"
     assert api_key not in json.dumps(fingerprint(lambda row: api_key, {}, lenient=False, vocabularies={}))
+
+
+@pytest.mark.parametrize("result", ["globals()[row]", "getattr(row, row), config.SIZE"])
+def test_a_computed_name_does_not_bring_in_what_differs_between_ranks(result):
+    def parts(rank):
+        module = types.ModuleType("users_module")
+        module.config = types.ModuleType("users_config")
+        module.rank = module.config.RANK = rank
+        module.config.SIZE = 3
+        exec(f"def f(row): return {result}", vars(module))
+        return fingerprint(module.f, {}, lenient=False, vocabularies={})
+
+    assert parts(0) == parts(1)
+
+
+def test_what_the_user_keeps_on_a_tokenizer_counts_if_it_is_read():
+    import transformers
+
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(hub_tokenizer("openai-community/gpt2")))
+
+    def parts(prefix, unread):
+        tokenizer.my_prefix, tokenizer.my_notes = prefix, unread
+        return fingerprint(lambda row: tokenizer(tokenizer.my_prefix + row), {}, lenient=False, vocabularies={})
+
+    assert parts("a", 1) == parts("a", 2) != parts("b", 2)
+
+
+SPAWNING = """
+import multiprocessing, pathlib
+import riffle, steps
+
+def read(dataset):
+    return [row["text"] for row in dataset], dataset.cache_info().rows_cached
+
+if __name__ == "__main__":
+    BEFORE
+    dataset = riffle.load([{"text": f"{n} abcdef"} for n in range(8)]).map(FUNCTION)
+    AFTER
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        try:
+            print(pool.apply(read, [dataset]) == read(dataset), dataset.cache_info().rows_cached)
+        except riffle.RiffleError as error:
+            print(error, dataset.cache_info().rows_cached)
+"""
+STEPS = """
+SIZE, seen, model = 3, {}, None
+
+def cut(text):
+    global model
+    model = model or "loaded"
+    seen[text] = 1
+    return text[:SIZE]
+
+def prepare(row):
+    return {"text": cut(row["text"])}
+
+def alone(row):
+    return {"text": row["text"][:SIZE]}
+
+class Cutter:
+    size = 3
+
+    def __call__(self, row):
+        return {"text": row["text"][: self.size]}
+"""
+EDIT = "path = pathlib.Path('steps.py'); path.write_text(path.read_text().replace('text[:SIZE]', 'text[SIZE:]'))"
+
+
+@pytest.mark.parametrize(
+    ("function", "before", "after", "printed"),
+    [
+        ("steps.prepare", "steps.SIZE = 5", "", r"global SIZE in cut differs .* 0"),
+        ("lambda row: {'text': row['text'][: steps.SIZE]}", "steps.SIZE = 5", "", r"steps\.SIZE differs .* 0"),
+        ("steps.Cutter()", "steps.Cutter.size = 5", "", r"Cutter\.size differs .* 0"),
+        ("steps.prepare", "", EDIT, r"code of cut differs .* 0"),
+        ("steps.alone", "steps.SIZE = 5", "", "True 8"),
+        ("steps.prepare", "steps.cut('a memo, and a model loaded on first use')", "dataset[0]", "True 8"),
+    ],
+)
+def test_a_spawned_worker_caches_nothing_if_its_modules_differ_from_the_key(tmp_path, function, before, after, printed):
+    script = SPAWNING.replace("FUNCTION", function).replace("BEFORE", before).replace("AFTER", after)
+    (tmp_path / "job.py").write_text(script)
+    (tmp_path / "steps.py").write_text(STEPS)
+    done = subprocess.run([sys.executable, "-B", "job.py"], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
+    assert re.fullmatch(printed, done.stdout.strip())

@@ -5,7 +5,7 @@ import inspect
 import io
 import pickle
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from riffle.dataset.cache.entry import Parts
 from riffle.dataset.key.binding import bound_now
 from riffle.dataset.key.fingerprint import Vocabularies, fingerprint
+from riffle.dataset.key.imported import Imported
 from riffle.dataset.key.watch import Watch
 from riffle.dataset.rows import Row, Rows
 from riffle.errors import RefusedError, RiffleError, require_integer
@@ -48,6 +49,8 @@ class Step:
         self._function_parts: Parts | None = self._fingerprint() if cache else None
         self._watch = self._function_parts and Watch(self.name, self._function_parts, self._fingerprint)
         self._had_changed = False
+        self._imported: Imported | None = None
+        """In a copy, until its first call."""
         self._options = {
             "version": repr(version),
             "batched": str(batched),
@@ -77,10 +80,13 @@ class Step:
             "_vocabularies": {},
         }
         try:
-            code = _dumps((self._function, self._kwargs))
+            code = _dumps((sent := self._function, self._kwargs))
         except (pickle.PicklingError, TypeError, RuntimeError):
             # The copy goes with its globals. The original goes by name, if it can be imported.
-            code = _dumps((self._original, self._kwargs))
+            code = _dumps((sent := self._original, self._kwargs))
+        if self.cache and not self._imported:
+            own = self._watch.own if self._watch else ()
+            state["_imported"] = Imported(sent, self._kwargs, self._vocabularies, own)
         return {**vars(self), **state, "_original": None, "_function": code, "_kwargs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -97,11 +103,23 @@ class Step:
 
     def _apply(self, indices: Sequence[int], source: Rows, from_row: _FromRow, from_batch: _FromBatch) -> list[Any]:
         rows = source.get(indices)
-        with self._watch.call() if self._watch and self._watch.is_active else contextlib.nullcontext():
+        with self._checks() if rows else contextlib.nullcontext():
             if not self._batched:
                 return self._each(indices, rows, source, from_row)
             spans = (slice(start, start + self._batch_size) for start in range(0, len(rows), self._batch_size))
             return [result for span in spans for result in self._batch(indices[span], rows[span], source, from_batch)]
+
+    def _checks(self) -> contextlib.AbstractContextManager[None]:
+        """That the function about to be called is the one in the key."""
+        if self._imported:
+            return self._first_call_of_copy(self._imported)
+        return self._watch.call() if self._watch and self._watch.is_active else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _first_call_of_copy(self, imported: Imported) -> Iterator[None]:
+        with imported.first_call(self.name):
+            yield
+        self._imported = None
 
     def _each(self, indices: Sequence[int], rows: list[Row], source: Rows, finish: _FromRow) -> list[Any]:
         function, kwargs, results = self._function, self._kwargs, []

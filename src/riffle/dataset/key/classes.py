@@ -1,6 +1,7 @@
 """The members of a user's class that can affect a result."""
 
 import dataclasses
+import functools
 import inspect
 import types
 from collections.abc import Iterator
@@ -18,18 +19,23 @@ def is_compiled(kind: type) -> bool:
 def class_members(kind: type) -> Iterator[tuple[str, Any]]:
     for name, member in list(vars(kind).items()):
         is_special = name.startswith("__") and name.endswith("__")
-        if isinstance(member, types.FunctionType):
-            # Those that `dataclass` and the like write have no source, and follow from the fields.
-            if not is_special or not (name.startswith("__annotate") or _is_generated(member)):
+        if is_special:
+            if not name.startswith("__annotate") and _is_written_method(member):
                 yield name, member
-        elif not (is_special or name in _BOOKKEEPING or _is_slot(member)):
+        elif not (name in _BOOKKEEPING or _is_slot(member)):
             yield name, member
     if fields := _fields(kind):
         yield "fields", fields
 
 
-def _is_generated(function: types.FunctionType) -> bool:
-    return inspect.unwrap(function).__code__.co_filename == "<string>" and function.__name__ != "__call__"
+def _is_written_method(member: Any) -> bool:
+    """Those that `dataclass` and the like generate have no source, and follow from the fields."""
+    if isinstance(member, functools.partialmethod | functools.singledispatchmethod):
+        return True
+    function = inspect.unwrap(member) if callable(member) or isinstance(member, classmethod) else None
+    if not isinstance(function, types.FunctionType):
+        return isinstance(member, types.FunctionType)
+    return function.__code__.co_filename != "<string>" or function.__name__ == "__call__"
 
 
 def _is_slot(member: object) -> bool:
@@ -45,10 +51,9 @@ def _fields(kind: type) -> list[Any]:
             for name, field in members["__dataclass_fields__"].items()
         ]
     if "__pydantic_fields__" in members:
-        return [
-            (name, None if field.is_required() or field.default_factory else field.default, field.default_factory)
-            for name, field in members["__pydantic_fields__"].items()
-        ]
+        # Types and constraints decide what is valid, and descriptions go into the schema.
+        fields = members["__pydantic_fields__"].items()
+        return [kind.__doc__, *((name, field.annotation, list(field.__repr_args__())[1:]) for name, field in fields)]
     if hasattr(kind, "__struct_defaults__"):
         defaults = [getattr(default, "factory", default) for default in kind.__struct_defaults__]
         return [getattr(kind, "__struct_fields__", ()), defaults]

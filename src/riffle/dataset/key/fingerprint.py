@@ -6,7 +6,6 @@ import enum
 import functools
 import importlib
 import importlib.util
-import inspect
 import io
 import os
 import re
@@ -26,6 +25,7 @@ from riffle.dataset.key.attributes import attribute_values, attributes_of_self
 from riffle.dataset.key.bytecode import code_facts
 from riffle.dataset.key.classes import class_members, is_compiled
 from riffle.dataset.key.libraries import PYTHON, library_version
+from riffle.dataset.key.members import GLOBALS, wanted_of_module, wanted_of_tokenizer
 from riffle.dataset.key.tokenizer import is_tokenizer, tokenizer_facts
 from riffle.errors import RefusedError
 from riffle.storage.identity import hash_file, hash_value
@@ -33,7 +33,6 @@ from riffle.storage.identity import hash_file, hash_value
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, type(...))
 _LONGEST_SHOWN = 60
 _SECRET = re.compile("key|token|secret|passw|auth|credential", re.IGNORECASE)
-_BY_COMPUTED_NAME = {"getattr", "vars", "globals", "__dict__"}
 # They differ from process to process: transformers' note of a string's hash, and a dispatcher's memo.
 _INCIDENTAL = ("_original_object_hash", "dispatch_cache", "cache_token", "_clear_cache")
 
@@ -44,15 +43,12 @@ def fingerprint(
     function: Callable[..., Any], kwargs: dict[str, Any], *, lenient: bool, vocabularies: Vocabularies
 ) -> Parts:
     """`lenient` passes over what cannot be hashed. `vocabularies` spares a second call the slowest part."""
-    walk = _Walk(lenient, vocabularies)
-    walk.part("function", function)
-    for name, value in sorted(kwargs.items()):
-        walk.part(f"argument {name}", value)
-    walk.read_modules()
+    walk = Walk(lenient, vocabularies)
+    walk.call(function, kwargs)
     return {"Python": PYTHON, **walk.parts}
 
 
-class _Walk:
+class Walk:
     """A function, class or tokenizer gets parts of its own, so that a change shows in one part only."""
 
     def __init__(self, lenient: bool, vocabularies: Vocabularies) -> None:
@@ -61,14 +57,28 @@ class _Walk:
         self._titles: dict[int, tuple[object, str]] = {}
         self._open: list[int] = []
         self._modules: dict[str, dict[str, Any]] = {}
+        self._passed_on = {GLOBALS}
+        self._tokenizers: dict[str, dict[str, Any]] = {}
         self._names: set[str] = set()
+        self.met: list[object] = []
+        """Functions and classes."""
+        self.members: set[tuple[str, str]] = set()
+        """What was read from a module or tokenizer by its name."""
+
+    def call(self, function: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+        self.part("function", function)
+        for name, value in sorted(kwargs.items()):
+            self.part(f"argument {name}", value)
+        self.read_members()
 
     def part(self, name: str, value: Any, attributes: Iterable[str] | None = None) -> None:
         """`attributes` are all that the code reads from the value, if that is its only use of it."""
         outer, self._open = self._open, []
         try:
             is_whole = is_tokenizer(value) or _checksum_of_dataset(value)
-            if not is_whole and (values := attribute_values(value, attributes)) is not None:
+            if isinstance(value, types.ModuleType) and attributes is not None:
+                self.parts[name] = self._module(value, is_passed_on="__dict__" in attributes)
+            elif not is_whole and (values := attribute_values(value, attributes)) is not None:
                 for attribute, found in values.items():
                     self.part(f"{attribute} of {name}", found)
             else:
@@ -139,6 +149,7 @@ class _Walk:
         if isinstance(value, functools.cached_property):
             return each([value.func])
         if isinstance(value, staticmethod | classmethod) or (hasattr(type(value), "cache_info") and callable(value)):
+            self.met.append(value)
             return each([value.__wrapped__])
         if isinstance(value, enum.Enum):
             return each([value.name, value.value])
@@ -179,6 +190,7 @@ class _Walk:
         taken = {title for _, title in self._titles.values()}
         title = next(t for n in range(1, len(taken) + 2) if (t := wanted + (f" ({n})" if n > 1 else "")) not in taken)
         self._titles[id(value)] = value, title
+        self.met.append(value)
         return title
 
     def _library(self, module: str | None) -> str | None:
@@ -223,7 +235,7 @@ class _Walk:
             if name in function.__globals__ and name not in ("__name__", "__file__"):
                 self.part(f"global {name} in {title}", function.__globals__[name], reads.get(name))
         if "globals" in facts.globals_read:
-            self._modules.setdefault("globals()", function.__globals__)
+            self._modules.setdefault(GLOBALS, function.__globals__)
         for name in facts.imports:
             self._import(name, function.__globals__.get("__package__"), facts.names)
         return title
@@ -239,27 +251,24 @@ class _Walk:
                             importlib.import_module(f"{name}.{member}")
                 self._module(module)
 
-    def _module(self, module: types.ModuleType) -> str:
+    def _module(self, module: types.ModuleType, is_passed_on: bool = True) -> str:
         if self._library(module.__name__) is None:
             self._modules[module.__name__] = vars(module)
+            self._passed_on.update([module.__name__] * is_passed_on)
         return f"module {module.__name__}"
 
-    def read_modules(self) -> None:
-        """Of the user's modules that were met, each member that any of the code names. That may reach more."""
-        read: set[tuple[str, str]] = set()
-        while unread := sorted(self._wanted_members() - read):
-            read.update(unread)
-            for module, name in unread:
-                self.part(f"{module}.{name}", self._modules[module][name])
+    def read_members(self) -> None:
+        """Of the user's modules and the tokenizers met, each member that any of the code names. That may reach more."""
+        while unread := sorted(self._wanted_members() - self.members):
+            self.members.update(unread)
+            for owner, name in unread:
+                self.part(f"{owner}.{name}", (self._modules | self._tokenizers)[owner][name])
 
     def _wanted_members(self) -> set[tuple[str, str]]:
-        any_function = bool(self._names & _BY_COMPUTED_NAME)
-        return {
-            (module, name)
-            for module, members in self._modules.items()
-            for name, member in list(members.items())
-            if not name.startswith("__") and (name in self._names or (any_function and inspect.isfunction(member)))
-        }
+        wanted = {title: wanted_of_tokenizer(members, self._names) for title, members in self._tokenizers.items()}
+        for module, members in self._modules.items():
+            wanted[module] = wanted_of_module(module, members, self._names, module in self._passed_on)
+        return {(owner, name) for owner, names in wanted.items() for name in names}
 
     def _class(self, kind: type) -> str:
         if id(kind) in self._titles:
@@ -277,6 +286,7 @@ class _Walk:
         title = self._title(tokenizer, "the tokenizer")
         self.parts[f"class of {title}"] = self._class(type(tokenizer))
         self._library("tokenizers")
+        self._tokenizers[title] = vars(tokenizer)
         for name, value in tokenizer_facts(tokenizer, self._remember).items():
             self.part(f"{name} of {title}", value)
         return title

@@ -9,7 +9,7 @@ from riffle.dataset.cache.entry import Parts
 from riffle.errors import CacheWarning, RefusedError
 
 # Enough for a look at a first row, then a change of settings, then training. Each check hashes it all again.
-_CALLS_WATCHED = 4
+_CALLS_WATCHED, _CALLS_IF_SLOW = 4, 2
 _SECONDS_ALLOWED = 0.2
 
 
@@ -18,13 +18,14 @@ class Watch:
 
     def __init__(self, name: str, parts: Parts, take_parts: Callable[[], Parts]) -> None:
         self._name, self._last, self._take_parts = name, parts, take_parts
-        self._own: set[str] = set()
+        self.own: set[str] = set()
         self._calls, self._seconds = 0, 0.0
         self.saw_change = False
 
     @property
     def is_active(self) -> bool:
-        return self._calls < _CALLS_WATCHED and self._seconds < _SECONDS_ALLOWED and not self.saw_change
+        calls = _CALLS_WATCHED if self._seconds < _SECONDS_ALLOWED else _CALLS_IF_SLOW
+        return self._calls < calls and not self.saw_change
 
     @contextlib.contextmanager
     def call(self) -> Iterator[None]:
@@ -33,7 +34,7 @@ class Watch:
             yield
         finally:
             self._calls += 1
-            self._own.update(self._changes())
+            self.own.update(self._changes())
             self._judge(from_outside)
 
     def check(self) -> None:
@@ -50,7 +51,7 @@ class Watch:
         return [name for name, part in before.items() if self._last.get(name) != part]
 
     def _judge(self, from_outside: list[str]) -> None:
-        if changed := [name for name in from_outside if name not in self._own]:
+        if changed := [name for name in from_outside if name not in self.own]:
             self.saw_change = True
             warnings.warn(
                 f"{changed[-1]} changed after {self._name} was given to map or filter, so its results will not be "
