@@ -340,3 +340,31 @@ def test_a_batched_row_does_not_take_keys_from_its_neighbours():
 def test_a_batched_filter_without_the_option_is_not_taken_for_true():
     with pytest.raises(riffle.RiffleError, match="Pass batched=True"):
         len(riffle.load(ROWS).filter(lambda rows: [len(text) > 3 for text in rows["text"]]))
+
+
+@pytest.mark.parametrize("with_indices", [False, True])
+def test_columns_that_the_first_row_lacks_outlast_a_map(with_indices):
+    def rename(row, *_):
+        return {"m": 1 // row.pop("n")}
+
+    source = riffle.load([{"n": 0}, {"n": 1}, {"n": 1, "rare": "a", "gone": 0}]).filter(lambda row: row["n"])
+    mapped = source.map(rename, remove_columns="gone", with_indices=with_indices)
+    assert mapped.column_names == ["m", "rare"]
+    assert mapped["rare"] == [None, "a"]
+    mixed = riffle.mix({"a": mapped, "b": riffle.load([{"other": 1}])}).shuffle().map(lambda row: {"new": 1})
+    assert sorted(mixed.column_names) == ["m", "new", "other", "rare"]
+
+
+def test_tuples_as_keys_and_numpy_integers_as_options_work():
+    counted = riffle.load(ROWS).map(lambda row: {"pairs": {("a", (1, 2)): (3,)}}, batch_size=np.int64(2))
+    assert counted.shard(np.int64(2), np.int64(1))[0] == {**ROWS[100], "pairs": {("a", (1, 2)): [3]}}
+
+
+def test_a_formatted_dataset_has_the_columns_that_its_rows_have():
+    import datasets
+
+    theirs = datasets.Dataset.from_list(ROWS)
+    for formatted in theirs.with_format(columns=["n"]), theirs.with_transform(lambda batch: {"m": batch["n"]}):
+        ours = riffle.load(formatted)
+        assert ours.column_names == list(formatted[0])
+        assert ours.map(lambda row: {"new": 1}, remove_columns=ours.column_names)[3] == {"new": 1}

@@ -91,3 +91,10 @@ def test_spawned_loader_workers_read_it(mapped):
     lazy = mapped.to_hf().select_columns(["n", "text"])
     loader = torch.utils.data.DataLoader(lazy, batch_size=25, num_workers=1, multiprocessing_context="spawn")
     assert [text for batch in loader for text in batch["text"]] == [f"row {n}" for n in range(50)]
+
+
+def test_a_column_that_the_first_row_lacks_is_kept_or_named(cache):
+    ragged = riffle.load([{"a": 1}, {"a": 2, "b": 3}])
+    assert ragged.map(lambda row: {"c": 0}).to_hf()[1] == {"a": 2, "b": 3, "c": 0}
+    with pytest.warns(UserWarning, match="leaves out the column 'late'"):
+        ragged.map(lambda row: {"late": 0} if "b" in row else {}).to_hf()[1]

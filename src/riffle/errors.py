@@ -2,7 +2,9 @@
 
 import errno
 from importlib import import_module
+from numbers import Integral
 from types import ModuleType
+from typing import cast
 
 
 class RiffleError(Exception):
@@ -65,3 +67,11 @@ def require_integer(option: str, value: object, *, minimum: int | None = None) -
         raise RefusedError(f"{option} must be a whole number, not {value!r}.")
     if minimum is not None and value < minimum:
         raise RefusedError(f"{option} must be at least {minimum}, not {value}.")
+
+
+def as_integer(option: str, value: object, *, minimum: int | None = None) -> int:
+    """As `require_integer`, for an option that may come as one of numpy's integers."""
+    if isinstance(value, Integral) and not isinstance(value, bool):
+        value = int(value)
+    require_integer(option, value, minimum=minimum)
+    return cast(int, value)

@@ -16,7 +16,7 @@ from riffle.dataset.orders import Order, Ordered, Repeated, Selected, Shard, Shu
 from riffle.dataset.rows import Row, Rows
 from riffle.dataset.step import Step, as_columns
 from riffle.engine.summary import Summary
-from riffle.errors import RefusedError, require_integer
+from riffle.errors import RefusedError, as_integer
 
 _MOST_ROWS_AHEAD = 256
 
@@ -77,7 +77,7 @@ class Dataset:
 
     @property
     def column_names(self) -> list[str]:
-        """After a `map`, those of the first row, which is computed for this."""
+        """After a `map`, the first row is computed for this, and tells which columns the function adds."""
         return self._rows.column_names()
 
     def map(
@@ -143,7 +143,7 @@ class Dataset:
 
     def shard(self, num_shards: int, index: int) -> "Dataset":
         """One of `num_shards` contiguous parts."""
-        require_integer("num_shards", num_shards, minimum=1)
+        num_shards = as_integer("num_shards", num_shards, minimum=1)
         if not 0 <= operator.index(index) < num_shards:
             raise RefusedError(f"The shard's index must be from 0 to {num_shards - 1}, not {index}.")
         return self._ordered(Shard(self._rows, num_shards, int(index)))

@@ -54,6 +54,11 @@ class Mapped(Rows):
     def name_row(self, index: int) -> str:
         return self._parent.name_row(index)
 
+    def columns_judged_by(self, index: int) -> list[str]:
+        (given,), (row,) = self._parent.get([index]), self.get([index])
+        of_others = (name for name in self._parent.columns_judged_by(index) if name not in given)
+        return list(dict.fromkeys([*row, *(name for name in of_others if name not in self._step.removed)]))
+
     def cache(self) -> RowCache | None:
         """This process's own."""
         if self._process != os.getpid():

@@ -12,7 +12,7 @@ from riffle.dataset.cache.entry import Parts
 from riffle.dataset.dataset import Dataset
 from riffle.dataset.orders import Ordered, Repeated
 from riffle.dataset.rows import Row, Rows, View
-from riffle.errors import RefusedError, require_integer
+from riffle.errors import RefusedError, as_integer
 from riffle.permutation import Permutation
 from riffle.storage.identity import derived_seed
 
@@ -45,7 +45,7 @@ def mix(
 
 def _counts(names: list[str], shares: Mapping[str, float], size: int) -> dict[str, int]:
     """By largest remainder, so that they add up to `size`."""
-    require_integer("size", size, minimum=1)
+    size = as_integer("size", size, minimum=1)
     if set(shares) != set(names):
         raise RefusedError(f"shares has {sorted(shares)}, but the sources are {names}. Give one share for each.")
     for name, share in shares.items():
@@ -119,7 +119,7 @@ class Mixed(View):
         ((source, own),) = self._locate([index])
         return self._sources[source].name_row(own)
 
-    def column_names(self) -> list[str]:
+    def columns_judged_by(self, index: int) -> list[str]:
         return list(dict.fromkeys(name for source in self._sources for name in source.column_names()))
 
     def parents(self) -> Sequence[Rows]:

@@ -54,6 +54,9 @@ class Ordered(View):
     def name_row(self, index: int) -> str:
         return self._parent.name_row(self._order.indices([index])[0])
 
+    def columns_judged_by(self, index: int) -> list[str]:
+        return self._parent.columns_judged_by(self._order.indices([index])[0])
+
     def parents(self) -> Sequence[Rows]:
         return (self._parent,)
 

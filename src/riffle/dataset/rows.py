@@ -42,7 +42,11 @@ class Rows(ABC):
 
     def column_names(self) -> list[str]:
         known = self.known_columns()
-        return known if known is not None else list(self.get([0])[0]) if len(self) else []
+        return known if known is not None else self.columns_judged_by(0) if len(self) else []
+
+    def columns_judged_by(self, index: int) -> list[str]:
+        """Those of that row, and those that other rows bring from their source."""
+        return self.known_columns() or list(self.get([index])[0])
 
     def distinct_rows(self) -> int:
         """The length before a last `repeat`."""

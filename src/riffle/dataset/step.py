@@ -16,7 +16,7 @@ from riffle.dataset.key.fingerprint import Vocabularies, fingerprint
 from riffle.dataset.key.imported import Imported
 from riffle.dataset.key.watch import Watch
 from riffle.dataset.rows import Row, Rows
-from riffle.errors import RefusedError, RiffleError, require_integer
+from riffle.errors import RefusedError, RiffleError, as_integer
 
 _FromRow = Callable[[Row, Any], Any]
 _FromBatch = Callable[[Row, Any, list[Row], Row], list[Any]]
@@ -39,9 +39,9 @@ class Step:
     ) -> None:
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise RefusedError(f"Expected a function that is not async, not {function!r}.")
-        require_integer("batch_size", batch_size, minimum=1)
+        batch_size = as_integer("batch_size", batch_size, minimum=1)
         self._original, self._function, self._kwargs = function, bound_now(function), dict(fn_kwargs or {})
-        self._batched, self._batch_size, self._removed = batched, batch_size, frozenset(remove_columns)
+        self._batched, self._batch_size, self.removed = batched, batch_size, frozenset(remove_columns)
         self.with_indices, self.cache = with_indices, cache
         self.name = _name_of(function)
         self._lenient = version is not None or not cache
@@ -55,7 +55,7 @@ class Step:
             "version": repr(version),
             "batched": str(batched),
             "with_indices": str(with_indices),
-            "remove_columns": repr(sorted(self._removed)),
+            "remove_columns": repr(sorted(self.removed)),
         }
 
     def parts(self) -> Parts:
@@ -148,7 +148,7 @@ class Step:
     def _merge_row(self, row: Row, returned: Any) -> Row:
         if returned is not None and type(returned) is not dict and not isinstance(returned, Mapping):
             raise RiffleError(f"The function must return a dict of columns, not a {type(returned).__name__}")
-        merged = {key: value for key, value in row.items() if key not in self._removed} if self._removed else row
+        merged = {key: value for key, value in row.items() if key not in self.removed} if self.removed else row
         # A function that edits and returns its row does not thereby bring back the removed columns.
         if returned is not None and returned is not row:
             merged.update(returned)

@@ -7,6 +7,7 @@ wrote passes through as it is. The price is 8 bytes a row.
 
 import contextlib
 import uuid
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +33,12 @@ class _Lookup:
         places = {name: [self._place(cell) for cell in cells] for name, cells in batch.items()}
         numbers = list(dict.fromkeys(place[0] for column in places.values() for place in column if place))
         rows = dict(zip(numbers, self._dataset.__getitems__(numbers), strict=True))
+        if unlisted := set().union(*rows.values()).difference(self.columns.values()):
+            warnings.warn(
+                f"to_hf leaves out the column {min(unlisted)!r}, which the first row lacks. Have the function return "
+                "it for every row, if only as None.",
+                stacklevel=2,
+            )
         return {
             name: [rows[at[0]].get(at[1]) if at else cell for cell, at in zip(cells, places[name], strict=True)]
             for name, cells in batch.items()

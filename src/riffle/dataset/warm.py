@@ -9,14 +9,14 @@ from riffle.engine.executors.base import Task, Work
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.machine import granted_cpus
 from riffle.engine.options import Options
-from riffle.errors import require_integer
+from riffle.errors import as_integer
 
 _ROWS_AT_ONCE = 256
 
 
 def warm(rows: Rows, workers: int | None) -> None:
     workers = granted_cpus() if workers is None else workers
-    require_integer("workers", workers, minimum=1)
+    workers = as_integer("workers", workers, minimum=1)
     maps = outermost_maps(rows)
     caches = [cache for mapped in maps if (cache := mapped.cache())]
     if not caches or all(cache.stored.present().all() for cache in caches):

@@ -7,7 +7,7 @@ import datetime as dt
 import decimal
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgpack
@@ -22,7 +22,19 @@ def encode(value: Any) -> bytes:
 
 
 def decode(data: bytes) -> Any:
-    return msgpack.unpackb(data, ext_hook=_restore, strict_map_key=False, unicode_errors="surrogatepass")
+    try:
+        return msgpack.unpackb(data, ext_hook=_restore, strict_map_key=False, unicode_errors="surrogatepass")
+    except TypeError:  # A key was a tuple, and as a list cannot be one.
+        return msgpack.unpackb(
+            data, ext_hook=_restore, strict_map_key=False, unicode_errors="surrogatepass", object_pairs_hook=_by_tuples
+        )
+
+
+def _by_tuples(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    def as_key(key: Any) -> Any:
+        return tuple(map(as_key, key)) if isinstance(key, list) else key
+
+    return {as_key(key): value for key, value in pairs}
 
 
 def _extend(value: Any) -> Any:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from riffle.errors import require_integer
+from riffle.errors import as_integer
 
 IGNORED = -100
 """The label that PyTorch's cross entropy passes over."""
@@ -24,7 +24,7 @@ class Layout:
 
     def __post_init__(self) -> None:
         if self.max_length is not None:
-            require_integer("max_length", self.max_length, minimum=1)
+            object.__setattr__(self, "max_length", as_integer("max_length", self.max_length, minimum=1))
 
     def columns(self, ids: list[int], trained: Iterable[Span]) -> dict[str, list[int]]:
         labels = [IGNORED] * len(ids)

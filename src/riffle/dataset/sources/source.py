@@ -83,7 +83,10 @@ class DatasetsSource(Source):
 
     def __init__(self, dataset: Any, root: Path) -> None:
         self._dataset = copy.copy(dataset)  # `set_format` on the original must not change these rows.
-        super().__init__("datasets.Dataset", root, len(dataset), list(dataset.column_names), dataset._fingerprint)
+        # A format may hide columns, and a transform may make others.
+        is_formatted = dataset.format["type"] == "custom" or dataset.format["columns"] != dataset.column_names
+        columns = list(dataset[0] if is_formatted and len(dataset) else dataset.column_names)
+        super().__init__("datasets.Dataset", root, len(dataset), columns, dataset._fingerprint)
 
     def get(self, indices: Sequence[int]) -> list[Row]:
         return self._dataset.__getitems__(list(indices)) if indices else []
