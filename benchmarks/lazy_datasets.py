@@ -91,15 +91,17 @@ def first_batch_and_reads(corpus: Corpus, rounds: int) -> Iterator[Row]:
     columns = theirs.column_names
 
     def lazily(rows: int) -> float:
-        source = _cold(corpus, rows)
-        return _seconds(lambda: (ds := source.map(one, remove_columns=columns)).__getitems__(next(_batches(ds))))
+        source = riffle.load(_squad(corpus, rows), cache_dir=corpus.work / "cache")
+        options: dict[str, Any] = {"remove_columns": columns, "version": time.time_ns()}  # So that no row is cached.
+        return _seconds(lambda: (ds := source.map(one, **options)).__getitems__(next(_batches(ds))))
 
     def eagerly(function: Callable[..., Any], **options: Any) -> float:
         return _seconds(
             lambda: theirs.map(function, remove_columns=columns, load_from_cache_file=False, **options)[:BATCH]
         )
 
-    pairs = [[_in_new_process(lambda n=n: lazily(n * ROWS)) for n in (1, 10)] for _ in range(3 * rounds + 2)]
+    # Many rounds, as a timing of a twentieth of a second varies by half.
+    pairs = [[_in_new_process(lambda n=n: lazily(n * ROWS)) for n in (1, 10)] for _ in range(30 * rounds)]
     small, large = map(statistics.median, zip(*pairs, strict=True))
     print(f"  first batch: {np.min(pairs, axis=0).round(3)} to {np.max(pairs, axis=0).round(3)} s")
     settings = {
