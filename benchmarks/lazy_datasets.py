@@ -57,9 +57,9 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def _cold(corpus: Corpus, rows: int = ROWS) -> riffle.Dataset:
+def _cold(corpus: Corpus) -> riffle.Dataset:
     shutil.rmtree(corpus.work / "cache", ignore_errors=True)
-    return riffle.load(_squad(corpus, rows), cache_dir=corpus.work / "cache")
+    return riffle.load(_squad(corpus, ROWS), cache_dir=corpus.work / "cache")
 
 
 def _batches(dataset: riffle.Dataset, epoch: int = 0, rank: int = 0, world: int = 1) -> Iterator[list[int]]:

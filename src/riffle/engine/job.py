@@ -204,7 +204,7 @@ class Job:
 
     def _finish(self, records: Records) -> Summary:
         counts, units = self._stage.summarize(records), sum(filter(None, self._units.values()))
-        empty = [file.name for file in self._stage.input.files if not file.size][:_MOST_UNREAD_NAMES]
+        empty = self._stage.input.empty_files[:_MOST_UNREAD_NAMES]
         stored = counts | {"files_unread": self._stage.input.ignored[:_MOST_UNREAD_NAMES], "files_empty": empty}
         manifest = load_manifest(self._output, self._plan)
         if manifest is None or manifest["summary"].get("files_unread") != stored["files_unread"]:

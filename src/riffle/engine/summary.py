@@ -72,7 +72,7 @@ def describe_input(source: Input) -> dict[str, Any]:
     return {
         "files_in": len(source.files),
         "bytes_in": sum(file.size for file in source.files),
-        "files_empty": [file.name for file in source.files if not file.size][:_MOST_NAMES],
+        "files_empty": source.empty_files[:_MOST_NAMES],
         "files_ignored": len(source.ignored),
         "ignored_examples": source.ignored[:_MOST_NAMES],
     }

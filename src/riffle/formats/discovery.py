@@ -62,6 +62,11 @@ class Input:
     """Names of files of a type that riffle does not read."""
     reading: Reading = STRICT
 
+    @property
+    def empty_files(self) -> list[str]:
+        """Names of files that have no bytes."""
+        return [file.name for file in self.files if not file.size]
+
     def would_search(self, folder: Path) -> bool:
         """Whether files written to `folder` would be in this input's tree."""
         folder, root = folder.resolve(), self.root.resolve()

@@ -7,9 +7,9 @@ def loose_name(name: str) -> str:
     return name.strip(" \t\xa0\ufeff").casefold()
 
 
-def holders(name: str) -> list[str]:
-    """The columns that may hold a field, the nearest first: `a.b.c` is a column, or lies within `a.b` or `a`."""
-    return [name.rsplit(".", cuts)[0] for cuts in range(name.count(".") + 1)]
+def holders(*names: str) -> list[str]:
+    """The columns that may hold each field, the nearest first: `a.b.c` is a column, or lies within `a.b` or `a`."""
+    return [name.rsplit(".", cuts)[0] for name in names for cuts in range(name.count(".") + 1)]
 
 
 def spellings(name: str, present: Iterable[str]) -> list[str]:

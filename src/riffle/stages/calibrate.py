@@ -145,7 +145,7 @@ def _observe(
     piece: Piece, searches: dict[str, QuantileSearch], weight: str, advance: Callable[[int], None]
 ) -> _Observed:
     rows, totals = Counter[str](), dict.fromkeys(searches, Histogram.empty())
-    wanted = [column for name in (*searches, weight) for column in holders(name)]
+    wanted = holders(*searches, weight)
     for batch in PieceReader(piece, advance, lambda error: rows.update(rows_rejected=error.rows)).batches(wanted):
         rows.update(rows_out=len(batch))
         weights = _weights(batch, weight)

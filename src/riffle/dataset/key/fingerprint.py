@@ -254,7 +254,8 @@ class Walk:
     def _module(self, module: types.ModuleType, is_passed_on: bool = True) -> str:
         if self._library(module.__name__) is None:
             self._modules[module.__name__] = vars(module)
-            self._passed_on.update([module.__name__] * is_passed_on)
+            if is_passed_on:
+                self._passed_on.add(module.__name__)
         return f"module {module.__name__}"
 
     def read_members(self) -> None:

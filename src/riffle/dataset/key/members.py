@@ -17,8 +17,10 @@ def wanted_of_module(module: str, members: Mapping[str, Any], names: Collection[
     is_any_reached = not _BY_COMPUTED_NAME.isdisjoint(names)
 
     def may_be_reached(name: str, member: object) -> bool:
-        if inspect.isfunction(member) or not is_passed_on:
-            return inspect.isfunction(member)
+        if inspect.isfunction(member):
+            return True
+        if not is_passed_on:
+            return False
         # A script's other variables, such as its rank or the time, would make every launch miss.
         return inspect.isclass(member) or (_is_constant(member) and (module != GLOBALS or name.isupper()))
 

@@ -72,12 +72,7 @@ class _Columns:
 
     def to_read(self, text_field: str) -> list[str]:
         names = [*self.quality, *self.other_scores, *self.lengths, *self.classes, _CATEGORY]
-        return with_parents([*names, text_field] if self.counts_words else names)
-
-
-def with_parents(names: Sequence[str]) -> list[str]:
-    """`a.b` is a column of that name, or a field of the column `a`."""
-    return [column for name in names for column in holders(name)]
+        return holders(*names, text_field) if self.counts_words else holders(*names)
 
 
 def count_piece(piece: Piece, judging: Judging, tally: Tally, advance: Advance) -> None:

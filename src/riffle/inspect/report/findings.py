@@ -55,7 +55,7 @@ def _losses(subject: Subject, unread: Sequence[str]) -> Iterator[Finding]:
     if cut := [name for name in history.names("files_cut") if name not in lost]:
         detail = f"Rows after the damage are missing: {some_of(cut)}. Copy or download the data again."
         yield Finding(f"{count_of(len(cut), 'input file')} cut short.", detail)
-    own = [file.name for file in subject.source.files if not file.size and not history.steps]
+    own = [] if history.steps else subject.source.empty_files
     if empty := [*history.names("files_empty"), *own]:
         yield Finding("Some input files have no bytes.", f"A download may have failed: {some_of(empty)}.")
     if names := [*history.names("files_unread"), *unread]:

@@ -187,7 +187,7 @@ def _bucket_piece(piece: Piece, settings: BucketSettings, workspace: Workspace) 
             writer.write(rows.take(np.flatnonzero(categories == index)))
         total += rows.num_rows
         seen.update(batch.rows.schema.names)
-    is_scored = any(column in seen for score in settings.thresholds for column in holders(score))
+    is_scored = any(column in seen for column in holders(*settings.thresholds))
     if total and not is_scored and not settings.allow_absent:
         raise DataError(_unscored(piece.label, settings.thresholds), str(piece.file.path))
     for writer in writers:
