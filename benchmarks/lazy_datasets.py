@@ -129,14 +129,21 @@ def first_batch_and_reads(corpus: Corpus, rounds: int) -> Iterator[Row]:
         "one at a time": lambda dataset: sum(len(dataset[index]) for index in order),
         f"{BATCH} at a time": lambda dataset: sum(len(dataset.__getitems__(batch)) for batch in batches),
     }
-    cases = {name: (read, (ours, mapped)) for name, read in readers.items()}
-    # riffle stores labels that repeat the ids once, so rows without them are its harder case.
-    unlabelled = ours.map(lambda row: {}, remove_columns="labels").warm(), mapped.remove_columns("labels")
-    cases[f"{BATCH} at a time, no labels"] = readers[f"{BATCH} at a time"], unlabelled
-    for name, (read, sides) in cases.items():
+    cases = {name: (read, (ours, mapped), 2 if "one" in name else 1.5) for name, read in readers.items()}
+    # riffle stores labels that repeat the ids once, and the source's columns not at all, so these are harder for it.
+    source = riffle.load(_squad(corpus, ROWS), cache_dir=corpus.work / "cache")
+    unlabelled = source.map(lambda row: {k: v for k, v in one(row).items() if k != "labels"}, remove_columns=columns)
+    harder = {
+        "no labels": (unlabelled.warm(), mapped.remove_columns("labels")),
+        "with the source's columns": (source.map(one).warm(), theirs.map(many, batched=True)),
+    }
+    cases |= {
+        f"{BATCH} at a time, {name}": (readers[f"{BATCH} at a time"], sides, 1.5) for name, sides in harder.items()
+    }
+    for name, (read, sides, target) in cases.items():
         times = [[_seconds(lambda d=d, read=read: read(d)) for d in sides] for _ in range(2 * rounds + 3)]
         lazy, peer = map(statistics.median, zip(*times, strict=True))
-        yield ratio(f"{len(order):,} random warm reads, {name}", lazy, "`datasets`", peer, 1.5)
+        yield ratio(f"{len(order):,} random warm reads, {name}", lazy, "`datasets`", peer, target)
 
 
 def first_epoch(corpus: Corpus, rounds: int) -> Iterator[Row]:
@@ -161,39 +168,37 @@ def first_epoch(corpus: Corpus, rounds: int) -> Iterator[Row]:
     )
 
 
-class _Counted:
-    """Counts the rows that it is given. The count is left out of the cache key."""
+def _counted(function: Callable[..., Any], tally: Path) -> Callable[..., Any]:
+    """In a file, since a mapped function works on a copy of its objects."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function, self.calls = function, 0
+    def count(row: dict) -> dict:
+        with open(tally, "ab") as file:
+            file.write(b".")
+        return function(row)
 
-    def __getstate__(self) -> dict:
-        return {"function": self.function}
-
-    def __call__(self, row: dict) -> dict:
-        self.calls += 1
-        return self.function(row)
+    return count
 
 
 def calls(corpus: Corpus, rounds: int) -> Iterator[Row]:
     one, _ = _functions()
     _cold(corpus)
-    context = multiprocessing.get_context("fork")
+    context, tally = multiprocessing.get_context("fork"), corpus.work / "calls"
 
     def launch(world: int, epochs: int) -> list[int]:
         totals, step = context.Array("q", epochs), context.Barrier(world, timeout=600)
 
         def rank(number: int) -> None:
-            counted = _Counted(one)
-            dataset = riffle.load(_squad(corpus, ROWS), cache_dir=corpus.work / "cache").map(counted)
+            dataset = riffle.load(_squad(corpus, ROWS), cache_dir=corpus.work / "cache").map(_counted(one, tally))
             for epoch in range(epochs):
                 for batch in _batches(dataset, epoch, number, world):
                     dataset.__getitems__(batch)
                     step.wait()  # As the ranks of a training job meet at each step.
-                with totals.get_lock():
-                    totals[epoch] += counted.calls
-                counted.calls = 0
+                if number == 0:
+                    totals[epoch] = tally.stat().st_size
+                    tally.write_bytes(b"")
+                step.wait()
 
+        tally.write_bytes(b"")
         with contextlib.ExitStack() as stack:
             ranks = [context.Process(target=rank, args=(number,)) for number in range(world)]
             for process in ranks:

@@ -26,7 +26,6 @@ RUN = {
     **{"lines_per_shard": 8, "compression": "zstd", "tokenize": "megatron", "tokenizer": "tokenizer.json"},
 }
 ROWS = [{"number": number} for number in range(40)]
-# The key of a map names the module of its function, so these must not move.
 STEPS = """
 def square(row):
     ids = list(range(row["number"], row["number"] + 20))

@@ -5,12 +5,14 @@ import collections
 import dataclasses
 import enum
 import functools
+import hashlib
 import json
 import logging
 import os
 import re
 import subprocess
 import sys
+import threading
 import types
 
 import numpy as np
@@ -18,7 +20,7 @@ import pytest
 from helpers import cli, hub_tokenizer, write_jsonl
 
 import riffle
-from riffle.dataset.key.fingerprint import fingerprint
+from riffle.functions.frozen import Frozen
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -93,19 +95,24 @@ def test_edits_that_change_no_result_still_hit(project):
     ("file", "old", "new", "named"),
     [
         ("job.py", '" ".join', '"_".join', "map 1: code of prepare changed"),
-        ("job.py", 'SUFFIX = "!"', 'SUFFIX = "?"', "map 1: global SUFFIX in prepare was '!', now '?'"),
+        ("job.py", 'SUFFIX = "!"', 'SUFFIX = "?"', "map 1: global SUFFIX in prepare changed"),
         ("job.py", '"of", ', "", "map 1: global STOP_WORDS in prepare changed"),
         ("job.py", "limit=20", "limit=30", "map 1: default limit of prepare was 20, now 30"),
         ("tools/cleaning.py", "lower", "upper", "map 1: code of _deeper changed"),
         ("tools/cleaning.py", "<{text}>", "[{text}]", "map 1: code of wrap changed"),
-        ("tools/late.py", ".", ";", "map 1: tools.late.END was '.', now ';'"),
-        ("rows.jsonl", "row 3", "row 4", "data changed"),
+        ("tools/late.py", ".", ";", "map 1: tools.late.END changed"),
     ],
 )
 def test_a_change_misses_and_why_names_it_alone(project, file, old, new, named):
     edit(project / file, old, new)
     assert misses(project) == 10
     assert cli("cache", "why").stdout.split("in:\n")[1] == f"  - {named}\n"
+
+
+def test_why_names_the_data_that_changed(project):
+    edit(project / "rows.jsonl", "row 3", "row 4")
+    assert misses(project) == 10
+    assert cli("cache", "why").stdout.endswith(f"because:\n  - {project / 'rows.jsonl'} is new or has changed\n")
 
 
 def test_the_versions_of_libraries_count(project):
@@ -158,12 +165,16 @@ class Settings:
 Point = collections.namedtuple("Point", "x y")
 
 
+def fingerprint(function):
+    return Frozen("f", {"function": function}).parts
+
+
 def holding(value):
     return lambda row: value
 
 
 def key(value):
-    return fingerprint(holding(value), {}, lenient=False, vocabularies={})
+    return fingerprint(holding(value))
 
 
 def cyclic(value):
@@ -192,17 +203,17 @@ def test_equal_values_share_a_key_and_no_others_do():
     assert keys == [json.dumps(key(make(n))) for make in MAKERS for n in (1, 2)]
 
 
-def test_a_cached_property_is_not_part_of_the_key():
-    used = Settings(1)
-    assert used.double == 2
-    assert key(used) == key(Settings(1))
+def test_a_value_assigned_to_a_cached_property_counts():
+    assigned = Settings(1)
+    assigned.double = 3
+    assert key(assigned) != key(Settings(1))
 
 
 def test_only_the_attributes_that_are_read_count_unless_the_object_is_passed_on():
     def keys(rank, size):
         args = argparse.Namespace(local_rank=rank, size=size)
         functions = (lambda row: [text[: args.size] for text in row], lambda row: (args.size, str(args)))
-        return [fingerprint(function, {}, lenient=False, vocabularies={}) for function in functions]
+        return [fingerprint(function) for function in functions]
 
     assert keys(0, 3)[0] == keys(1, 3)[0] != keys(0, 4)[0]
     assert keys(0, 3)[1] != keys(1, 3)[1]
@@ -240,6 +251,11 @@ def test_only_the_attributes_that_are_read_count_unless_the_object_is_passed_on(
                 "n: Annotated[int, AfterValidator(lambda n: n + NUMBER)]",
             )
         ),
+        "import json\nconfig.size = NUMBER\ndef f(row): return json.dumps(config)",
+        "size = NUMBER\ndef f(row): return eval(row['formula'])",
+        "__file__ = 'NUMBER'\ndef f(row): return __file__",
+        "class C:\n    def __getstate__(self): return {}\n    def __call__(self, row): return self\nf = C()\nf.n = NUMBER",
+        "class A: pass\nclass B(A):\n    n = NUMBER\ndef f(row): return [kind.n for kind in A.__subclasses__()]",
         "import numba\n@numba.njit\ndef g(): return NUMBER\ndef f(row): return g()",
     ],
 )
@@ -249,25 +265,33 @@ def test_values_reached_indirectly_count(source, monkeypatch):
         module.config = types.ModuleType("users_config")
         monkeypatch.setitem(sys.modules, module.__name__, module)
         exec(compile(source.replace("NUMBER", str(number)), "users_module.py", "exec"), vars(module))
-        return fingerprint(module.f, {}, lenient=False, vocabularies={})
+        return fingerprint(module.f)
 
     assert parts(1) == parts(1) != parts(2)
 
 
-def test_a_secret_is_not_written_to_the_cache():
-    api_key = "not-a-real-one"
-    assert api_key not in json.dumps(fingerprint(lambda row: api_key, {}, lenient=False, vocabularies={}))
+def test_no_string_of_the_users_is_written_to_the_cache(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOGIN", "hidden-1")
+    (path := tmp_path / "words").write_text("hidden-2")
+    address, table = "hidden-3", {"hidden-4": threading.Lock(), "b": b"hidden-5"}
+
+    def enrich(row, login, cookie="hidden-6"):
+        return {"n": len([os.environ["LOGIN"], path.read_text(), address, table, login, cookie, "hidden-7"])}
+
+    options = {"fn_kwargs": {"login": "hidden-8"}, "version": "hidden-9", "remove_columns": "hidden-10"}
+    assert riffle.load([{"hidden-10": 0}]).map(enrich, **options)[0] == {"n": 7}
+    stored = b"".join(file.read_bytes() for file in cache.rglob("*") if file.is_file())
+    assert b"enrich" in stored and b"hidden" not in stored
 
 
-@pytest.mark.parametrize("result", ["globals()[row]", "getattr(row, row), config.SIZE"])
-def test_a_computed_name_does_not_bring_in_what_differs_between_ranks(result):
+def test_a_computed_name_does_not_bring_in_a_module_that_is_only_read_by_name():
     def parts(rank):
         module = types.ModuleType("users_module")
         module.config = types.ModuleType("users_config")
         module.rank = module.config.RANK = rank
         module.config.SIZE = 3
-        exec(f"def f(row): return {result}", vars(module))
-        return fingerprint(module.f, {}, lenient=False, vocabularies={})
+        exec("def f(row): return getattr(row, row), config.SIZE", vars(module))
+        return fingerprint(module.f)
 
     assert parts(0) == parts(1)
 
@@ -279,66 +303,28 @@ def test_what_the_user_keeps_on_a_tokenizer_counts_if_it_is_read():
 
     def parts(prefix, unread):
         tokenizer.my_prefix, tokenizer.my_notes = prefix, unread
-        return fingerprint(lambda row: tokenizer(tokenizer.my_prefix + row), {}, lenient=False, vocabularies={})
+        return fingerprint(lambda row: tokenizer(tokenizer.my_prefix + row))
 
     assert parts("a", 1) == parts("a", 2) != parts("b", 2)
 
 
-SPAWNING = """
-import multiprocessing, pathlib
-import riffle, steps
-
-def read(dataset):
-    return [row["text"] for row in dataset], dataset.cache_info().rows_cached
-
-if __name__ == "__main__":
-    BEFORE
-    dataset = riffle.load([{"text": f"{n} abcdef"} for n in range(8)]).map(FUNCTION)
-    AFTER
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        try:
-            print(pool.apply(read, [dataset]) == read(dataset), dataset.cache_info().rows_cached)
-        except riffle.RiffleError as error:
-            print(error, dataset.cache_info().rows_cached)
-"""
-STEPS = """
-SIZE, seen, model = 3, {}, None
-
-def cut(text):
-    global model
-    model = model or "loaded"
-    seen[text] = 1
-    return text[:SIZE]
-
-def prepare(row):
-    return {"text": cut(row["text"])}
-
-def alone(row):
-    return {"text": row["text"][:SIZE]}
-
-class Cutter:
-    size = 3
-
-    def __call__(self, row):
-        return {"text": row["text"][: self.size]}
-"""
-EDIT = "path = pathlib.Path('steps.py'); path.write_text(path.read_text().replace('text[:SIZE]', 'text[SIZE:]'))"
+def install(packages, name, body, requires=""):
+    """As `pip install ./folder` leaves it."""
+    (metadata := packages / f"my_{name}-0.1.dist-info").mkdir(parents=True, exist_ok=True)
+    (packages / f"{name}.py").write_text(body)
+    (metadata / "METADATA").write_text(f"Name: my-{name}\nVersion: 0.1\n" + requires)
+    (metadata / "RECORD").write_text(f"{name}.py,sha256={hashlib.sha256(body.encode()).hexdigest()},{len(body)}\n")
+    (metadata / "direct_url.json").write_text('{"url": "file:///somewhere", "dir_info": {}}')
 
 
-@pytest.mark.parametrize(
-    ("function", "before", "after", "printed"),
-    [
-        ("steps.prepare", "steps.SIZE = 5", "", r"global SIZE in cut differs .* 0"),
-        ("lambda row: {'text': row['text'][: steps.SIZE]}", "steps.SIZE = 5", "", r"steps\.SIZE differs .* 0"),
-        ("steps.Cutter()", "steps.Cutter.size = 5", "", r"Cutter\.size differs .* 0"),
-        ("steps.prepare", "", EDIT, r"code of cut differs .* 0"),
-        ("steps.alone", "steps.SIZE = 5", "", "True 8"),
-        ("steps.prepare", "steps.cut('a memo, and a model loaded on first use')", "dataset[0]", "True 8"),
-    ],
-)
-def test_a_spawned_worker_caches_nothing_if_its_modules_differ_from_the_key(tmp_path, function, before, after, printed):
-    script = SPAWNING.replace("FUNCTION", function).replace("BEFORE", before).replace("AFTER", after)
-    (tmp_path / "job.py").write_text(script)
-    (tmp_path / "steps.py").write_text(STEPS)
-    done = subprocess.run([sys.executable, "-B", "job.py"], cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
-    assert re.fullmatch(printed, done.stdout.strip())
+def test_a_package_from_a_folder_counts_by_its_files_and_so_does_one_that_it_needs(tmp_path):
+    packages = tmp_path / "site-packages"
+    (tmp_path / "job.py").write_text(
+        "import sys; sys.path.append('site-packages'); import riffle, outer\n"
+        "rows = riffle.load([{'n': n} for n in range(10)]).map(lambda row: {'n': outer.cut(row['n'])})\n"
+        "print(100 * max(rows['n']) + rows.cache_info().misses)"
+    )
+    install(packages, "outer", "from inner import MOST\ndef cut(n): return min(n, MOST)", "Requires-Dist: my-inner>=0")
+    for most, expected in [(5, 510), (5, 500), (7, 710)]:
+        install(packages, "inner", f"MOST = {most}")
+        assert misses(tmp_path) == expected

@@ -1,10 +1,12 @@
 """Many real processes on one cache, and a cache that is damaged, full, read-only or being tidied."""
 
 import errno
+import gc
 import json
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +17,7 @@ import pytest
 from helpers import cli, wait_until, without_locks, write_jsonl
 
 import riffle
-from riffle.dataset.cache import entry, upkeep
+from riffle.dataset.cache import entry, log, upkeep
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -71,7 +73,7 @@ def source(tmp_path):
 
 def launch(source, world, kills=(), locks=None, **options):
     """Runs the ranks to their end. Gives the calls of each function, and what the survivors printed."""
-    log = source.with_name(f"log-{time.monotonic_ns()}")
+    shutil.rmtree(log := source.with_name("log"), ignore_errors=True)
     log.mkdir()
     (script := source.with_name("rank.py")).write_text(RANK)
     kill_at = dict(kills)
@@ -120,6 +122,7 @@ EXPECTED = [row | {"size": len(row["text"])} for row in ROWS if row["n"] % 3]
 
 def warnings_from_reading(build):
     entry._warned.clear()
+    gc.collect()  # Datasets that are still alive hold what they have read.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert list(build()) == EXPECTED
@@ -160,11 +163,11 @@ def test_another_user_reads_the_cache_without_write_access(source, cache):
 def compact(monkeypatch):
     """As if this process, whose logs they are, had ended."""
     with monkeypatch.context() as patch:
-        patch.setattr(upkeep, "has_died", lambda *_: True)
+        patch.setattr(log, "has_died", lambda *_: True)
         return upkeep.compact()
 
 
-@pytest.mark.parametrize("suffix", [".data", ".index", ".pack", ".rows", ".flags", ".json"])
+@pytest.mark.parametrize("suffix", [".data", ".index", ".pack", ".rows", ".json"])
 @pytest.mark.parametrize("damage", ["flip", "cut", "noise"])
 def test_damage_costs_at_most_one_warning_and_heals(source, cache, monkeypatch, suffix, damage):
     list(pipeline(source))
@@ -188,7 +191,8 @@ def test_damage_costs_at_most_one_warning_and_heals(source, cache, monkeypatch, 
 
 def test_compact_merges_logs_and_keeps_every_row(source, cache):
     launch(source, 4)
-    assert "Merged 8 files" in cli("cache", "compact").stdout
+    files = len([*cache.glob("*/*/*.index"), *cache.glob("*/*/*.data")])
+    assert files >= 10 and f"Merged {files} files" in cli("cache", "compact").stdout
     assert [path.suffix for path in sorted(cache.glob("*/map-*/*"), key=lambda path: path.suffix)] == [".json", ".pack"]
     listed = json.loads(cli("cache", "list", "--json").stdout)["entries"]
     assert [(e["rows_cached"], e["rows"]) for e in listed if e["kind"] == "map"] == [(2700, 3000)]
@@ -198,11 +202,12 @@ def test_compact_merges_logs_and_keeps_every_row(source, cache):
 def test_compact_and_prune_are_safe_while_a_job_reads(source, cache):
     launch(source, 2, kills={0: 9})
     script = source.with_name("rank.py")
+    source.with_name("log").joinpath("map").unlink()
     job = subprocess.Popen(
-        [sys.executable, script, source, source.parent, "0", "1", "0"], env=os.environ | {"EPOCHS": "10000"}
+        [sys.executable, script, source, source.with_name("log"), "0", "1", "0"], env=os.environ | {"EPOCHS": "10000"}
     )
     try:
-        wait_until((source.parent / "map").exists)
+        wait_until((source.parent / "log/map").exists)
         assert upkeep.compact().files_merged
         for tidy in [lambda: upkeep.prune(all=True), upkeep.compact] * 8:
             tidy()
@@ -215,7 +220,7 @@ def test_compact_and_prune_are_safe_while_a_job_reads(source, cache):
 
 def test_prune_takes_old_or_named_entries_and_nothing_else(source, cache):
     list(pipeline(source))
-    (cache / "datasets-v1/mine.txt").write_text("mine")
+    (cache / "datasets-v2/mine.txt").write_text("mine")
     assert "Removed 0 entries" in cli("cache", "prune").stdout
     for path in cache.glob("*/filter-*/*"):
         os.utime(path, (0, 0))
@@ -225,4 +230,87 @@ def test_prune_takes_old_or_named_entries_and_nothing_else(source, cache):
     assert "Removed 1 entry" in cli("cache", "prune", mapped).stdout
     assert "No entries" in cli("cache", "prune", mapped, status=2).stderr
     cli("cache", "prune", "--all")
-    assert os.listdir(cache / "datasets-v1") == ["mine.txt"]
+    assert os.listdir(cache / "datasets-v2") == ["mine.txt"]
+
+
+def size_of(row):
+    return {"size": len(row["text"])}
+
+
+def test_a_map_stores_only_what_it_adds(tmp_path, cache):
+    rng = random.Random(0)
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": rng.randbytes(2000).hex(), "m": [1]} for _ in range(500)])
+    rows = riffle.load(source).map(size_of).map(lambda row: {**row, "a": 1}).map(lambda row: row, batched=True)
+    assert rows[:]["size"] == [4000] * 500
+    assert sum(path.stat().st_size for path in cache.rglob("*") if path.is_file()) < source.stat().st_size / 15
+
+
+def test_a_new_file_a_slice_and_a_touch_cost_only_their_own_rows(source):
+    def calls(split="train"):
+        def keep(row):
+            with open(source.with_name("calls"), "ab") as file:
+                file.write(b".")
+            return row["n"] % 2
+
+        source.with_name("calls").write_bytes(b"")
+        rows = riffle.load(source, split=split).shuffle().filter(keep).rename_column("n", "m").map(size_of)
+        assert all(row["m"] % 2 and row["size"] == len(row["text"]) for row in rows)
+        return source.with_name("calls").stat().st_size, rows.cache_info().misses
+
+    assert [calls("train[:500]"), calls("train[:1500]"), calls()] == [(500, 250), (1003, 500), (1503, 750)]
+    write_jsonl(source / "0-first.jsonl", ROWS[:10])
+    for path in source.iterdir():
+        path.touch()
+    assert calls() == (13, 5)
+
+
+OPEN_FILES = """
+import os, random, resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+import riffle
+
+def size(row, extra=0):
+    return {"size": len(row["text"]) + extra}
+
+def check(dataset, most_opens):
+    opens, indices = [], random.Random(0).choices(range(len(dataset)), k=3000)
+    dataset[0]
+    sys.addaudithook(lambda event, _: event == "open" and opens.append(1))
+    assert all(dataset[index]["size"] >= 1 for index in indices)
+    assert len(opens) <= most_opens, len(opens)
+    assert len(os.listdir("/proc/self/fd")) < 80
+"""
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        """
+for n in range(400):
+    open(f"{n}.jsonl", "w").write('{"text": "%d"}' % n)
+sources = {str(n): riffle.load(f"{n}.jsonl") for n in range(400)}
+check(riffle.mix(sources).map(size), 9000)
+check(riffle.mix({name: rows.map(size, fn_kwargs={"extra": int(name)}) for name, rows in sources.items()}), 20_000)
+""",
+        """
+dataset = riffle.load([{"text": str(n)} for n in range(1200)]).map(size)
+for writer in range(300):
+    if not (pid := os.fork()):
+        dataset[list(range(writer, 1200, 300))]
+        os._exit(0)
+    os.waitpid(pid, 0)
+check(dataset, 100)
+assert dataset.cache_info().misses == 0
+""",
+    ],
+    ids=["sources", "logs"],
+)
+def test_open_files_stay_bounded(tmp_path, script):
+    subprocess.run([sys.executable, "-W", "error", "-c", OPEN_FILES + script], cwd=tmp_path, check=True)
+
+
+def test_a_cache_among_the_data_is_not_data(source, monkeypatch):
+    monkeypatch.setenv("RIFFLE_CACHE", str(source / "cache"))
+    write_jsonl(source / "cache/tokenizers/abc/tokenizer.json", [{"text": "no row"}])
+    for given in (source, source, f"{source}/**/*"):
+        assert list(riffle.load(given, cache_dir=source).map(size_of)["n"]) == list(range(3000))

@@ -13,7 +13,7 @@ from decimal import Decimal
 
 import pyarrow as pa
 import pytest
-from helpers import make_rows, read_rows, write_bytes, write_jsonl, write_parquet
+from helpers import cli, make_rows, read_rows, write_bytes, write_jsonl, write_parquet
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -147,8 +147,12 @@ def test_a_list_is_copied_and_rows_are_fresh():
     ("source", "options", "message"),
     [
         ("absent.jsonl", {}, "does not exist"),
-        ({"a": [1]}, {}, "Cannot load a dict"),
-        ([], {"split": "x"}, "do not apply"),
+        ({1}, {}, "Cannot load a set"),
+        ({"train": "a.jsonl"}, {}, "holds a str.*data_files"),
+        ({"a": [1], "b": []}, {}, "'a' has 1, 'b' has 0"),
+        ([], {"split": "x"}, "no split 'x'"),
+        ([], {"subset": "x"}, "does not apply"),
+        ("a/b", {"streaming": True}, "lazy"),
     ],
 )
 def test_refusals(source, options, message):
@@ -231,10 +235,10 @@ def test_another_encoding_does_not_get_the_copy_of_the_first(tmp_path):
         assert riffle.load(path, encoding=encoding)[0]["text"] == data.decode(encoding or "cp1252").split()[1]
 
 
-def test_options_for_files_are_refused_for_other_sources(tmp_path):
-    for source, options in ((ROWS, {}), ("some/name", {}), (tmp_path, {"split": "test"})):
+def test_options_for_files_are_refused_for_other_sources():
+    for source in (ROWS, "some/name"):
         with pytest.raises(riffle.RefusedError, match="do not apply to a"):
-            riffle.load(source, exclude="*.json", **options)
+            riffle.load(source, exclude="*.json")
 
 
 @pytest.mark.parametrize("encoding", ["iso2022_jp", "iso2022_kr", "hz", "utf-7", "utf-16", "cp037", "rot13", "none"])
@@ -249,3 +253,29 @@ def test_a_source_of_a_mixture_takes_the_reading_options(tmp_path, encoding):
     write_bytes(tmp_path / "in/b.jsonl", b"bad")
     (tmp_path / "mix.yaml").write_text(f"sources: [{{name: a, path: in, encoding: {encoding}, exclude: [b.jsonl]}}]")
     assert [row["text"] for row in riffle.load_mixture(tmp_path / "mix.yaml")] == ["日本"]
+
+
+def test_an_integer_that_python_refuses_names_its_file(tmp_path):
+    dataset = riffle.load(write_bytes(tmp_path / "a.jsonl", b'{"n": 1}\n{"n": ' + b"7" * 5000 + b"}\n"))
+    with pytest.raises(riffle.DataError, match=r"a\.jsonl, the line at byte 9: an integer with too many digits"):
+        dataset[1]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
+def test_a_source_that_was_only_touched_outlasts_a_prune(tmp_path, name):
+    dataset = riffle.load(path := write_jsonl(tmp_path / name, ROWS))
+    os.utime(path, (1e9, 1e9))
+    cli("cache", "prune", "--all")
+    assert list(pickle.loads(pickle.dumps(dataset))) == ROWS
+
+
+def test_json_columns_of_datasets_are_values_from_any_source(tmp_path):
+    import datasets
+
+    rows = [{"meta": {"year": 1990}, "turns": [{"call": [1, "a"]}]}, {"meta": None, "turns": [{"call": {"b": 2}}]}]
+    features = datasets.Features({"meta": datasets.Json(), "turns": datasets.List({"call": datasets.Json()})})
+    eager = datasets.Dataset.from_list(rows, features=features)
+    eager.to_parquet(tmp_path / "a.parquet")
+    eager.save_to_disk(tmp_path / "saved")
+    for source in (eager, tmp_path / "a.parquet", tmp_path / "saved"):
+        assert (list(riffle.load(source)), riffle.load(source).features) == (rows, features)

@@ -10,7 +10,10 @@ from helpers import wait_until, without_locks, write_jsonl
 import riffle
 
 MEMBER = """
-import os, pathlib, sys, time
+import ctypes, os, pathlib, socket, sys, time
+
+if os.environ.get("ON_ITS_OWN_HOST"):
+    socket.gethostname = lambda: str(os.getpid())
 import riffle
 
 folder, me = pathlib.Path(sys.argv[1]), str(os.getpid())
@@ -20,6 +23,8 @@ with riffle.main_process_first(folder / "cache", key="train"):
         (folder / f"{me}.inside").touch()
         while not (order := folder / f"{me}.order").exists():
             time.sleep(0.01)
+        if order.read_text() == "keep the GIL":
+            ctypes.PyDLL(None).sleep(600)
         assert order.read_text() != "raise"
 """
 
@@ -27,11 +32,11 @@ with riffle.main_process_first(folder / "cache", key="train"):
 class Group:
     """Processes that stay in the block until they are told what to do."""
 
-    def __init__(self, folder, size, timeout):
-        self.folder, env = folder, os.environ | {"RIFFLE_CLAIM_TIMEOUT": str(timeout)}
+    def __init__(self, folder, size, timeout, hosts):
+        self.folder, env = folder, os.environ | {"RIFFLE_CLAIM_TIMEOUT": str(timeout), "ON_ITS_OWN_HOST": "1" * hosts}
         command = [sys.executable, "-c", MEMBER, folder]
         self.members = {
-            p.pid: p for p in (subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) for _ in range(size))
+            p.pid: p for p in (subprocess.Popen(command, env=env, stderr=subprocess.PIPE) for _ in range(size))
         }
         wait_until(lambda: len(list(folder.glob("*.ready"))) == size)
 
@@ -52,10 +57,10 @@ class Group:
 @pytest.fixture
 def group(tmp_path):
     groups = []
-    yield lambda size, timeout=600: groups.append(Group(tmp_path, size, timeout)) or groups[-1]
+    yield lambda size, timeout=600, hosts=False: groups.append(Group(tmp_path, size, timeout, hosts)) or groups[-1]
     for process in (process for group in groups for process in group.members.values()):
         process.kill()
-        process.wait()
+        process.communicate()
 
 
 def test_one_goes_first_for_as_long_as_it_needs_and_then_all_go_together(group, tmp_path):
@@ -66,14 +71,35 @@ def test_one_goes_first_for_as_long_as_it_needs_and_then_all_go_together(group, 
     assert os.listdir(tmp_path / "cache") == []
 
 
-@pytest.mark.parametrize("fate", ["raise", signal.SIGKILL, signal.SIGSTOP])
-def test_if_the_holder_fails_exactly_one_takes_over(group, fate):
-    ranks = group(4, timeout=2 if fate == signal.SIGSTOP else 600)
+@pytest.mark.parametrize(("fate", "hosts"), [("raise", False), (signal.SIGKILL, False), (signal.SIGKILL, True)])
+def test_if_the_holder_fails_exactly_one_takes_over(group, fate, hosts):
+    ranks = group(4, timeout=2 if hosts else 600, hosts=hosts)
     (first,) = ranks.inside(1)
     ranks.tell(first, fate) if fate == "raise" else os.kill(first, fate)
     (second,) = ranks.inside(2) - {first}
     ranks.tell(second, "leave")
     ranks.inside(4, stays=0)
+
+
+@pytest.mark.parametrize(("state", "hosts"), [("keep the GIL", False), ("keep the GIL", True), ("stopped", False)])
+def test_a_holder_that_lives_is_not_displaced(group, state, hosts):
+    ranks = group(2, timeout=1.5, hosts=hosts)
+    (first,) = ranks.inside(1, stays=0)
+    os.kill(first, signal.SIGSTOP) if state == "stopped" else ranks.tell(first, state)
+    ranks.inside(1, stays=4)
+
+
+def test_a_holder_that_another_host_displaced_raises_on_leaving(group):
+    ranks = group(2, timeout=1.5, hosts=True)
+    (first,) = ranks.inside(1, stays=0)
+    os.kill(first, signal.SIGSTOP)
+    (second,) = ranks.inside(2, stays=0) - {first}
+    os.kill(first, signal.SIGCONT)
+    for pid in (second, first):
+        ranks.tell(pid, "leave")
+        ranks.members[pid].wait()
+    assert (ranks.members[second].returncode, ranks.members[first].returncode) == (0, 1)
+    assert b"lost its claim" in ranks.members[first].stderr.read()
 
 
 def test_other_keys_and_later_arrivals_do_not_wait(group, tmp_path):

@@ -3,12 +3,12 @@
 import functools
 import multiprocessing
 import pickle
-import random
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from helpers import hub_tokenizer, read_jsonl, write_jsonl
 from hypothesis import given, settings
@@ -16,29 +16,49 @@ from hypothesis import strategies as st
 
 import riffle
 from riffle.dataset.cache.codec import decode, encode
-from riffle.dataset.cache.row_codec import decode_row, encode_row
+from riffle.dataset.cache.row_codec import decode_change, encode_change
 
 pytestmark = pytest.mark.usefixtures("cache")
+
+
+def encode_row(row):
+    return encode_change(row, None)
+
+
+def decode_row(frame):
+    return decode_change(frame)[0]
+
 
 ROWS = [{"n": n, "text": f"text {n % 40}"} for n in range(200)]
 
 
 class Calls:
-    """Counts without changing the function's key, as a file would."""
+    """Counts in a file, since a function works on a copy of its objects."""
 
-    def __init__(self):
-        self.rows = 0
+    def __init__(self, path):
+        self.path = path
+        path.touch()
 
-    def __reduce__(self):
-        return Calls, ()
+    @property
+    def rows(self):
+        return self.path.stat().st_size
+
+    def count(self):
+        with open(self.path, "ab") as file:
+            file.write(b".")
 
     def double(self, row):
-        self.rows += 1
+        self.count()
         return {"twice": 2 * row["n"]}
 
     def is_even(self, row):
-        self.rows += 1
+        self.count()
         return row["n"] % 2 == 0
+
+
+@pytest.fixture
+def calls(tmp_path):
+    return Calls(tmp_path / "calls")
 
 
 @pytest.fixture(scope="module")
@@ -79,6 +99,9 @@ def edit_and_return(row):
         (edit_and_return, {"remove_columns": ["text"]}),
         (lambda row: {"taken": row.pop("text")}, {}),
         (lambda row: None, {}),
+        (lambda row: row.update(n=0), {"remove_columns": "text"}),
+        (lambda text, n: {"both": f"{text} {n}"}, {"input_columns": ["text", "n"], "remove_columns": "n"}),
+        (lambda ns, indices: {"i": indices, "m": ns}, {"input_columns": "n", "with_indices": True, "batched": True}),
         (lambda row, index, k: {"i": index * k}, {"with_indices": True, "fn_kwargs": {"k": 3}}),
         (lambda rows, indices: {"i": indices}, {"with_indices": True, "batched": True, "batch_size": 7}),
     ],
@@ -88,11 +111,24 @@ def test_columns_merge_as_in_datasets(function, options):
 
     order = list(range(199, 0, -3))
     expected = datasets.Dataset.from_list(ROWS).select(order).map(function, **options).to_list()
-    assert list(riffle.load(ROWS).select(order).map(function, **options)) == expected
+    for _ in ("cold", "warm"):
+        assert repr(list(riffle.load(ROWS).select(order).map(function, **options))) == repr(expected)
+    assert list(riffle.load(ROWS).select(order).map(function, **options, cache=False)) == expected
 
 
-def test_nothing_is_computed_until_it_is_asked_for_and_then_once():
-    calls = Calls()
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_value_that_is_edited_in_place_is_stored(batched):
+    def edit(row):
+        for meta in row["meta"] if batched else [row["meta"]]:
+            meta["tags"].append(1)
+        return {}
+
+    for _ in ("cold", "warm"):
+        rows = riffle.load([{"meta": {"tags": []}, "ids": [n]} for n in range(9)]).map(edit, batched=batched)
+        assert list(rows) == [{"meta": {"tags": [1]}, "ids": [n]} for n in range(9)]
+
+
+def test_nothing_is_computed_until_it_is_asked_for_and_then_once(calls):
     dataset = riffle.load(ROWS).map(calls.double).shuffle(0).repeat(2)
     assert (len(dataset), calls.rows) == (400, 0)
     next(iter(dataset))
@@ -102,8 +138,8 @@ def test_nothing_is_computed_until_it_is_asked_for_and_then_once():
     assert dataset.cache_info().items() >= {"hits": 201, "misses": 200, "rows_cached": 200}.items()
 
 
-def test_a_reordering_before_or_after_still_hits():
-    calls, source, other = Calls(), riffle.load(ROWS), riffle.load(ROWS[:5])
+def test_a_reordering_before_or_after_still_hits(calls):
+    source, other = riffle.load(ROWS), riffle.load(ROWS[:5])
     list(source.map(calls.double)), list(other.map(calls.double))
     for view in (
         source.shuffle(1),
@@ -212,34 +248,17 @@ def test_a_function_sees_the_names_as_they_were_at_map():
     assert [dataset[0]["loop"] for dataset in datasets] == [0, 1, 2]
 
 
-@pytest.mark.parametrize("rows_before", [0, 1])
-def test_an_object_changed_after_map_does_not_poison_the_key(rows_before):
-    def build():
-        settings = {"k": 1}
-        return settings, riffle.load(ROWS).map(lambda row: dict(settings)).map(lambda row: {"then": row["k"]})
+@pytest.mark.parametrize("operation", ["map", "filter"])
+def test_what_is_neither_hashed_nor_observed_is_caught_by_the_first_hits(tmp_path, operation):
+    def read(row):
+        text = pa.OSFile(str(tmp_path / "limit")).read()  # Compiled code opens it.
+        return {"text": text} if operation == "map" else text == b"one"
 
-    settings, changed = build()
-    changed[:rows_before]
-    settings["k"] = 2
-    with pytest.warns(riffle.CacheWarning, match="variable settings .* changed after"):
-        changed[rows_before:]
-    assert build()[1]["then"] == [1] * 200
-
-
-def test_what_no_hash_sees_is_caught_by_the_first_hits(tmp_path):
-    noisy = riffle.load(ROWS).map(lambda row: {"r": random.random()})
-    noisy[0]
-    with pytest.raises(riffle.RiffleError, match=r"another result for row 0.*cache=False"):
-        noisy[0]
-
-    path = tmp_path / "limit"
-    for operation, function in [("map", lambda row: {"s": path.read_text()}), ("filter", lambda row: path.read_text())]:
-        path.write_text("one")
-        list(getattr(riffle.load(ROWS), operation)(function))
-        path.write_text("")
-        with pytest.raises(riffle.RiffleError, match="version="):
-            list(getattr(riffle.load(ROWS), operation)(function))
-        list(getattr(riffle.load(ROWS), operation)(function, version=2))
+    (tmp_path / "limit").write_text("one")
+    list(getattr(riffle.load(ROWS), operation)(read))
+    (tmp_path / "limit").write_text("two")
+    with pytest.raises(riffle.RiffleError, match=r"another result for row 0.*depends="):
+        list(getattr(riffle.load(ROWS), operation)(read))
 
 
 def test_what_cannot_be_hashed_is_named_and_a_version_stands_in():
@@ -256,8 +275,7 @@ def test_what_cannot_be_hashed_is_named_and_a_version_stands_in():
     )
 
 
-def test_filter_makes_one_pass_when_first_needed_and_caches_it():
-    calls = Calls()
+def test_filter_makes_one_pass_when_first_needed_and_caches_it(calls):
     dataset = riffle.load(ROWS).filter(calls.is_even).shuffle(0).map(lambda row: {"x": 1 // (1 - row["n"] % 2)})
     assert calls.rows == 0
     assert (sorted(dataset["n"]), calls.rows) == (list(range(0, 200, 2)), 200)

@@ -1,7 +1,6 @@
 """What an earlier riffle stored opens whole."""
 
 import json
-import sys
 import tarfile
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import stored_sample
 from helpers import multiset, read_jsonl, read_rows, snapshot
 
 import riffle
-from riffle.dataset.cache.upkeep import list_entries
+from riffle.dataset.cache.upkeep import list_entries, prune
 from riffle.stages.toolkit.annotate_files import annotate_files
 from riffle.stages.toolkit.second_pass import second_pass
 
@@ -67,14 +66,13 @@ def test_piles_give_their_rows():
     assert multiset(read_rows(Path("passes/_jsonl"))) == multiset(riffle.load("run/quality"))
 
 
-def test_the_cache_is_hit(sample):
-    assert len(list_entries(cache_dir="cache")["entries"]) == 2
-    if sample["python"][:2] != list(sys.version_info[:2]):
-        pytest.skip("a key covers the version of Python")
+def test_the_first_cache_is_not_served_and_prune_deletes_it():
+    assert [entry["kind"] for entry in list_entries(cache_dir="cache")["entries"]] == ["outdated"] * 2
     rows = stored_sample.dataset()
     assert [row["square"] for row in rows] == [number**2 for number in range(0, 40, 2)]
-    assert (rows[-1]["mask"], rows[-1]["labels"]) == ([1] * 20, [-100] * 5 + list(range(43, 58)))
-    assert rows.cache_info().misses == 0
+    assert rows.cache_info().misses == 20
+    assert len(prune(cache_dir="cache").entries) == 2
+    assert [path.name for path in Path("cache").iterdir()] == ["datasets-v2"]
 
 
 def test_a_sampler_goes_on_where_it_was(sample):

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from riffle import sft
     from riffle.dataset.dataset import Dataset
     from riffle.dataset.first import main_process_first
-    from riffle.dataset.mixture import mix
+    from riffle.dataset.mixture import concatenate, mix
     from riffle.dataset.mixture_file import load_mixture
     from riffle.dataset.sampler import Sampler
     from riffle.dataset.sources.load import load
@@ -41,6 +41,7 @@ __all__ = [
     "annotate",
     "bucket",
     "calibrate",
+    "concatenate",
     "count",
     "dedup",
     "load",
@@ -61,6 +62,7 @@ __all__ = [
 _LAZY = {
     "Dataset": "riffle.dataset.dataset",
     "Sampler": "riffle.dataset.sampler",
+    "concatenate": "riffle.dataset.mixture",
     "load": "riffle.dataset.sources.load",
     "load_mixture": "riffle.dataset.mixture_file",
     "main_process_first": "riffle.dataset.first",

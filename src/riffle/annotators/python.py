@@ -10,9 +10,9 @@ import msgspec
 import pyarrow as pa
 
 from riffle.annotators.base import Annotator, Column, Scorer
-from riffle.annotators.functions import import_function
 from riffle.errors import RiffleError
 from riffle.formats.schema import column_from_values
+from riffle.functions.importing import import_function
 from riffle.storage.identity import hash_file, hash_value
 
 # Nothing is known of its speed. This suits a function that takes a few milliseconds a page.

@@ -30,19 +30,18 @@ def _list(summary: _Summary) -> list[str]:
 
 
 def _why(summary: _Summary) -> list[str]:
-    entry, other = summary["entry"], summary["compared_with"]
-    if other is None:
-        return [
-            f"{entry['key']}  {entry['title']}",
-            f"is the first {entry['kind']} in this cache, so it had nothing to hit.",
-        ]
-    return [
-        f"{entry['key']}  {entry['title']}",
-        "differs from",
-        f"{other['key']}  {other['title']}",
-        "in:",
-        *(f"  - {change['part']} {_change(change['was'], change['now'])}" for change in summary["differences"]),
-    ]
+    entry, other, changes = summary["entry"], summary["compared_with"], summary["changes"]
+    lines = [f"{entry['key']}  {entry['title']}"]
+    if changes:
+        lines += ["last computed rows because:", *(f"  - {change}" for change in changes)]
+    if other:
+        lines += ["Its key differs from" if changes else "differs from", f"{other['key']}  {other['title']}", "in:"]
+        lines += [f"  - {change['part']} {_change(change['was'], change['now'])}" for change in summary["differences"]]
+    return (
+        lines
+        if changes or other
+        else [*lines, f"is the first {entry['kind']} in this cache, so it had nothing to hit."]
+    )
 
 
 def _change(was: str | None, now: str | None) -> str:

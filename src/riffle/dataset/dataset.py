@@ -1,24 +1,36 @@
-"""The `Dataset` that users hold."""
+"""The `Dataset` that users hold, and several of them by their splits."""
 
 import math
 import operator
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from riffle.dataset.cache.entry import Parts
+from riffle.dataset import columns
+from riffle.dataset.cache.values import count_stored
+from riffle.dataset.columns import as_names, require_columns
 from riffle.dataset.filtered import Filtered, Pass, is_held_out
-from riffle.dataset.mapped import apply_map, outermost_maps
-from riffle.dataset.orders import Order, Ordered, Repeated, Selected, Shard, Shuffled
-from riffle.dataset.rows import Row, Rows
-from riffle.dataset.step import Step, as_columns
+from riffle.dataset.mapped import Mapped, Transform, Transformed, outermost_maps
+from riffle.dataset.orders import Indices, Order, Ordered, Repeated, Selected, Shuffled, as_given, shard_of, sliced
+from riffle.dataset.rows import Row, Rows, as_columns, below_views, leaves
+from riffle.dataset.step import Calling, Step
+from riffle.dataset.unsupported import UnknownSplitError, missing_attribute, refuse_options
+from riffle.dataset.warm import warm
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, as_integer
+from riffle.storage.identity import hash_value
 
 _MOST_ROWS_AHEAD = 256
+# Up to here a split has the very rows that `datasets` gives it, for 8 bytes a row.
+_MOST_ROWS_SPLIT_BY_NUMPY = 1 << 24
+
+_Names = str | Iterable[str]
+_Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class Dataset:
@@ -27,40 +39,66 @@ class Dataset:
     It serves as a map-style dataset in PyTorch, with workers that are forked or spawned.
     """
 
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
+    def __init__(self, rows: Rows, split: str | None = None, transform: Transform | None = None) -> None:
+        """`split` is the name of the only one, where the user chose none and so may still ask for it."""
+        self._rows, self._split, self._transform = rows, split, transform
+        self._shown = Transformed(rows, transform) if transform else rows
+
+    def _with(self, rows: Rows) -> "Dataset":
+        return Dataset(rows, self._split, self._transform)
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __repr__(self) -> str:
-        return self._rows.summary()
+        return self._shown.summary()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if isinstance(member := getattr(type(self), name, None), property):
+                return member.fget(self)  # It has raised an AttributeError of its own, which must be seen.
+            raise missing_attribute("Dataset", name)
 
     def __getitem__(self, index: Any) -> Any:
         """A row as a new dict. As in `datasets`, a slice or list gives a dict of lists, and a name a column."""
         if type(index) is int:
-            return self._rows.get([index if 0 <= index < len(self._rows) else self._position(index)])[0]
+            return self._shown.get([index if 0 <= index < len(self._rows) else self._position(index)])[0]
         if isinstance(index, str):
-            if index not in self.column_names:
-                raise KeyError(f"there is no column {index!r}; the columns are {self.column_names}")
-            return [row.get(index) for row in self]
+            return self._named(index)
         if isinstance(index, slice):
-            return as_columns(self._rows.get(range(len(self))[index]))
+            return self._batch(range(len(self))[index])
         if isinstance(index, Iterable) and getattr(index, "ndim", None) != 0:
-            return as_columns(self.__getitems__(index))
+            return self._batch(list(map(self._position, index)))
         return self[operator.index(index)]
+
+    def _batch(self, indices: Sequence[int]) -> Row:
+        rows = self._shown
+        return rows.batch(indices) if isinstance(rows, Transformed) else as_columns(rows.get(indices))
+
+    def _named(self, name: str) -> Any:
+        if name == self._split and name not in self._rows.inherited_columns():
+            return Dataset(self._rows, None, self._transform)
+        if name not in (present := self._shown.column_names()):
+            split = f", and the only split is {self._split!r}" if self._split else ""
+            raise KeyError(f"there is no column {name!r}; the columns are {present}{split}")
+        return [row.get(name) for row in self]
+
+    def __contains__(self, item: object) -> bool:
+        return item == self._split if isinstance(item, str) else any(row == item for row in self)
 
     def __getitems__(self, indices: Iterable[int]) -> list[Row]:
         """Several rows at once. PyTorch's DataLoader fetches its batches with this."""
         size = len(self._rows)
-        return self._rows.get([i if type(i) is int and 0 <= i < size else self._position(i) for i in indices])
+        return self._shown.get([i if type(i) is int and 0 <= i < size else self._position(i) for i in indices])
 
     def __iter__(self) -> Iterator[Row]:
         start, size = 0, len(self)
         while start < size:
-            # Reading ahead grows with what was taken, so a look at the first row computes only that.
-            end = min(start + min(max(start // 4, 1), _MOST_ROWS_AHEAD), size)
-            yield from self._rows.get(range(start, end))
+            # Reading ahead grows with what was taken, so a look at the first row computes only that. A transform
+            # may pad to the longest row, so it gets them singly, as from `datasets`.
+            end = min(start + min(max(start // 4, 1), 1 if self._transform else _MOST_ROWS_AHEAD), size)
+            yield from self._shown.get(range(start, end))
             start = end
 
     def _position(self, index: int) -> int:
@@ -71,82 +109,184 @@ class Dataset:
             raise IndexError(f"row {index:,} is outside a dataset of {size:,} rows")
         return index % size
 
-    def _riffle_parts(self) -> Parts:
-        """How it counts in the key of a function that uses it."""
-        return self._rows.parts()
+    def _riffle_identity(self) -> str | None:
+        """How it counts in the key of a function that uses it. None if its rows may differ from read to read."""
+        return hash_value([self._rows.identity(), self._split]) if self._shown.is_steady() else None
 
     @property
     def column_names(self) -> list[str]:
         """After a `map`, the first row is computed for this, and tells which columns the function adds."""
         return self._rows.column_names()
 
+    @property
+    def features(self) -> Any:
+        """A `datasets.Features`. Where no file states a column's type, a sample of the rows tells it."""
+        return columns.features(self._rows)
+
     def map(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., Any] | None = None,
         *,
-        batched: bool = False,
-        batch_size: int = 1000,
-        with_indices: bool = False,
-        remove_columns: str | Sequence[str] | None = None,
-        fn_kwargs: Mapping[str, Any] | None = None,
-        version: str | int | None = None,
-        cache: bool = True,
+        remove_columns: _Names | None = None,
+        num_proc: int | None = None,
+        desc: str | None = None,
+        **options: Any,
     ) -> "Dataset":
         """Merge the dict that `fn` returns into each row, when that row is asked for.
 
-        A batched function gets a dict of lists with only the rows asked for, at most `batch_size`, and must
-        give each a result that does not depend on the others. `version` is added to the cache key, and
-        stands in for whatever cannot be hashed.
+        `fn` is frozen now, with all that it reaches. The other options are those of `filter`.
         """
-        removed = [remove_columns] if isinstance(remove_columns, str) else list(remove_columns or ())
-        known = self._rows.known_columns()
-        if known and (unknown := [name for name in removed if name not in known]):
-            raise RefusedError(f"remove_columns names {unknown[0]!r}, but the columns are {known}.")
-        step = Step(fn, batched, batch_size, with_indices, fn_kwargs, version, cache, removed)
-        return Dataset(apply_map(self._rows, step))
+        removed = as_names(remove_columns)
+        if fn is None and not options:
+            return self.remove_columns(removed)
+        require_columns(self._rows, "remove_columns", removed)
+        sources = [self._rows] if options.get("with_indices") else leaves(self._rows)
+        step = self._step("map", fn, removed, any(rows.is_steady() for rows in sources), **options)
+        derive = partial(Mapped, step=step, workers=_workers(num_proc))
+        return self._with(derive(self._rows) if step.calling.with_indices else below_views(self._rows, derive))
 
     def filter(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., Any] | None = None,
+        *,
+        num_proc: int | None = None,
+        desc: str | None = None,
+        **options: Any,
+    ) -> "Dataset":
+        """The rows for which `fn` is true. The first `len` or access makes one pass, shared and cached.
+
+        Options: `batched`, `batch_size`, `with_indices`, `input_columns`, `fn_kwargs`; `version`, which is added to the
+        cache's key and answers for whatever cannot be hashed; `depends`, the files that compiled code opens for
+        `fn`; and `cache=False`, or `load_from_cache_file=False`. A batched function gets only the rows asked for, and
+        must give each a result that does not depend on the others.
+        """
+        step = self._step("filter", fn, [], self._rows.is_steady(), **options)
+        return self._ordered(Filtered(Pass(self._rows, step, f"filter({step.name})", desc, _workers(num_proc))))
+
+    def _step(
+        self,
+        method: str,
+        fn: Any,
+        removed: list[str],
+        can_cache: bool,
+        /,
         *,
         batched: bool = False,
-        batch_size: int = 1000,
+        batch_size: int | None = 1000,
         with_indices: bool = False,
+        input_columns: _Names | None = None,
         fn_kwargs: Mapping[str, Any] | None = None,
         version: str | int | None = None,
+        depends: _Paths = (),
         cache: bool = True,
-    ) -> "Dataset":
-        """The rows for which `fn` is true. The first `len` or access makes one pass, shared and cached."""
-        step = Step(fn, batched, batch_size, with_indices, fn_kwargs, version, cache)
-        return self._ordered(Filtered(Pass(self._rows, step, f"filter({step.name})")))
+        load_from_cache_file: bool | None = None,
+        **others: Any,
+    ) -> Step:
+        refuse_options(method, others)
+        require_columns(self._shown, "input_columns", inputs := as_names(input_columns))
+        calling = Calling(
+            batched=bool(batched),
+            batch_size=sys.maxsize if batch_size is None else as_integer("batch_size", batch_size, minimum=1),
+            with_indices=bool(with_indices),
+            input_columns=tuple(inputs),
+            removed=frozenset(removed),
+        )
+        return Step(
+            fn,
+            calling,
+            fn_kwargs=fn_kwargs,
+            transform=self._transform.as_function() if self._transform else None,
+            version=version,
+            cache=bool(cache) and can_cache and (load_from_cache_file is None or bool(load_from_cache_file)),
+            depends=[depends] if isinstance(depends, str | os.PathLike) else depends or (),
+        )
 
     def holdout(self, fraction: float, *, key: str = "text") -> tuple["Dataset", "Dataset"]:
         """(train, held out), by a hash of the field `key`, so equal values stay together. It makes a pass."""
         if not 0 < fraction < 1:
             raise RefusedError(f"The fraction to hold out must be between 0 and 1, not {fraction!r}.")
-        step = Step(partial(is_held_out, key=key, fraction=float(fraction)))
+        step = Step(partial(is_held_out, key=key, fraction=float(fraction)), Calling(), cache=self._rows.is_steady())
         tested = Pass(self._rows, step, f"holdout({fraction:g})")
         return self._ordered(Filtered(tested, keep=False)), self._ordered(Filtered(tested))
 
-    def shuffle(self, seed: int = 0) -> "Dataset":
-        return self._ordered(Shuffled(self._rows, operator.index(seed)))
+    def train_test_split(
+        self,
+        test_size: float | None = None,
+        train_size: float | None = None,
+        shuffle: bool = True,
+        *,
+        seed: int | None = None,
+        **others: Any,
+    ) -> "Splits":
+        """Each size is a count or a fraction, as in `datasets`. No row is read. The seed is 0 by default."""
+        refuse_options("train_test_split", others)
+        size, seed = len(self), operator.index(seed or 0)
+        train, test = _split_sizes(size, train_size, 0.25 if test_size is None and train_size is None else test_size)
+        whole = Dataset(self._rows, None, self._transform)
+        if not shuffle:
+            return Splits(train=whole.take(train), test=whole.skip(train).take(test))
+        is_small = size <= _MOST_ROWS_SPLIT_BY_NUMPY
+        whole = whole.select(np.random.default_rng(seed).permutation(size)) if is_small else whole.shuffle(seed)
+        return Splits(train=whole.skip(test).take(train), test=whole.take(test))
 
-    def select(self, indices: Iterable[int]) -> "Dataset":
+    def with_transform(
+        self, transform: Callable[[Row], Any] | None, columns: _Names | None = None, output_all_columns: bool = False
+    ) -> "Dataset":
+        """Show the rows as `transform` makes them from a dict of lists, at each read. It is neither frozen nor cached.
+
+        It replaces an earlier one, and None removes it.
+        """
+        if transform is not None and not callable(transform):
+            raise RefusedError(f"with_transform takes a function, not {transform!r}.")
+        require_columns(self._rows, "columns", as_names(columns))
+        shown = None if columns is None else as_names(columns)
+        return Dataset(self._rows, self._split, transform and Transform(transform, shown, output_all_columns))
+
+    def remove_columns(self, column_names: _Names) -> "Dataset":
+        return self._with(columns.remove_columns(self._rows, as_names(column_names)))
+
+    def select_columns(self, column_names: _Names) -> "Dataset":
+        return self._with(columns.select_columns(self._rows, as_names(column_names)))
+
+    def rename_column(self, original_column_name: str, new_column_name: str) -> "Dataset":
+        return self.rename_columns({original_column_name: new_column_name})
+
+    def rename_columns(self, column_mapping: Mapping[str, str]) -> "Dataset":
+        return self._with(columns.rename_columns(self._rows, dict(column_mapping)))
+
+    def shuffle(self, seed: int | None = 0, **others: Any) -> "Dataset":
+        refuse_options("shuffle", others)
+        return self._ordered(Shuffled(self._rows, operator.index(seed or 0)))
+
+    def select(self, indices: Iterable[int], **others: Any) -> "Dataset":
+        refuse_options("select", others)
+        chosen: Indices
         if isinstance(indices, range) and all(0 <= end < len(self) for end in (*indices[:1], *indices[-1:])):
-            return self._ordered(Selected(indices))
-        chosen = np.asarray(indices if hasattr(indices, "__len__") else list(indices))
-        if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iu"):
-            raise RefusedError("select takes a list of row numbers. To choose rows by a test, use filter.")
-        for extreme in (chosen.min(), chosen.max()) if len(chosen) else ():
-            self._position(extreme)
-        return self._ordered(Selected(chosen.astype(np.int64) % max(len(self), 1)))
+            chosen = indices
+        else:
+            chosen = np.asarray(indices if hasattr(indices, "__len__") else list(indices))
+            if chosen.ndim != 1 or (len(chosen) and chosen.dtype.kind not in "iu"):
+                raise RefusedError("select takes a list of row numbers. To choose rows by a test, use filter.")
+            for extreme in (chosen.min(), chosen.max()) if len(chosen) else ():
+                self._position(extreme)
+            chosen = chosen.astype(np.int64) % max(len(self), 1)
+        return self._selected(f"select({len(chosen):,} rows)", partial(as_given, chosen))
 
-    def shard(self, num_shards: int, index: int) -> "Dataset":
-        """One of `num_shards` contiguous parts."""
-        num_shards = as_integer("num_shards", num_shards, minimum=1)
-        if not 0 <= operator.index(index) < num_shards:
-            raise RefusedError(f"The shard's index must be from 0 to {num_shards - 1}, not {index}.")
-        return self._ordered(Shard(self._rows, num_shards, int(index)))
+    def take(self, n: int) -> "Dataset":
+        """The first `n` rows, or all if there are fewer."""
+        return self._selected(f"take({n})", partial(sliced, slice(as_integer("n", n, minimum=0))))
+
+    def skip(self, n: int) -> "Dataset":
+        return self._selected(f"skip({n})", partial(sliced, slice(as_integer("n", n, minimum=0), None)))
+
+    def shard(self, num_shards: int, index: int, contiguous: bool = True, **others: Any) -> "Dataset":
+        """One of `num_shards` parts: a run of rows, or else every so many."""
+        refuse_options("shard", others)
+        count, index = as_integer("num_shards", num_shards, minimum=1), operator.index(index)
+        if not 0 <= index < count:
+            raise RefusedError(f"The shard's index must be from 0 to {count - 1}, not {index}.")
+        choose = partial(shard_of, count, index) if contiguous else partial(sliced, slice(index, None, count))
+        return self._selected(f"shard({count}, {index})", choose)
 
     def repeat(self, times: float, *, seed: int = 0) -> "Dataset":
         """Each row `floor(times)` times, then a seeded sample for the fraction, to the nearest row."""
@@ -154,29 +294,70 @@ class Dataset:
             raise RefusedError(f"repeat takes a number that is not negative, not {times!r}.")
         return self._ordered(Repeated(self._rows, Fraction(str(times)), operator.index(seed)))
 
+    def _selected(self, title: str, choose: Callable[[int], Indices]) -> "Dataset":
+        return self._ordered(Selected(self._rows, title, choose))
+
     def _ordered(self, order: Order) -> "Dataset":
-        return Dataset(Ordered(self._rows, order))
+        return self._with(Ordered(self._rows, order))
 
     def warm(self, workers: int | None = None) -> "Dataset":
         """Compute every row that is not cached yet, in that many processes. Returns this dataset."""
-        from riffle.dataset.warm import warm
-
         warm(self._rows, workers)
         return self
 
     def cache_info(self) -> Summary:
         """Of the last `map`: this process's `hits` and `misses`, and the `rows_cached` by all processes."""
-        maps = [(mapped, mapped.cache()) for mapped in outermost_maps(self._rows)]
-        stored = {cache.stored.folder: cache.stored for _, cache in maps if cache}
+        maps = outermost_maps(self._rows)
+        stored = [values for mapped in maps if (values := mapped.values())]
         return Summary(
-            hits=sum(mapped.hits for mapped, _ in maps),
-            misses=sum(mapped.misses for mapped, _ in maps),
-            rows_cached=sum(int(rows.present().sum()) for rows in stored.values()),
-            folders=list(map(str, stored)),
+            hits=sum(mapped.hits for mapped in maps),
+            misses=sum(mapped.misses for mapped in maps),
+            rows_cached=count_stored(stored),
+            folders=list(dict.fromkeys(str(values.entry.folder) for values in stored)),
         )
 
     def to_hf(self) -> Any:
         """A `datasets.Dataset` that still computes its rows on access, for trainers that insist on one."""
         from riffle.dataset.to_hf import to_hf
 
-        return to_hf(self)
+        return to_hf(Dataset(self._shown))
+
+
+class Splits(dict[str, Dataset]):
+    """Datasets by the names of their splits. As with a `DatasetDict`, a step is taken on each."""
+
+    _ON_EACH = (
+        *("map", "filter", "shuffle", "with_transform", "warm"),
+        *("remove_columns", "select_columns", "rename_column", "rename_columns"),
+    )
+
+    def __missing__(self, key: object) -> Dataset:
+        raise UnknownSplitError(f"This has the splits {', '.join(self)}, and no {key!r}. Choose one, as with split=.")
+
+    @property
+    def column_names(self) -> dict[str, list[str]]:
+        return {name: dataset.column_names for name, dataset in self.items()}
+
+    def __getattr__(self, method: str) -> Callable[..., "Splits"]:
+        if method not in self._ON_EACH:
+            raise missing_attribute("dict of splits", method, f"Choose one of {', '.join(self)} first")
+        return lambda *args, **options: Splits({k: getattr(v, method)(*args, **options) for k, v in self.items()})
+
+
+def _workers(num_proc: int | None) -> int | None:
+    return as_integer("num_proc", num_proc, minimum=1) if num_proc else None
+
+
+def _split_sizes(size: int, train_size: float | None, test_size: float | None) -> tuple[int, int]:
+    def count(option: str, given: Any, rounded: Callable[[float], int]) -> int | None:
+        is_count = hasattr(given, "__index__")
+        if given is not None and not (hasattr(given, "__float__") and 0 < given < (size if is_count else 1)):
+            raise RefusedError(f"{option} must be a fraction, or a count from 1 to {size - 1:,}, not {given!r}.")
+        return None if given is None else int(given) if is_count else rounded(given * size)
+
+    train, test = count("train_size", train_size, math.floor), count("test_size", test_size, math.ceil)
+    train = size - (test or 0) if train is None else train
+    test = size - train if test is None else test
+    if train + test > size or (size and not train):
+        raise RefusedError(f"{size:,} rows cannot give {train:,} to train on and {test:,} to test. Change the sizes.")
+    return train, test

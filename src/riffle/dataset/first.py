@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from riffle.errors import CacheWarning
-from riffle.storage.claims import Claim, pause
+from riffle.storage.claims import ExclusiveClaim, pause
 from riffle.storage.identity import hash_value
 
 _inside = threading.local()
@@ -19,8 +19,8 @@ _inside = threading.local()
 def main_process_first(cache_dir: str | os.PathLike[str], *, key: str = "default") -> Iterator[None]:
     """Whoever gets the claim on this folder and key runs the block; those who waited then run it together.
 
-    If the holder dies or raises, one of the others takes over. So does one if the holder only stalls for
-    RIFFLE_CLAIM_TIMEOUT seconds, and then two run the block at once.
+    If the holder dies or raises, one of the others takes over. So does one on another host, if the holder gives no
+    sign of life for RIFFLE_CLAIM_TIMEOUT seconds; a holder that was displaced so raises when it leaves the block.
     """
     folder, name = Path(cache_dir).expanduser().resolve(), f".riffle-{hash_value(str(key))[:16]}"
     entered: set[tuple[Path, str]] = vars(_inside).setdefault("blocks", set())
@@ -33,8 +33,8 @@ def main_process_first(cache_dir: str | os.PathLike[str], *, key: str = "default
         yield
 
 
-def _wait_for_turn(folder: Path, name: str) -> Claim | None:
-    claim, started = Claim(folder, name), time.monotonic()
+def _wait_for_turn(folder: Path, name: str) -> ExclusiveClaim | None:
+    claim, started = ExclusiveClaim(folder, name), time.monotonic()
     try:
         while (state := claim.poll()) == "held":
             pause(time.monotonic() - started)

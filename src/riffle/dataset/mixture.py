@@ -1,20 +1,29 @@
-"""Mix datasets, with an exact number of rows from each."""
+"""Join datasets: end to end, or mixed, with an exact number of rows from each."""
 
 import math
 import operator
-from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-from itertools import accumulate
 
-from riffle import permutation
-from riffle.dataset.cache.entry import Parts
+import numpy as np
+
+from riffle.dataset.columns import with_all_columns
 from riffle.dataset.dataset import Dataset
 from riffle.dataset.orders import Ordered, Repeated
-from riffle.dataset.rows import Row, Rows, View
+from riffle.dataset.rows import Joined, Route, Rows
+from riffle.dataset.unsupported import refuse_options
 from riffle.errors import RefusedError, as_integer
 from riffle.permutation import Permutation
 from riffle.storage.identity import derived_seed
+
+
+def concatenate(datasets: Iterable[Dataset], **others: object) -> Dataset:
+    """The datasets end to end. As in `datasets`, a column that one lacks is None in its rows."""
+    refuse_options("concatenate", others)
+    parts = [] if isinstance(datasets, Dataset) or not isinstance(datasets, Iterable) else list(datasets)
+    if not parts or not all(isinstance(part, Dataset) for part in parts):
+        raise RefusedError("concatenate takes a list of datasets, such as [riffle.load(...), riffle.load(...)].")
+    return Dataset(Joined(with_all_columns([part._shown for part in parts])))
 
 
 def mix(
@@ -30,7 +39,7 @@ def mix(
     )
     if not named or not sources:
         raise RefusedError('mix takes a dict from names to datasets, such as {"web": riffle.load(...)}.')
-    rows = {name: sources[name]._rows for name in sorted(sources)}
+    rows = {name: sources[name]._shown for name in sorted(sources)}
     for name, source in rows.items():
         if not len(source):
             raise RefusedError(f"The source {name!r} has no rows: {source.title()}. Leave it out, or give it more.")
@@ -54,7 +63,8 @@ def _counts(names: list[str], shares: Mapping[str, float], size: int) -> dict[st
                 f"The share of {name!r} must be above 0, not {share!r}. Raise it, or leave the source out."
             )
     weights = {name: Fraction(str(shares[name])) for name in names}
-    exact = {name: weight * size / sum(weights.values()) for name, weight in weights.items()}
+    total = sum(weights.values())
+    exact = {name: weight * size / total for name, weight in weights.items()}
     counts = {name: math.floor(rows) for name, rows in exact.items()}
     for name in sorted(names, key=lambda name: counts[name] - exact[name])[: size - sum(counts.values())]:
         counts[name] += 1
@@ -66,41 +76,31 @@ def _counts(names: list[str], shares: Mapping[str, float], size: int) -> dict[st
     return counts
 
 
-class Mixed(View):
+class Mixed(Joined):
     """The sources end to end, permuted."""
 
     def __init__(self, sources: dict[str, Rows], seed: int) -> None:
-        self._names, self._sources, self._seed = list(sources), list(sources.values()), seed
-        self._starts = list(accumulate(map(len, self._sources), initial=0))
-        self._permutation = Permutation(self._starts[-1], derived_seed("mix", seed))
-        self.cache_root = self._sources[0].cache_root
+        super().__init__(list(sources.values()))
+        self._names, self._seed = list(sources), seed
+        self._permutation = Permutation(len(self), derived_seed("mix", seed))
 
-    def __len__(self) -> int:
-        return self._starts[-1]
+    def _places(self, indices: Sequence[int]) -> Sequence[int]:
+        return self._permutation.position_list(indices)
 
-    def _locate(self, indices: Sequence[int]) -> list[tuple[int, int]]:
-        places = self._permutation.position_list(indices)
-        return [(source := bisect_right(self._starts, place) - 1, place - self._starts[source]) for place in places]
+    def routes(self) -> list[Route]:
+        positions = np.empty(len(self), np.int64)
+        positions[self._permutation.positions(np.arange(len(self)))] = np.arange(len(self))
+        return [Route(parent, positions[places], indices) for parent, places, indices in super().routes()]
 
-    def get(self, indices: Sequence[int]) -> list[Row]:
-        located = self._locate(indices)
-        wanted: dict[int, list[int]] = {}
-        for source, index in located:
-            wanted.setdefault(source, []).append(index)
-        rows = {source: iter(self._sources[source].get(own)) for source, own in wanted.items()}
-        return [next(rows[source]) for source, _ in located]
-
-    def parts(self) -> Parts:
-        named = zip(self._names, self._sources, strict=True)
-        parts = {f"source {name!r}, {part}": value for name, source in named for part, value in source.parts().items()}
-        return {**parts, "mix": f"seed {self._seed}, order v{permutation.VERSION}"}
+    def order_identity(self) -> object:
+        return ["mix", self._seed]
 
     def title(self) -> str:
         return f"mix({', '.join(self._names)})"
 
     def summary(self) -> str:
         table = [("source", "rows", "share", "of", "passes")]
-        for name, source in zip(self._names, self._sources, strict=True):
+        for name, source in zip(self._names, self._parents, strict=True):
             distinct = source.distinct_rows()
             table.append(
                 (
@@ -114,16 +114,6 @@ class Mixed(View):
         first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
         lines = ("  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table)
         return "\n".join([f"Mixture of {len(self):,} rows, seed {self._seed}", *lines])
-
-    def name_row(self, index: int) -> str:
-        ((source, own),) = self._locate([index])
-        return self._sources[source].name_row(own)
-
-    def columns_judged_by(self, index: int) -> list[str]:
-        return list(dict.fromkeys(name for source in self._sources for name in source.column_names()))
-
-    def parents(self) -> Sequence[Rows]:
-        return self._sources
 
     def over(self, parents: Sequence[Rows]) -> "Mixed":
         return Mixed(dict(zip(self._names, parents, strict=True)), self._seed)

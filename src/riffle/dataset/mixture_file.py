@@ -3,17 +3,18 @@
 import glob
 import inspect
 import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import yaml
 
-from riffle.annotators.functions import import_function
 from riffle.dataset.dataset import Dataset
 from riffle.dataset.mixture import mix
 from riffle.dataset.sources.load import load
 from riffle.errors import RefusedError
+from riffle.functions.importing import import_function
 from riffle.storage.identity import derived_seed
 
 _LOAD_OPTIONS = ("split", "subset", "revision", "include", "exclude", "encoding", "max_record")
@@ -62,10 +63,10 @@ def load_mixture(
 
 
 def _check(mixture: _Mixture) -> None:
-    names = [source.name for source in mixture.sources]
+    names = Counter(source.name for source in mixture.sources)
     by_share = any(source.share is not None for source in mixture.sources)
     for source in mixture.sources:
-        if names.count(source.name) > 1:
+        if names[source.name] > 1:
             raise RefusedError(f"Two sources are named {source.name!r}. Give each its own name.")
         if by_share and (source.share is None or source.repeat is not None):
             raise RefusedError(
@@ -80,6 +81,8 @@ def _build(source: _Source, folder: Path, seed: int, tokenizer: Any, cache_dir: 
     is_beside = beside.exists() or glob.glob(source.path, root_dir=folder, recursive=True)
     location = beside if is_beside else source.path
     dataset = load(location, cache_dir=cache_dir, **{name: getattr(source, name) for name in _LOAD_OPTIONS})
+    if not isinstance(dataset, Dataset):
+        raise RefusedError(f"{source.path} has the splits {', '.join(dataset)}. Choose one with `split`.")
     if source.map is not None:
         _, function = import_function(source.map, (str(folder.absolute()), os.getcwd()))
         parameter = inspect.signature(function).parameters.get("tokenizer")

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cached_property
 
@@ -10,17 +10,15 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from riffle import permutation
-from riffle.dataset.cache.entry import Parts
-from riffle.dataset.rows import Row, Rows, View, after
+from riffle.dataset.rows import Route, Row, Rows, View
 from riffle.permutation import Permutation
 from riffle.storage.identity import derived_seed
+
+Indices = range | NDArray[np.int64]
 
 
 class Order(ABC):
     """It is tied to the rows that it was made for, and asks for their length only when it must."""
-
-    operation: str
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -29,10 +27,14 @@ class Order(ABC):
     def indices(self, positions: Sequence[int]) -> list[int]: ...
 
     @abstractmethod
-    def parts(self) -> Parts: ...
+    def all_indices(self) -> NDArray[np.int64]: ...
 
-    def title(self) -> str:
-        return f"{self.operation}({', '.join(self.parts().values())})"
+    @abstractmethod
+    def title(self) -> str: ...
+
+    def identity(self) -> object:
+        """All that decides it, given the number of rows."""
+        return self.title()
 
 
 class Ordered(View):
@@ -45,8 +47,11 @@ class Ordered(View):
     def get(self, indices: Sequence[int]) -> list[Row]:
         return self._parent.get(self._order.indices(indices))
 
-    def parts(self) -> Parts:
-        return after(self._parent, self._order.operation, {**self._order.parts(), "order": f"v{permutation.VERSION}"})
+    def routes(self) -> list[Route]:
+        return [Route(self._parent, slice(None), self._order.all_indices())]
+
+    def order_identity(self) -> object:
+        return self._order.identity()
 
     def title(self) -> str:
         return f"{self._parent.title()}.{self._order.title()}"
@@ -68,8 +73,6 @@ class Ordered(View):
 
 
 class Shuffled(Order):
-    operation = "shuffle"
-
     def __init__(self, rows: Rows, seed: int) -> None:
         self._rows, self._seed = rows, seed
 
@@ -83,57 +86,58 @@ class Shuffled(Order):
     def indices(self, positions: Sequence[int]) -> list[int]:
         return self._permutation.position_list(positions)
 
-    def parts(self) -> Parts:
-        return {"seed": str(self._seed)}
+    def all_indices(self) -> NDArray[np.int64]:
+        return self._permutation.positions(np.arange(len(self)))
+
+    def title(self) -> str:
+        return f"shuffle({self._seed})"
 
 
 class Selected(Order):
-    operation = "select"
+    """`choose` is called with the number of rows when they are first needed, since a filter makes its pass then."""
 
-    def __init__(self, indices: range | NDArray[np.int64]) -> None:
-        self._indices = indices
+    def __init__(self, rows: Rows, title: str, choose: Callable[[int], Indices]) -> None:
+        self._rows, self._title, self._choose = rows, title, choose
+
+    @cached_property
+    def _indices(self) -> Indices:
+        return self._choose(len(self._rows))
 
     def __len__(self) -> int:
         return len(self._indices)
 
     def indices(self, positions: Sequence[int]) -> list[int]:
-        return [int(self._indices[position]) for position in positions]
-
-    def parts(self) -> Parts:
         chosen = self._indices
-        return {"indices": repr(chosen) if isinstance(chosen, range) else xxhash.xxh3_128_hexdigest(chosen.tobytes())}
+        return [chosen[at] for at in positions] if isinstance(chosen, range) else chosen[list(positions)].tolist()
+
+    def all_indices(self) -> NDArray[np.int64]:
+        chosen = self._indices
+        return np.arange(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else chosen
+
+    def identity(self) -> object:
+        chosen = self._indices
+        return repr(chosen) if isinstance(chosen, range) else xxhash.xxh3_128_hexdigest(chosen.tobytes())
 
     def title(self) -> str:
-        return f"select({len(self):,} rows)"
+        return self._title
 
 
-class Shard(Order):
+def as_given(indices: Indices, _: int) -> Indices:
+    return indices
+
+
+def sliced(part: slice, size: int) -> range:
+    return range(size)[part]
+
+
+def shard_of(count: int, index: int, size: int) -> range:
     """Contiguous. The first shards get one row more where they cannot be equal, as in `datasets`."""
-
-    operation = "shard"
-
-    def __init__(self, rows: Rows, count: int, index: int) -> None:
-        self._rows, self._count, self._index = rows, count, index
-
-    @cached_property
-    def _range(self) -> range:
-        each, extra = divmod(len(self._rows), self._count)
-        return range(*(each * index + min(index, extra) for index in (self._index, self._index + 1)))
-
-    def __len__(self) -> int:
-        return len(self._range)
-
-    def indices(self, positions: Sequence[int]) -> list[int]:
-        return [self._range[position] for position in positions]
-
-    def parts(self) -> Parts:
-        return {"shards": str(self._count), "index": str(self._index)}
+    each, extra = divmod(size, count)
+    return range(*(each * number + min(number, extra) for number in (index, index + 1)))
 
 
 class Repeated(Order):
     """Whole passes in order, then a seeded sample without repeats."""
-
-    operation = "repeat"
 
     def __init__(self, rows: Rows, times: Fraction, seed: int) -> None:
         self._rows, self._times, self._seed = rows, times, seed
@@ -152,8 +156,12 @@ class Repeated(Order):
         sampled = iter(self._sample.position_list(rest) if rest else ())
         return [position % size if position < whole else next(sampled) for position in positions]
 
-    def parts(self) -> Parts:
-        return {"times": str(self._times), "seed": str(self._seed)}
+    def all_indices(self) -> NDArray[np.int64]:
+        whole = np.tile(np.arange(len(self._rows)), math.floor(self._times))
+        return np.concatenate([whole, self._sample.positions(np.arange(len(self) - len(whole)))])
+
+    def identity(self) -> object:
+        return ["repeat", str(self._times), self._seed]
 
     def title(self) -> str:
         return f"repeat({float(self._times):g})"

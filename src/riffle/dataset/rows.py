@@ -1,11 +1,21 @@
 """What stands behind a `Dataset`: a tree of row providers, each indexable from zero."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from riffle.dataset.cache.entry import Parts
+import numpy as np
+from numpy.typing import NDArray
+
+from riffle import permutation
+from riffle.dataset.cache.values import Segment
+from riffle.functions.fingerprint import Parts
+from riffle.functions.frozen import Frozen
+from riffle.storage.identity import hash_value
 
 Row = dict[str, Any]
 
@@ -13,6 +23,8 @@ Row = dict[str, Any]
 class Rows(ABC):
     cache_root: Path
     """Where the results of functions applied to these rows are kept."""
+    workers: int | None = None
+    """For a pass through these rows, if the user has said."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -23,7 +35,11 @@ class Rows(ABC):
 
     @abstractmethod
     def parts(self) -> Parts:
-        """All that decides these rows and their order."""
+        """All that decides what becomes of a row of a segment."""
+
+    @abstractmethod
+    def segments(self) -> list[Segment]:
+        """The data that these rows come from, row for row."""
 
     @abstractmethod
     def title(self) -> str:
@@ -33,6 +49,29 @@ class Rows(ABC):
     def name_row(self, index: int) -> str:
         """Where a user can find the row."""
 
+    def parents(self) -> Sequence["Rows"]:
+        return ()
+
+    def own_functions(self) -> list[Frozen]:
+        return []
+
+    def functions(self) -> list[Frozen]:
+        """All that have a say in these rows."""
+        return list(dict.fromkeys(function for rows in self.tree() for function in rows.own_functions()))
+
+    def is_steady(self) -> bool:
+        """Whether a row is the same at each read, so that what is made from it may be cached."""
+        return all(f.is_cached for f in self.own_functions()) and all(rows.is_steady() for rows in self.parents())
+
+    def identity(self) -> str:
+        return hash_value([self.parts(), [(segment.identity, segment.rows) for segment in self.segments()]])
+
+    def tree(self) -> Iterator["Rows"]:
+        """These and all below them, the sources first."""
+        for parent in self.parents():
+            yield from parent.tree()
+        yield self
+
     def summary(self) -> str:
         return f"Dataset({self.title()})"
 
@@ -40,20 +79,52 @@ class Rows(ABC):
         """None where only a row can tell."""
         return None
 
+    def inherited_columns(self) -> list[str]:
+        """Those that are known without a row."""
+        return list(dict.fromkeys(name for rows in self.parents() for name in rows.inherited_columns()))
+
     def column_names(self) -> list[str]:
         known = self.known_columns()
-        return known if known is not None else self.columns_judged_by(0) if len(self) else []
+        return known if known is not None else self.columns_judged_by(0) if len(self) else self.inherited_columns()
 
     def columns_judged_by(self, index: int) -> list[str]:
         """Those of that row, and those that other rows bring from their source."""
         return self.known_columns() or list(self.get([index])[0])
 
+    def stored_features(self) -> dict[str, Any]:
+        """The types, as `datasets` has them, that the sources store with their columns."""
+        return {name: kind for rows in self.parents()[::-1] for name, kind in rows.stored_features().items()}
+
     def distinct_rows(self) -> int:
         """The length before a last `repeat`."""
         return len(self)
 
-    def parents(self) -> Sequence["Rows"]:
-        return ()
+
+class Derived(Rows):
+    """One row for each of its parent's."""
+
+    def __init__(self, parent: Rows) -> None:
+        self._parent, self.cache_root = parent, parent.cache_root
+
+    def __len__(self) -> int:
+        return len(self._parent)
+
+    def parents(self) -> Sequence[Rows]:
+        return (self._parent,)
+
+    def segments(self) -> list[Segment]:
+        return self._parent.segments()
+
+    def name_row(self, index: int) -> str:
+        return self._parent.name_row(index)
+
+
+class Route(NamedTuple):
+    """A view's rows at `positions` are its parent's at `indices`."""
+
+    parent: Rows
+    positions: slice | NDArray[np.int64]
+    indices: NDArray[np.int64]
 
 
 class View(Rows):
@@ -63,9 +134,92 @@ class View(Rows):
     def over(self, parents: Sequence[Rows]) -> "View":
         """The same view of other parents of the same lengths."""
 
+    @abstractmethod
+    def routes(self) -> list[Route]: ...
+
+    @abstractmethod
+    def order_identity(self) -> object: ...
+
+    def parts(self) -> Parts:
+        return {"the steps before": hash_value([function.parts for function in self.functions()])}
+
+    def segments(self) -> list[Segment]:
+        identity = [permutation.VERSION, self.order_identity(), [parent.identity() for parent in self.parents()]]
+        return [Segment(hash_value(identity), len(self), self.title())]
+
     def known_columns(self) -> list[str] | None:
         known = [parent.known_columns() for parent in self.parents()]
         return None if None in known else list(dict.fromkeys(name for names in known for name in names or ()))
+
+
+class Joined(View):
+    """Its parents, end to end."""
+
+    def __init__(self, parents: Sequence[Rows]) -> None:
+        self._parents, self.cache_root = parents, parents[0].cache_root
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(map(len, self._parents), initial=0))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def _places(self, indices: Sequence[int]) -> Sequence[int]:
+        return indices
+
+    def _locate(self, indices: Sequence[int]) -> list[tuple[int, int]]:
+        starts = self._starts
+        return [(parent := bisect_right(starts, at) - 1, at - starts[parent]) for at in self._places(indices)]
+
+    def get(self, indices: Sequence[int]) -> list[Row]:
+        located = self._locate(indices)
+        wanted: dict[int, list[int]] = {}
+        for parent, index in located:
+            wanted.setdefault(parent, []).append(index)
+        rows = {parent: iter(self._parents[parent].get(own)) for parent, own in wanted.items()}
+        return [next(rows[parent]) for parent, _ in located]
+
+    def routes(self) -> list[Route]:
+        places = zip(self._parents, self._starts, strict=False)
+        return [Route(parent, slice(start, start + len(parent)), np.arange(len(parent))) for parent, start in places]
+
+    def order_identity(self) -> object:
+        return "joined"
+
+    def title(self) -> str:
+        more = len(self._parents) - 1
+        return f"concatenate({self._parents[0].title()}{f' and {more:,} more' * bool(more)})"
+
+    def name_row(self, index: int) -> str:
+        ((parent, own),) = self._locate([index])
+        return self._parents[parent].name_row(own)
+
+    def columns_judged_by(self, index: int) -> list[str]:
+        return list(dict.fromkeys(name for parent in self._parents for name in parent.column_names()))
+
+    def parents(self) -> Sequence[Rows]:
+        return self._parents
+
+    def over(self, parents: Sequence[Rows]) -> "Joined":
+        return Joined(parents)
+
+
+def below_views(rows: Rows, derive: Callable[[Rows], Rows]) -> Rows:
+    """Derive from the sources and not from a view of them, so that results survive a reordering."""
+    done: dict[int, Rows] = {}
+
+    def apply(rows: Rows) -> Rows:
+        if id(rows) not in done:
+            done[id(rows)] = rows.over(list(map(apply, rows.parents()))) if isinstance(rows, View) else derive(rows)
+        return done[id(rows)]
+
+    return apply(rows)
+
+
+def leaves(rows: Rows) -> list[Rows]:
+    """What lies below the views."""
+    return [leaf for parent in rows.parents() for leaf in leaves(parent)] if isinstance(rows, View) else [rows]
 
 
 def after(parent: Rows, operation: str, parts: Parts) -> Parts:
@@ -73,3 +227,8 @@ def after(parent: Rows, operation: str, parts: Parts) -> Parts:
     earlier = parent.parts()
     number = len({name.partition(":")[0] for name in earlier if name.startswith(f"{operation} ") and ":" in name}) + 1
     return {**earlier, **{f"{operation} {number}: {name}": part for name, part in parts.items()}}
+
+
+def as_columns(rows: list[Row], known: Sequence[str] = ()) -> dict[str, list[Any]]:
+    names = dict.fromkeys([*(name for row in rows for name in row), *known])
+    return {name: [row.get(name) for row in rows] for name in names}

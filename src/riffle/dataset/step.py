@@ -1,162 +1,187 @@
-"""A user's function with its options: how it is called, keyed and sent to other processes."""
+"""A user's function with the options of `map` or `filter`: how it is called on rows."""
 
-import contextlib
+import copy
 import inspect
-import io
-import pickle
-from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
-from multiprocessing.reduction import ForkingPickler
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
-from riffle.dataset.cache.entry import Parts
-from riffle.dataset.key.binding import bound_now
-from riffle.dataset.key.fingerprint import Vocabularies, fingerprint
-from riffle.dataset.key.imported import Imported
-from riffle.dataset.key.watch import Watch
-from riffle.dataset.rows import Row, Rows
-from riffle.errors import RefusedError, RiffleError, as_integer
+from riffle.dataset.cache.entry import Entry
+from riffle.dataset.cache.values import Segment, Values
+from riffle.dataset.rows import Row, Rows, after, as_columns
+from riffle.errors import RefusedError, RiffleError
+from riffle.functions.fingerprint import Parts
+from riffle.functions.frozen import Frozen
+from riffle.storage.identity import hash_value
 
-_FromRow = Callable[[Row, Any], Any]
-_FromBatch = Callable[[Row, Any, list[Row], Row], list[Any]]
+_CHECKED_HITS = 3
 
-CHECKED_HITS = 3
-"""How many cached results each process computes again, to catch what no hash can see."""
+
+@dataclass(frozen=True, kw_only=True)
+class Calling:
+    batched: bool = False
+    batch_size: int = 1
+    with_indices: bool = False
+    input_columns: tuple[str, ...] = ()
+    removed: frozenset[str] = frozenset()
 
 
 class Step:
     def __init__(
         self,
         function: Callable[..., Any],
-        batched: bool = False,
-        batch_size: int = 1,
-        with_indices: bool = False,
+        calling: Calling,
+        *,
         fn_kwargs: Mapping[str, Any] | None = None,
+        transform: Callable[[Row], Row] | None = None,
         version: object = None,
         cache: bool = True,
-        remove_columns: Sequence[str] = (),
+        depends: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
+        """The function gets its rows as `transform` shows them."""
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise RefusedError(f"Expected a function that is not async, not {function!r}.")
-        batch_size = as_integer("batch_size", batch_size, minimum=1)
-        self._original, self._function, self._kwargs = function, bound_now(function), dict(fn_kwargs or {})
-        self._batched, self._batch_size, self.removed = batched, batch_size, frozenset(remove_columns)
-        self.with_indices, self.cache = with_indices, cache
-        self.name = _name_of(function)
-        self._lenient = version is not None or not cache
-        self._vocabularies: Vocabularies = {}
-        self._function_parts: Parts | None = self._fingerprint() if cache else None
-        self._watch = self._function_parts and Watch(self.name, self._function_parts, self._fingerprint)
-        self._had_changed = False
-        self._imported: Imported | None = None
-        """In a copy, until its first call."""
-        self._options = {
-            "version": repr(version),
-            "batched": str(batched),
-            "with_indices": str(with_indices),
-            "remove_columns": repr(sorted(self.removed)),
+        self.calling, self.name = calling, name_of(function)
+        self._arguments = {name: f"argument {name}" for name in sorted(fn_kwargs or ())}
+        named = {"function": function, "transform": transform}
+        named |= {title: (fn_kwargs or {})[name] for name, title in self._arguments.items()}
+        self.frozen = Frozen(self.name, named, is_cached=cache, version=version, depends=depends)
+        self._checked = os.getpid(), 0
+
+    def functions(self) -> list[Frozen]:
+        """With those behind any dataset that it reads."""
+        return [*(function for other in self.frozen.datasets for function in other._rows.functions()), self.frozen]
+
+    def parts_over(self, rows: Rows, operation: str) -> Parts:
+        calling = self.calling
+        options = {
+            "batched": str(calling.batched),
+            "with_indices": str(calling.with_indices),
+            "input_columns": hash_value(repr(calling.input_columns)),
+            "remove_columns": hash_value(sorted(map(repr, calling.removed))),
         }
+        if calling.batched or calling.input_columns:  # It gets None for a column that only other rows have.
+            options["columns"] = hash_value(sorted(map(repr, rows.known_columns() or ())))
+        return after(rows, operation, self.frozen.parts | options)
 
-    def parts(self) -> Parts:
-        if self._function_parts is None:  # An uncached step needs a key only once a cached one follows it.
-            self._function_parts = self._fingerprint()
-        return {**self._function_parts, **self._options}
+    def segments_over(self, rows: Rows) -> list[Segment]:
+        segments = rows.segments()
+        if not self.calling.with_indices:
+            return segments
+        starts = accumulate((segment.rows for segment in segments), initial=0)
+        return [Segment(f"{s.identity} from {at}", s.rows, s.title) for s, at in zip(segments, starts, strict=False)]
 
-    def _fingerprint(self) -> Parts:
-        return fingerprint(self._function, self._kwargs, lenient=self._lenient, vocabularies=self._vocabularies)
+    def values_over(self, rows: Rows, operation: str, title: str, segments: Sequence[Segment]) -> Values:
+        entry = Entry(rows.cache_root, operation, title, self.parts_over(rows, operation))
+        return Values(entry, segments, list(dict.fromkeys([*rows.functions(), *self.functions()])))
 
-    def is_unchanged(self, *, look_now: bool = False) -> bool:
-        """Whether the function is still as it was when its key was taken, as far as is known."""
-        if self._watch and look_now:
-            self._watch.check()
-        return not (self._watch.saw_change if self._watch else self._had_changed)
+    def hits_to_check(self, hits: int) -> int:
+        """Each process computes its first hits again, for what is neither hashed nor observed, such as the date."""
+        process, checked = self._checked
+        if process != os.getpid():
+            process, checked = os.getpid(), 0
+        self._checked = process, min(checked + hits, _CHECKED_HITS)
+        return self._checked[1] - checked
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy's fingerprint may differ from the original's, so the copy is not watched.
-        state: dict[str, Any] = {
-            "_had_changed": not self.is_unchanged(look_now=True),
-            "_watch": None,
-            "_vocabularies": {},
-        }
-        try:
-            code = _dumps((sent := self._function, self._kwargs))
-        except (pickle.PicklingError, TypeError, RuntimeError):
-            # The copy goes with its globals. The original goes by name, if it can be imported.
-            code = _dumps((sent := self._original, self._kwargs))
-        if self.cache and not self._imported:
-            own = self._watch.own if self._watch else ()
-            state["_imported"] = Imported(sent, self._kwargs, self._vocabularies, own)
-        return {**vars(self), **state, "_original": None, "_function": code, "_kwargs": None}
+    def stale_error(self, place: str, values: Values) -> RiffleError:
+        return RiffleError(
+            f"{self.name} now gives another result for {place} than the cache holds. If it is random, or depends on "
+            "the time or on the other rows of its batch, pass cache=False. If compiled code or another program reads "
+            f"a file for it, name that in depends=. Else run `riffle cache prune {values.entry.short_key}`."
+        )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._function, self._kwargs = pickle.loads(state["_function"])
-        self._original = self._function
-
-    def map(self, indices: Sequence[int], source: Rows) -> list[Row]:
-        """The function's columns merged into each row, as `datasets` merges them."""
-        return self._apply(indices, source, self._merge_row, self._merge_batch)
+    def map(self, indices: Sequence[int], rows: list[Row], source: Rows) -> list[Row | None]:
+        """The function's columns merged into each row, as `datasets` merges them. None where it returned nothing."""
+        return self._apply(indices, rows, source, self._merge_row, self._merge_batch)
 
     def test(self, indices: Sequence[int], source: Rows) -> list[bool]:
-        return self._apply(indices, source, _flag, self._flags)
+        return self._apply(indices, source.get(indices), source, _flag, self._flags)
 
-    def _apply(self, indices: Sequence[int], source: Rows, from_row: _FromRow, from_batch: _FromBatch) -> list[Any]:
-        rows = source.get(indices)
-        with self._checks() if rows else contextlib.nullcontext():
-            if not self._batched:
-                return self._each(indices, rows, source, from_row)
-            spans = (slice(start, start + self._batch_size) for start in range(0, len(rows), self._batch_size))
-            return [result for span in spans for result in self._batch(indices[span], rows[span], source, from_batch)]
+    def _apply(
+        self,
+        indices: Sequence[int],
+        rows: list[Row],
+        source: Rows,
+        from_row: Callable[[Row, Any], Any],
+        from_batch: Callable[[Row, Any, list[Row], Row], list[Any]],
+    ) -> list[Any]:
+        call, size = self._caller(), self.calling.batch_size
+        if not self.calling.batched:
+            return self.frozen.call(partial(self._each, call, indices, rows, source, from_row))
+        spans = (slice(start, start + size) for start in range(0, len(rows), size))
+        return [result for span in spans for result in self._batch(call, indices[span], rows[span], source, from_batch)]
 
-    def _checks(self) -> contextlib.AbstractContextManager[None]:
-        """That the function about to be called is the one in the key."""
-        if self._imported:
-            return self._first_call_of_copy(self._imported)
-        return self._watch.call() if self._watch and self._watch.is_active else contextlib.nullcontext()
+    def _caller(self) -> Callable[[Row, Any], Any]:
+        copies, calling = self.frozen.copies, self.calling
+        function, transform = copies["function"], copies["transform"]
+        kwargs = {name: copies[title] for name, title in self._arguments.items()}
 
-    @contextlib.contextmanager
-    def _first_call_of_copy(self, imported: Imported) -> Iterator[None]:
-        with imported.first_call(self.name):
-            yield
-        self._imported = None
+        def call(given: Row, indices: Any) -> Any:
+            # As in `datasets`, only a function that gets the row itself can edit it in place.
+            if transform and calling.batched:
+                given = transform(copy.deepcopy(given))
+            elif transform:
+                given = {name: values[0] for name, values in transform(as_columns([copy.deepcopy(given)])).items()}
+            arguments = [copy.deepcopy(given.get(name)) for name in calling.input_columns] or [given]
+            return function(*arguments, indices, **kwargs) if calling.with_indices else function(*arguments, **kwargs)
 
-    def _each(self, indices: Sequence[int], rows: list[Row], source: Rows, finish: _FromRow) -> list[Any]:
-        function, kwargs, results = self._function, self._kwargs, []
+        return call
+
+    def _each(
+        self,
+        call: Callable[..., Any],
+        indices: Sequence[int],
+        rows: list[Row],
+        source: Rows,
+        finish: Callable[..., Any],
+    ) -> list[Any]:
+        results = []
         for index, row in zip(indices, rows, strict=True):
             try:
-                returned = function(row, index, **kwargs) if self.with_indices else function(row, **kwargs)
-                results.append(finish(row, returned))
+                results.append(finish(row, call(row, index)))
             except Exception as error:
                 annotate(error, f"in {self.name}, on {source.name_row(index)}")
                 raise
         return results
 
-    def _batch(self, indices: Sequence[int], rows: list[Row], source: Rows, finish: _FromBatch) -> list[Any]:
-        batch = as_columns(rows, source.known_columns() or ())
+    def _batch(
+        self,
+        call: Callable[..., Any],
+        indices: Sequence[int],
+        rows: list[Row],
+        source: Rows,
+        finish: Callable[..., Any],
+    ) -> list[Any]:
+        batch = as_columns(rows, [*(source.known_columns() or ()), *self.calling.input_columns])
         given = dict(batch)
         try:
-            returned = self._function(batch, *[list(indices)] * self.with_indices, **self._kwargs)
+            returned = self.frozen.call(partial(call, batch, list(indices)))
         except Exception as error:
             for index in indices if len(indices) > 1 else ():  # Alone, the row at fault raises under its own name.
-                self._batch([index], source.get([index]), source, finish)
+                self._batch(call, [index], source.get([index]), source, finish)
             place = "the batch that begins with " * (len(indices) > 1) + source.name_row(indices[0])
             annotate(error, f"in {self.name}, on {place}")
             raise
         return finish(batch, returned, rows, given)
 
-    def _merge_row(self, row: Row, returned: Any) -> Row:
-        if returned is not None and type(returned) is not dict and not isinstance(returned, Mapping):
+    def _merge_row(self, row: Row, returned: Any) -> Row | None:
+        if returned is None:
+            return None
+        if type(returned) is not dict and not isinstance(returned, Mapping):
             raise RiffleError(f"The function must return a dict of columns, not a {type(returned).__name__}")
-        merged = {key: value for key, value in row.items() if key not in self.removed} if self.removed else row
         # A function that edits and returns its row does not thereby bring back the removed columns.
-        if returned is not None and returned is not row:
-            merged.update(returned)
+        removed, new = self.calling.removed, {} if returned is row else returned
+        merged = {key: value for key, value in row.items() if key not in removed or key in new} if removed else row
+        merged.update(new)
         return merged
 
-    def _merge_batch(self, batch: Row, returned: Any, rows: list[Row], given: Row) -> list[Row]:
-        merged = self._merge_row(batch, returned)
-        columns = {key: self._one_each(values, len(rows), f"column {key!r}") for key, values in merged.items()}
+    def _merge_batch(self, batch: Row, returned: Any, rows: list[Row], given: Row) -> list[Row | None]:
+        if (merged := self._merge_row(batch, returned)) is None:
+            return [None] * len(rows)
+        columns = {key: one_each(values, len(rows), self.name, f"column {key!r}") for key, values in merged.items()}
         # A None that only filled a gap must not stay, or a row would depend on its neighbours.
         untouched = {key for key, values in merged.items() if values is given.get(key)}
         return [
@@ -165,43 +190,24 @@ class Step:
         ]
 
     def _flags(self, _: Row, returned: Any, rows: list[Row], given: Row) -> list[bool]:
-        return [bool(flag) for flag in self._one_each(returned, len(rows), "its result")]
+        return [bool(flag) for flag in one_each(returned, len(rows), self.name, "its result")]
 
-    def _one_each(self, values: Any, rows: int, what: str) -> list[Any]:
-        is_sequence = hasattr(values, "__len__") and not isinstance(values, str | bytes | Mapping)
-        if not is_sequence or len(values) != rows:
-            found = f"has {len(values):,} values" if is_sequence else f"is a {type(values).__name__}"
-            raise RiffleError(
-                f"{self.name} was given {rows:,} rows, but {what} {found}. A batched function must return a list "
-                "with one value for each row; to drop rows, use filter."
-            )
-        return list(values)
+
+def one_each(values: Any, rows: int, function: str, what: str) -> list[Any]:
+    is_sequence = hasattr(values, "__len__") and not isinstance(values, str | bytes | Mapping)
+    if not is_sequence or len(values) != rows:
+        found = f"has {len(values):,} values" if is_sequence else f"is a {type(values).__name__}"
+        raise RiffleError(
+            f"{function} was given {rows:,} rows, but {what} {found}. A batched function must return a list "
+            "with one value for each row; to drop rows, use filter."
+        )
+    return list(values)
 
 
 def _flag(_: Row, kept: Any) -> bool:
     if isinstance(kept, list) and kept and all(isinstance(item, bool) for item in kept):
         raise RiffleError("The function returned a list of booleans for one row. Pass batched=True")
     return bool(kept)
-
-
-def as_columns(rows: list[Row], known: Sequence[str] = ()) -> dict[str, list[Any]]:
-    return {key: [row.get(key) for row in rows] for key in dict.fromkeys(chain(*rows, known))}
-
-
-def _dumps(value: object) -> bytes:
-    """Plain pickle cannot send a lambda or a closure to a spawned worker."""
-    import cloudpickle
-
-    # With the rules by which shared memory reaches a process that is being started.
-    shared = vars(ForkingPickler)["_extra_reducers"].items()
-    extra = {
-        kind: rule
-        for kind, rule in shared
-        if kind.__module__.partition(".")[0] not in ("builtins", "functools", "torch")
-    }
-    rules = ChainMap(extra, cloudpickle.Pickler.dispatch_table)
-    type("Pickler", (cloudpickle.Pickler,), {"dispatch_table": rules})(file := io.BytesIO()).dump(value)
-    return file.getvalue()
 
 
 def annotate(error: Exception, place: str) -> None:
@@ -212,14 +218,6 @@ def annotate(error: Exception, place: str) -> None:
         error.__notes__ = [*getattr(error, "__notes__", ()), f"Raised {place}."]
 
 
-def stale_error(step: Step, place: str, key: str) -> RiffleError:
-    return RiffleError(
-        f"{step.name} now gives another result for {place} than the cache holds. Either it is random, or depends on "
-        "the other rows of its batch: then pass cache=False. Or it reads something that its key cannot see, such as "
-        f"a file: then pass a new version=, or run `riffle cache prune {key}`."
-    )
-
-
-def _name_of(function: Any) -> str:
+def name_of(function: Any) -> str:
     function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)

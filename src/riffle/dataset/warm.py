@@ -1,8 +1,9 @@
 """Fill the cache ahead of time, in several processes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+from riffle.dataset.cache.values import count_stored
 from riffle.dataset.mapped import outermost_maps
 from riffle.dataset.rows import Rows
 from riffle.engine.executors.base import Task, Work
@@ -14,25 +15,33 @@ from riffle.errors import as_integer
 _ROWS_AT_ONCE = 256
 
 
+def workers_asked_for(rows: Rows) -> int | None:
+    return max(filter(None, (below.workers for below in rows.tree())), default=None)
+
+
+def in_workers(title: str, works: Sequence[Callable[[Callable[[int], None]], None]]) -> None:
+    with LocalExecutor(Options(workers=len(works))) as executor:
+        list(executor.run(Work(title, [Task(title, 0, work) for work in works])))
+
+
 def warm(rows: Rows, workers: int | None) -> None:
-    workers = granted_cpus() if workers is None else workers
+    workers = (workers_asked_for(rows) or granted_cpus()) if workers is None else workers
     workers = as_integer("workers", workers, minimum=1)
-    maps = outermost_maps(rows)
-    caches = [cache for mapped in maps if (cache := mapped.cache())]
-    if not caches or all(cache.stored.present().all() for cache in caches):
+    stored = [values for mapped in outermost_maps(rows) if (values := mapped.values())]
+    if count_stored(stored) == sum({(v.entry.folder, s.key): s.rows for v in stored for s in v.segments}.values()):
         return
     workers = min(workers, len(rows))  # A filter's pass is made here, once.
     if workers <= 1:
         _read_share(rows, 0, 1, lambda _: None)
         return
-    tasks = [Task(rows.title(), 0, partial(_read_share, rows, worker, workers)) for worker in range(workers)]
-    with LocalExecutor(Options(workers=workers)) as executor:
-        list(executor.run(Work("warm", tasks)))
-    for cache in caches:
-        cache.refresh()
+    in_workers(rows.title(), [partial(_read_share, rows, worker, workers) for worker in range(workers)])
+    for values in {values.entry.folder: values for values in stored}.values():
+        values.refresh()
 
 
 def _read_share(rows: Rows, worker: int, workers: int, _: Callable[[int], None]) -> None:
     step = min(_ROWS_AT_ONCE, len(rows) // workers + 1)
     for start in range(worker * step, len(rows), workers * step):
         rows.get(range(start, min(start + step, len(rows))))
+    for function in rows.functions():
+        function.shared_state.check()  # Rows may be waiting for it.

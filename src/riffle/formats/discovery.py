@@ -1,7 +1,6 @@
 """Turn INPUT (a file, a folder or a glob) into a sorted list of data files."""
 
 import fnmatch
-import glob
 import os
 import re
 import stat
@@ -9,10 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from riffle.errors import DataError, RefusedError
+from riffle.errors import RefusedError
 from riffle.formats.compression import container_of
 from riffle.formats.content import Content, unicode_chunks
+from riffle.formats.faults import unreadable
 from riffle.formats.reading import STRICT, Reading
+from riffle.storage.cache_folder import ENTRY_NAME, cache_folders
+from riffle.storage.stamps import is_folder, status_of
 
 _PACKED = r"(\.(gz|gzip|zst|zstd|bz2|xz|snappy))?"
 _DATA_NAME = re.compile(rf"\.(parquet|jsonl|ndjson|json|csv|tsv){_PACKED}$", re.IGNORECASE)
@@ -104,34 +106,36 @@ def named_format(name: str) -> str | None:
 
 def is_passed_over(name: str) -> bool:
     """Whether a search skips a file or folder of this name."""
-    return name.startswith(".") or name in _PASSED_OVER
+    return name.startswith(".") or _is_not_data(name)
+
+
+def _is_not_data(name: str) -> bool:
+    return name in _PASSED_OVER or bool(ENTRY_NAME.fullmatch(name))
 
 
 def find_input(source: str | os.PathLike[str], reading: Reading = STRICT, *, allow_empty: bool = False) -> Input:
     path = Path(source)
     if not os.fspath(source):
         raise RefusedError("The input is an empty name. Give a file, a folder or a quoted glob.")
-    pattern: tuple[str, ...]
-    if path.is_dir():
-        root, pattern, candidates = path, ("**",), list(_walk(path, set()))
-    elif path.exists():
-        return Input(path.parent, (), [_describe(path.name, path, reading)], [], reading)
-    elif _WILDCARD.search(str(path)):
+    try:
+        if is_folder(path):
+            return _sort_out(path, path, ("**",), list(_walk(path, cache_folders())), reading, allow_empty)
+        if status_of(path):
+            return Input(path.parent, (), [_describe(path.name, path, reading)], [], reading)
+        if not _WILDCARD.search(str(path)):
+            raise RefusedError(f"The input {path} does not exist. Give a file, a folder or a quoted glob.")
         fixed = next(i for i, part in enumerate(path.parts) if _WILDCARD.search(part))
         root, pattern = Path(*path.parts[:fixed]), path.parts[fixed:]
-        candidates = _select(root, pattern)
-    else:
-        raise RefusedError(f"The input {path} does not exist. Give a file, a folder or a quoted glob.")
-    return _sort_out(path, root, pattern, candidates, reading, allow_empty)
+        return _sort_out(path, root, pattern, _select(root, pattern), reading, allow_empty)
+    except OSError as error:
+        raise unreadable(Path(os.fsdecode(error.filename or path)), error) from error
 
 
 def _select(root: Path, pattern: tuple[str, ...]) -> list[Path]:
     candidates: list[Path] = []
-    visited: set[str] = set()
-    for name in sorted(set(glob.glob(os.path.join(*pattern), root_dir=root, recursive=True))):
-        if any(part in _PASSED_OVER and part not in pattern for part in Path(name).parts):
-            continue
-        candidates += _walk(root / name, visited) if (root / name).is_dir() else [root / name]
+    visited = cache_folders()
+    for path in sorted(set(_matches(root, pattern, cache_folders())) if is_folder(root) else ()):
+        candidates += _walk(path, visited) if is_folder(path) else [path]
     # `**` follows links, so it can reach one folder by several paths.
     distinct: dict[tuple[str, str], Path] = {}
     for path in sorted(candidates, key=lambda path: (len(path.parts), path)):
@@ -139,23 +143,43 @@ def _select(root: Path, pattern: tuple[str, ...]) -> list[Path]:
     return list(distinct.values())
 
 
+def _matches(folder: Path, pattern: tuple[str, ...], above: set[str]) -> Iterator[Path]:
+    """As `glob` gives them, which however takes a folder that it cannot list for an empty one."""
+    wanted, rest = pattern[0], pattern[1:]
+    if wanted == "**":
+        if (real := os.path.realpath(folder)) not in above:
+            yield from _matches(folder, rest, above) if rest else [folder]
+            inner = (path for path, is_inner in _entries(folder) if is_inner and not is_passed_over(path.name))
+            yield from (match for path in (inner if rest else ()) for match in _matches(path, pattern, above | {real}))
+        return
+    if _WILDCARD.search(wanted):
+        found = [
+            (path, is_inner)
+            for path, is_inner in _entries(folder)
+            if fnmatch.fnmatchcase(path.name, wanted) and (wanted[0] == "." or path.name[0] != ".")
+            if not _is_not_data(path.name)
+        ]
+    else:
+        path = folder / wanted
+        found = [(path, is_folder(path))] if status_of(path) or path.is_symlink() else []
+    for path, is_inner in found:
+        yield from [path] if not rest else _matches(path, rest, above) if is_inner else ()
+
+
+def _entries(folder: Path) -> list[tuple[Path, bool]]:
+    """Each with whether it leads to a folder. Links come last."""
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: (entry.is_symlink(), entry.name))
+    return [(folder / entry.name, is_folder(entry) if entry.is_symlink() else entry.is_dir()) for entry in entries]
+
+
 def _walk(folder: Path, visited: set[str]) -> Iterator[Path]:
     """Files below `folder`. Links are followed, and each real folder is read once."""
-    real = os.path.realpath(folder)
-    if real in visited:
-        return
-    visited.add(real)
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_symlink(), entry.name))
-    except OSError as error:
-        raise DataError(f"{folder}: cannot list this folder ({error.strerror}). Check its permissions.") from error
-    for entry in entries:
-        if is_passed_over(entry.name):
-            continue
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-            yield from _walk(folder / entry.name, visited)
-        else:
-            yield folder / entry.name
+    if (real := os.path.realpath(folder)) not in visited:
+        visited.add(real)
+        for path, is_inner in _entries(folder):
+            if not is_passed_over(path.name):
+                yield from _walk(path, visited) if is_inner else [path]
 
 
 def _sort_out(
@@ -184,7 +208,7 @@ def _sort_out(
 
 def _opens_as_data(path: Path) -> bool:
     """For names that tell no format, such as Spark's `part-00000`. Its `_metadata` has no rows."""
-    if path.name.startswith("_") or not path.is_file() or not os.access(path, os.R_OK):
+    if path.name.startswith("_") or not ((status := status_of(path)) and stat.S_ISREG(status.st_mode)):
         return False
     with open(path, "rb") as file:
         container = container_of(file.read(8))
@@ -195,10 +219,7 @@ def _opens_as_data(path: Path) -> bool:
 
 
 def _describe(name: str, path: Path, reading: Reading) -> InputFile:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise DataError(f"{path}: cannot be read ({error.strerror}). Restore or remove it.", str(path)) from error
+    status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise RefusedError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
     return InputFile(name, path, status.st_size, status.st_mtime_ns, reading)

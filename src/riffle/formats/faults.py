@@ -27,6 +27,15 @@ class BadInputError(DataError):
         return re.split(r" \(|\. ", self.problem)[0]
 
 
+class ReadFailedError(DataError):
+    """The system failed to read a file or folder, which says nothing of what it holds."""
+
+
+def unreadable(path: Path, error: OSError) -> ReadFailedError:
+    problem = f"cannot be read ({error.strerror}). Check that it is there, and its permissions"
+    return ReadFailedError(f"{path}: {problem}.", str(path))
+
+
 Reject = Callable[[BadInputError], None]
 """Raises the error, or notes it so that reading goes on."""
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from riffle.errors import DataError
 from riffle.formats.discovery import InputFile
+from riffle.formats.faults import unreadable
 from riffle.formats.form import identify
 
 PIECE_BYTES = 32 << 20
@@ -65,5 +66,5 @@ def _split_file(file: InputFile, piece_bytes: int) -> list[Piece]:
 def _can_seek(file: InputFile) -> bool:
     try:
         return identify(file).can_seek
-    except OSError:
-        return False  # The unit that reads the file reports this, after the files before it are done.
+    except OSError as error:  # To guess would cut the file otherwise than its reader does.
+        raise unreadable(file.path, error) from error

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from riffle.formats.schema import cast_leaves, contains_json, is_json
+from riffle.formats.schema import cast_leaves, is_json
 
 
 def python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
@@ -16,7 +16,7 @@ def python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     except OverflowError:
         columns = map(_values, batch.schema, batch.columns)
         rows = [dict(zip(batch.schema.names, values, strict=True)) for values in zip(*columns, strict=True)]
-    for field in filter(contains_json, batch.schema):
+    for field in filter(_holds_json, batch.schema):
         for row in rows:
             row[field.name] = _restored(field, row[field.name])
     return rows
@@ -43,11 +43,22 @@ def _in_microseconds(kind: pa.DataType) -> pa.DataType:
     return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
 
 
+def _is_json(field: pa.Field) -> bool:
+    """By riffle's mark, or by Arrow's own type, which `datasets` gives its Json columns."""
+    return is_json(field) or isinstance(field.type, pa.JsonType)
+
+
+def _holds_json(field: pa.Field) -> bool:
+    return _is_json(field) or any(_holds_json(field.type.field(index)) for index in range(field.type.num_fields))
+
+
 def _restored(field: pa.Field, value: Any) -> Any:
-    if value is None or not contains_json(field):
+    if value is None or not _holds_json(field):
         return value
-    if is_json(field):
+    if _is_json(field):
         return msgspec.json.decode(value)
     if pa.types.is_struct(field.type):
         return {child.name: _restored(child, value[child.name]) for child in field.type}
+    if pa.types.is_map(field.type):
+        return [(key, _restored(field.type.item_field, item)) for key, item in value]
     return [_restored(field.type.value_field, item) for item in value]

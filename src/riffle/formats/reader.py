@@ -17,7 +17,7 @@ from riffle.formats.content import Content, EncodingError, table_chunks, unicode
 from riffle.formats.csv_records import csv_records
 from riffle.formats.damage import find_damage
 from riffle.formats.discovery import InputFile, named_format
-from riffle.formats.faults import BadInputError, Reject, bad_input, fail
+from riffle.formats.faults import BadInputError, ReadFailedError, Reject, bad_input, fail, unreadable
 from riffle.formats.fields import find_texts, with_texts
 from riffle.formats.form import identify
 from riffle.formats.json_parse import JsonParser, check_lines, sound_lines
@@ -229,8 +229,7 @@ class PieceReader:
         except OSError as error:
             if error.filename not in (None, str(self._path)) or error.errno in _OF_WRITING:
                 raise
-            problem = f"cannot be read ({error.strerror}). Check the file and its permissions."
-            raise DataError(f"{self._path}: {problem}", str(self._path)) from error
+            raise unreadable(self._path, error) from error
 
 
 def _parse_documents(parser: JsonParser, lines: Lines, text_field: str, reject: Reject) -> list[tuple[Batch, pa.Array]]:
@@ -267,6 +266,8 @@ def peek_all(files: Iterable[InputFile], *, skip_unreadable: bool = False) -> It
         piece = Piece(file, 0, 0, file.size)
         try:
             yield file, PieceReader(piece, glance=True).peek()
+        except ReadFailedError:
+            raise
         except DataError:
             if not skip_unreadable:  # In full, as the glance may have met damage that is to be skipped.
                 yield file, PieceReader(piece).peek()

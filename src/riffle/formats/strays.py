@@ -1,12 +1,12 @@
 """Find an input's files, and mark those that describe the data rather than hold it."""
 
-import contextlib
 import os
 from dataclasses import replace
 from itertools import islice
 
 from riffle.errors import DataError
 from riffle.formats.discovery import Input, InputFile, find_input
+from riffle.formats.faults import ReadFailedError
 from riffle.formats.names import loose_name
 from riffle.formats.pieces import Piece
 from riffle.formats.reader import PieceReader, peek_all
@@ -38,9 +38,13 @@ def _is_unlike(keys: set[str], known: set[str]) -> bool:
 
 
 def _keys_of_only_object(file: InputFile) -> set[str] | None:
-    with contextlib.suppress(DataError):  # The unit that reads it will say so.
+    try:
         reader = PieceReader(Piece(file, 0, 0, file.size), glance=True)
         batches = [] if reader.is_parquet else list(islice(reader.lines(1 << 12), 2))
         if sum(map(len, batches)) == 1:
             return set(map(loose_name, reader.peek().schema.names))
+    except ReadFailedError:
+        raise
+    except DataError:  # The unit that reads it will say so.
+        pass
     return None

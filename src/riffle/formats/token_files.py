@@ -16,6 +16,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from riffle.errors import DataError
+from riffle.formats.faults import unreadable
+from riffle.storage.stamps import is_folder, status_of
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
@@ -125,16 +127,19 @@ class _Megatron(TokenFile):
 def token_file_for(path: Path) -> Path | None:
     """The file of ids that `path` stands for: itself, or that of an index, a `.metadata` or Megatron's prefix."""
     name = str(path)
+    # Megatron keeps its sample indices in PREFIX/cache.
+    if status_of(f"{name}.idx") and (not status_of(path) or (is_folder(path) and {*os.listdir(path)} <= {"cache"})):
+        return Path(f"{name}.bin")
+    if is_folder(path):
+        return None
     if name.endswith((".ds", ".ds.index", ".ds.metadata")):
         return Path(name[: name.rindex(".ds") + 3])
-    if name.endswith((".bin", ".idx")):
-        return path.with_suffix(".bin")
-    return Path(f"{name}.bin") if not path.exists() and os.path.isfile(f"{name}.idx") else None
+    return path.with_suffix(".bin") if name.endswith((".bin", ".idx")) else None
 
 
 def is_token_file(path: Path) -> bool:
     """For a search. Many things are named `.bin`, so that needs its index."""
-    return path.suffix == ".ds" or (path.suffix == ".bin" and path.with_suffix(".idx").exists())
+    return path.suffix == ".ds" or (path.suffix == ".bin" and bool(status_of(path.with_suffix(".idx"))))
 
 
 def open_token_file(path: Path, *, window: int | None = None) -> TokenFile:
@@ -189,7 +194,7 @@ def _open_datatrove(path: Path, size: int, window: int | None) -> TokenFile:
 
 def _read_metadata(path: Path) -> tuple[str | None, int | None]:
     """The tokenizer's name and the bytes of an id, as far as they are recorded."""
-    if not path.exists():
+    if not status_of(path):
         return None, None
     with _opened(path) as file:
         line = file.read(0, min(file.size, _METADATA_BYTES)).decode(errors="replace").partition("\n")[0].strip()
@@ -218,7 +223,7 @@ class _File:
             try:
                 more = os.pread(self.descriptor, size - len(data), offset + len(data))
             except OSError as error:
-                raise _unreadable(self.path, error) from error
+                raise unreadable(self.path, error) from error
             if not more:
                 raise self.damaged(f"it ends before byte {offset + size:,}")
             data += more
@@ -249,7 +254,7 @@ def _opened(path: Path) -> Iterator[_File]:
         # Without this flag, opening a named pipe would wait for a writer.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise unreadable(path, error) from error
     try:
         yield _File(path, descriptor, os.fstat(descriptor).st_size)
     finally:
@@ -261,7 +266,3 @@ def _opened_index(path: Path, index_path: Path) -> contextlib.AbstractContextMan
         problem = f"has no {index_path.name} beside it to say where its documents begin. Put that file there"
         raise DataError(f"{path}: {problem}.", str(path))
     return _opened(index_path)
-
-
-def _unreadable(path: Path, error: OSError) -> DataError:
-    return DataError(f"{path}: cannot be read ({error.strerror}). Check the file and its permissions.", str(path))

@@ -112,7 +112,8 @@ class PendingFile:
     def discard(self) -> None:
         with contextlib.suppress(OSError):
             self._file.close()
-        self.path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # A later run removes what is left.
+            self.path.unlink()
 
 
 def replace_file(target: Path, data: bytes, *, durable: bool = True) -> None:

@@ -2,12 +2,18 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from pathlib import Path
 
 import platformdirs
 
 from riffle.errors import RefusedError
+
+ENTRY_NAME = re.compile(r"(?P<kind>source|map|filter)-(?P<key>[0-9a-f]{32})")
+"""Of the folders in a dataset cache, which may lie among the user's files."""
+
+_FOLDERS = ("checksums", "downloads", "fasttext", "hub", "kernels", "tokenizers")
 
 
 def preferred_cache() -> Path:
@@ -18,6 +24,11 @@ def preferred_cache() -> Path:
     if private := _private_cache():
         return private
     raise RefusedError("There is no home folder to keep a cache in. Set RIFFLE_CACHE to a writable folder.")
+
+
+def cache_folders() -> set[str]:
+    """The real paths of those beside the datasets', which a search for data must pass over."""
+    return {os.path.realpath(preferred_cache() / name) for name in _FOLDERS}
 
 
 def cache_folder(*parts: str) -> Path:

@@ -1,17 +1,21 @@
-"""Claims: exclusively created files with a heartbeat. They avoid double work, and nothing more rests on them."""
+"""Claims: exclusively created files with a heartbeat. In riffle's own work they only avoid doing it twice."""
 
 import contextlib
 import os
 import secrets
+import subprocess
+import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from riffle.errors import RefusedError
+from riffle.errors import RefusedError, RiffleError
+from riffle.storage import heartbeat
 from riffle.storage.atomic import PendingFile
-from riffle.storage.processes import HOST, has_died
+from riffle.storage.processes import HOST, has_died, start_ticks
 
 # NFS can hide a change for 60 seconds.
 _DEFAULT_TIMEOUT = 90.0
@@ -35,10 +39,11 @@ class _Holder:
     pid: int
     token: str
     beats: int
+    started: int = 0
 
-    def encode(self, beats: int) -> bytes:
-        # Of one length, so that a beat overwrites the one before.
-        return f"v1 {self.host} {self.pid} {self.token} {beats:<12}\n".encode()
+    def opening(self) -> bytes:
+        """What stands before the counter."""
+        return f"v2 {self.host} {self.pid} {self.started} {self.token} ".encode()
 
 
 class Claim:
@@ -51,6 +56,7 @@ class Claim:
         self._watched: _Holder | None = None
         self._watched_since = 0.0
         self._own: _Holder | None = None
+        self._was_lost = False
 
     def poll(self) -> Literal["ours", "held", "finished"]:
         """Take the claim if it is free or stale. "finished" means that the holder seen before has succeeded."""
@@ -71,8 +77,11 @@ class Claim:
         # Only this host's clock is used: the holder is stale when its counter stops moving.
         if holder != self._watched:
             self._watched, self._watched_since = holder, time.monotonic()
-        stalled = time.monotonic() - self._watched_since > self._timeout
-        return stalled or holder.beats == _GIVEN_UP or has_died(holder.host, holder.pid)
+        stalled = time.monotonic() - self._watched_since > self._timeout and self._may_displace(holder)
+        return stalled or holder.beats == _GIVEN_UP or has_died(holder.host, holder.pid, holder.started)
+
+    def _may_displace(self, holder: _Holder) -> bool:
+        return True
 
     def revoke_if_stale(self) -> bool:
         """For a claim that nobody takes over. Returns whether it is gone."""
@@ -91,7 +100,8 @@ class Claim:
     def is_lost(self) -> bool:
         """Whether a claim that was ours has been revoked or taken over."""
         stored = self._read()
-        return stored is None or stored.token not in (self.holder, "") or self._path(self._generation + 1).exists()
+        taken_over = os.path.exists(self._path(self._generation + 1))
+        return stored is None or stored.token not in (self.holder, "") or taken_over
 
     def __enter__(self) -> None:
         """Hold a claim that `poll` gave as "ours". An exception leaves the work to another process."""
@@ -99,50 +109,95 @@ class Claim:
     def __exit__(self, error_type: type | None, *_: object) -> None:
         if self._own is None or os.getpid() != self._own.pid:  # A forked child is leaving its parent's block.
             return
-        self._released.set()
-        self._heart.join()
+        self._stop_heart()
+        self._was_lost = self.is_lost()
+        try:
+            for generation in () if error_type or self._was_lost else range(self._generation + 1):
+                self._path(generation).unlink(missing_ok=True)
+        except OSError as error:
+            error_type = type(error)
         if error_type:
             self._write(_GIVEN_UP)
-        os.close(self._descriptor)
-        for generation in () if error_type or self.is_lost() else range(self._generation + 1):
-            with contextlib.suppress(OSError):
-                self._path(generation).unlink()
+        with contextlib.suppress(OSError):  # NFS reports a full quota here.
+            os.close(self._descriptor)
 
     def _path(self, generation: int) -> Path:
         return self._folder / f"{self._name}.{generation}.claim"
 
     def _read(self) -> _Holder | None:
         try:
-            _, host, pid, token, beats = self._path(self._generation).read_text().split()
-            return _Holder(host, int(pid), token, int(beats))
+            _, host, pid, started, token, beats = self._path(self._generation).read_text().split()
+            return _Holder(host, int(pid), token, int(beats), int(started))
         except FileNotFoundError:
             return None
         except (OSError, ValueError):  # If it is there, it goes stale unless it becomes readable.
             return _Holder("", 0, "", 0) if os.path.lexists(self._path(self._generation)) else None
 
     def _create(self) -> bool:
-        own = _Holder(HOST, os.getpid(), secrets.token_hex(8), 0)
+        own = _Holder(HOST, os.getpid(), secrets.token_hex(8), 0, start_ticks(os.getpid()))
         with PendingFile(self._path(self._generation), durable=False) as file:
-            file.write(own.encode(0))
+            file.write(own.opening() + b"0".ljust(heartbeat.COUNTER_WIDTH) + b"\n")
             if not file.publish():
                 return False
-            self._own, self._descriptor = own, os.open(file.target, os.O_WRONLY)
-        self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name=HEARTBEAT_THREAD, daemon=True)
-        self._heart.start()
+        try:
+            self._descriptor, self._counter_offset = os.open(file.target, os.O_WRONLY), len(own.opening())
+            self._stop_heart = self._start_heart(self._timeout / 10)
+        except OSError:
+            file.target.unlink(missing_ok=True)  # Or the others would wait for a holder that is not one.
+            raise
+        self._own = own
         return True
 
-    def _beat(self) -> None:
-        beats = 0
-        while not self._released.wait(self._timeout / 10):
-            beats += 1
-            self._write(beats)
+    def _start_heart(self, seconds: float) -> Callable[[], None]:
+        """Gives the function that stops it."""
+        released = threading.Event()
+
+        def beat() -> None:
+            beats = 0
+            while not released.wait(seconds):
+                beats += 1
+                self._write(beats)
+
+        def stop() -> None:
+            released.set()
+            thread.join()
+
+        thread = threading.Thread(target=beat, name=HEARTBEAT_THREAD, daemon=True)
+        thread.start()
+        return stop
 
     def _write(self, beats: int) -> None:
-        assert self._own
-        with contextlib.suppress(OSError):
-            os.pwrite(self._descriptor, self._own.encode(beats), 0)
-            os.fsync(self._descriptor)  # Or NFS would keep it on this host.
+        heartbeat.write_counter(self._descriptor, self._counter_offset, beats)
+
+
+class ExclusiveClaim(Claim):
+    """For other people's code, which two processes must not run at once. Losing it is an error."""
+
+    def _may_displace(self, holder: _Holder) -> bool:
+        return holder.host != HOST
+
+    def _start_heart(self, seconds: float) -> Callable[[], None]:
+        numbers = map(str, (self._descriptor, self._counter_offset, seconds, os.getpid()))
+        heart = subprocess.Popen(
+            [sys.executable, "-I", "-S", heartbeat.__file__, *numbers],
+            pass_fds=[self._descriptor],
+            **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL),  # type: ignore[call-overload]
+        )
+
+        def stop() -> None:
+            heart.kill()
+            heart.wait()
+
+        return stop
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        super().__exit__(error_type)
+        if self._was_lost and not error_type:
+            raise RiffleError(
+                f"This process lost its claim in {self._folder}, so another may have run the block at the same time. "
+                f"Either it gave no sign of life for {self._timeout:g} seconds, or the claim's file was deleted. Check "
+                "what the block wrote; then raise RIFFLE_CLAIM_TIMEOUT, or name a folder that the block leaves alone."
+            )
 
 
 def claim_names(folder: Path) -> set[str]:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import xxhash
 
+from riffle.storage.heartbeat import process_status
+
 
 def _host() -> str:
     """Process ids mean something only within one boot of one machine, and one container."""
@@ -19,8 +21,14 @@ def _host() -> str:
 HOST = _host()
 
 
-def has_died(host: str, pid: int) -> bool:
-    """False for a process on another host, of which nothing is known."""
+def start_ticks(pid: int) -> int:
+    """When the process began, in clock ticks since the boot. 0 where the system does not tell."""
+    status = process_status(pid)
+    return int(status[19]) if len(status) > 19 else 0
+
+
+def has_died(host: str, pid: int, started: int = 0) -> bool:
+    """False for a process on another host, of which nothing is known. `started` tells it from a later one."""
     if host != HOST:
         return False
     try:
@@ -29,6 +37,5 @@ def has_died(host: str, pid: int) -> bool:
         return True
     except PermissionError:
         pass
-    with contextlib.suppress(OSError, IndexError):  # It may be dead and not yet waited for.
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
-    return False
+    # It may be dead and not yet waited for.
+    return process_status(pid)[:1] == [b"Z"] or (started != 0 and start_ticks(pid) not in (0, started))

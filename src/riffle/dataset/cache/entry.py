@@ -1,4 +1,4 @@
-"""An entry: the folder in the cache for one source, map or filter."""
+"""An entry: the folder in the cache for one source file, or for one map or filter of any rows."""
 
 import contextlib
 import json
@@ -12,18 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from riffle.errors import CacheWarning
+from riffle.functions.fingerprint import Parts
 from riffle.storage.atomic import PendingFile, replace_file
 from riffle.storage.cache_folder import preferred_cache
 from riffle.storage.claims import Claim, pause
 from riffle.storage.identity import hash_value
 
-FORMAT = 1
-KINDS = ("source", "map", "filter")
+FORMAT = 2
 DESCRIPTION = "entry.json"
 KEY_SHOWN = 12
-
-Parts = dict[str, str]
-"""By a name that a user will recognize, all that a result depends on."""
 
 _warned: set[Path] = set()
 
@@ -32,8 +29,8 @@ def cache_root(cache_dir: str | os.PathLike[str] | None) -> Path:
     return (preferred_cache() if cache_dir is None else Path(cache_dir).expanduser()).absolute()
 
 
-def entries_folder(root: Path) -> Path:
-    return root / f"datasets-v{FORMAT}"
+def entries_folder(root: Path, version: int = FORMAT) -> Path:
+    return root / f"datasets-v{version}"
 
 
 def warn_once(root: Path, problem: str) -> None:
@@ -58,14 +55,16 @@ class Entry:
     def short_key(self) -> str:
         return self.folder.name.partition("-")[2][:KEY_SHOWN]
 
-    def note_use(self, **facts: Any) -> None:
-        """Make the folder if need be. Its description's time tells `riffle cache` when it was last used."""
+    def note_use(self, changes: Sequence[str] = ()) -> None:
+        """Make the folder if need be. Its description's time tells `riffle cache` when it was last used.
+
+        `changes` say why rows had to be computed though the key was the same.
+        """
         path = self.folder / DESCRIPTION
         try:
-            if not read_description(self.folder):
-                replace_file(
-                    path, json.dumps({"title": self.title, "parts": self.parts, **facts}).encode(), durable=False
-                )
+            if changes or not read_description(self.folder):
+                description = {"title": self.title, "parts": self.parts, "changes": changes}
+                replace_file(path, json.dumps(description).encode(), durable=False)
             os.utime(path, ns=(time.time_ns(),) * 2)
         except OSError:
             # Only its owner may set a given time. A cache that cannot be written still serves hits, unremarked.

@@ -1,16 +1,15 @@
-"""The index entry that leads to a stored row, and vouches for it."""
+"""The index entry that leads to a stored row and vouches for it, and the footer of a file that holds an index."""
 
 import struct
 from typing import Protocol
 
-import numpy as np
 from xxhash import xxh3_64_intdigest
 
 _ENTRY = struct.Struct("<4Q")
 ENTRY_BYTES = _ENTRY.size
-ENTRY_TYPE = np.dtype([("row", "<u8"), ("offset", "<u8"), ("size", "<u8"), ("checksum", "<u8")])
+_TRAILER = struct.Struct("<2Q")
 
-_LARGEST_ROW_BYTES = (1 << 31) - (1 << 12)  # What one read can return.
+LARGEST_ROW_BYTES = (1 << 31) - (1 << 12)  # What one read can return.
 
 
 class Readable(Protocol):
@@ -31,10 +30,22 @@ def read_frame(index: Readable, place: int, data: Readable, row: int, salt: int)
     entry = index.read(place, ENTRY_BYTES)
     if len(entry) == ENTRY_BYTES:
         stored_row, offset, size, checksum = _ENTRY.unpack(entry)
-        if stored_row == row and 0 < size <= _LARGEST_ROW_BYTES and offset < 1 << 62:
+        if stored_row == row and 0 < size <= LARGEST_ROW_BYTES and offset < 1 << 62:
             frame = data.read(offset, size)
             if xxh3_64_intdigest(frame, salt ^ row) == checksum:
                 return frame
         elif not any(entry):
             return None
+    raise DamagedFrameError
+
+
+def sealed_footer(footer: bytes) -> bytes:
+    return footer + _TRAILER.pack(len(footer), xxh3_64_intdigest(footer))
+
+
+def read_footer(file: Readable, size: int) -> bytes:
+    if (end := size - _TRAILER.size) >= 0 and len(trailer := file.read(end, _TRAILER.size)) == _TRAILER.size:
+        length, checksum = _TRAILER.unpack(trailer)
+        if length <= end and xxh3_64_intdigest(footer := file.read(end - length, length)) == checksum:
+            return footer
     raise DamagedFrameError

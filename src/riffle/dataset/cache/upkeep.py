@@ -2,38 +2,29 @@
 
 import contextlib
 import os
-import re
 import secrets
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from riffle.dataset.cache.entry import (
-    DESCRIPTION,
-    KEY_SHOWN,
-    KINDS,
-    Parts,
-    cache_root,
-    entries_folder,
-    read_description,
-)
-from riffle.dataset.cache.frames import ENTRY_BYTES, index_entry
-from riffle.dataset.cache.store import StoredRows
+from riffle.dataset.cache.entry import DESCRIPTION, FORMAT, KEY_SHOWN, cache_root, entries_folder, read_description
+from riffle.dataset.cache.files import PooledFile
+from riffle.dataset.cache.frames import DamagedFrameError
+from riffle.dataset.cache.log import Conditions, Log
+from riffle.dataset.cache.store import Store, read_pack_footer
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError
-from riffle.storage.atomic import remove_temporaries, temporary_path
-from riffle.storage.processes import HOST, has_died
+from riffle.functions.fingerprint import Parts
+from riffle.storage.atomic import remove_temporaries
+from riffle.storage.cache_folder import ENTRY_NAME
 
-_ENTRY_NAME = re.compile(rf"(?P<kind>{'|'.join(KINDS)})-(?P<key>[0-9a-f]{{32}})")
-_LOG_NAME = re.compile(r"[0-9a-f]+-(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]+\.index")
 _PRUNED_PREFIX = ".pruned-"
-# Nothing tells whether a process on another host lives. Taking its log too early costs it a few rows.
-_QUIET_SECONDS = 600
-_ROWS_AT_ONCE = 4096
+_OUTDATED = "outdated"
 
 _CacheDir = str | os.PathLike[str] | None
 
@@ -45,17 +36,19 @@ class _Found:
     key: str
     title: str
     parts: Parts
-    rows: int | None
+    changes: list[str]
     last_used: float
 
     def describe(self) -> dict[str, Any]:
-        files = _files(self.folder)
+        files, store = _files(self.folder), Store(self.folder)
+        if is_map := self.kind == "map":
+            store.refresh(lambda _: True)
         return {
             "key": self.key[:KEY_SHOWN],
             "kind": self.kind,
             "title": self.title,
-            "rows": self.rows,
-            "rows_cached": None if self.rows is None else int(StoredRows(self.folder, self.rows).present().sum()),
+            "rows": sum(span.rows for span in store.spans.values()) if is_map else None,
+            "rows_cached": sum(int(store.present(span).sum()) for span in store.spans.values()) if is_map else None,
             "files": len(files),
             "bytes": sum(status.st_size for status in files),
             "last_used": datetime.fromtimestamp(self.last_used).astimezone().isoformat(timespec="seconds"),
@@ -74,14 +67,15 @@ def _files(folder: Path) -> list[os.stat_result]:
 def _find(root: Path, keys: Sequence[str] = ()) -> list[_Found]:
     """The entries, or those whose keys begin with `keys`, with the last used first."""
     found = []
-    for folder in entries_folder(root).glob("*"):
-        name, description = _ENTRY_NAME.fullmatch(folder.name), read_description(folder) or {}
-        with contextlib.suppress(OSError):
-            used = (folder / DESCRIPTION if description else folder).stat().st_mtime
-            rows = description.get("rows") if type(description.get("rows")) is int else None
-            if name:
+    for folder in (folder for version in range(1, FORMAT + 1) for folder in entries_folder(root, version).glob("*")):
+        if name := ENTRY_NAME.fullmatch(folder.name):
+            is_current = folder.parent == entries_folder(root)
+            description: Any = (read_description(folder) or {}) if is_current else {"title": "(of an earlier riffle)"}
+            with contextlib.suppress(OSError):
+                used = (folder / DESCRIPTION if "parts" in description else folder).stat().st_mtime
                 title, parts = str(description.get("title", "(no description)")), description.get("parts", {})
-                found.append(_Found(folder, name["kind"], name["key"], title, parts, rows, used))
+                kind, changes = name["kind"] if is_current else _OUTDATED, description.get("changes", [])
+                found.append(_Found(folder, kind, name["key"], title, parts, changes, used))
     for key in keys:
         if (matches := sum(entry.key.startswith(key) for entry in found)) != 1:
             raise RefusedError(f"{matches or 'No'} entries in {root} match the key {key!r}. See `riffle cache list`.")
@@ -95,19 +89,24 @@ def list_entries(*, cache_dir: _CacheDir = None) -> Summary:
 
 
 def why(keys: Sequence[str] = (), *, cache_dir: _CacheDir = None) -> Summary:
-    """How an entry's key differs from another's: by default the last used, and the one most like it."""
+    """What made an entry's rows stale, or else how its key differs from another's.
+
+    By default they are the last used, and the one most like it.
+    """
     root = cache_root(cache_dir)
     if len(keys) > 2:
         raise RefusedError("Give at most two keys: the entry to explain, and the one to compare it with.")
-    computed = [entry for entry in _find(root) if entry.kind != "source"]
+    computed = [entry for entry in _find(root) if entry.kind in ("map", "filter")]
     if not keys and not computed:
         raise RefusedError(f"The cache in {root} has no map or filter yet. Is --cache-dir the one that the job uses?")
     entry, *named = [_find(root, [key])[0] for key in keys] or computed[:1]
-    others = named or [other for other in computed if other.kind == entry.kind and other.key != entry.key]
+    alike = [other for other in computed if other.kind == entry.kind and other.key != entry.key]
+    others = named or ([] if entry.changes else alike)
     other = min(others, key=lambda other: len(_differences(other.parts, entry.parts)), default=None)
     return Summary(
         stage="cache why",
         entry=entry.describe(),
+        changes=entry.changes,
         compared_with=other and other.describe(),
         differences=_differences(other.parts, entry.parts) if other else [],
     )
@@ -119,60 +118,45 @@ def _differences(old: Parts, new: Parts) -> list[dict[str, str | None]]:
 
 
 def compact(keys: Sequence[str] = (), *, cache_dir: _CacheDir = None) -> Summary:
-    """Merge each map's logs into one file. Those of live processes are left alone."""
+    """Merge the logs of each map and filter into one file. Those of live processes are left alone."""
     root, merged, entries = cache_root(cache_dir), 0, []
     for entry in _find(root, keys):
         remove_temporaries(entry.folder.glob(".*"))
         with contextlib.suppress(FileNotFoundError):  # Pruned meanwhile.
-            if entry.rows and (files := _compact(entry.folder, entry.rows)):
+            if entry.kind in ("map", "filter") and (files := _compact(entry.folder)):
                 merged += files
                 entries.append(entry.describe())
     return Summary(stage="cache compact", cache_dir=str(root), files_merged=merged, entries=entries)
 
 
-def _compact(folder: Path, rows: int) -> int:
-    logs, packs = list(filter(_is_closed, folder.glob("*.index"))), list(folder.glob("*.pack"))
-    if not logs and len(packs) < 2:
-        return 0
-    stored = StoredRows(folder, rows)
-    stored.refresh()
-    temporary = temporary_path(folder)
-    try:
-        _write_pack(temporary, stored)
-        os.rename(temporary, folder / f"{secrets.token_hex(8)}.pack")
-    finally:
-        temporary.unlink(missing_ok=True)
-    old = [*packs, *logs, *(log.with_suffix(".data") for log in logs)]
-    for path in old:
-        path.unlink(missing_ok=True)
-    return len(old)
+def _compact(folder: Path) -> int:
+    """Files that depend on other reads stay apart."""
+    groups, merged = defaultdict(list), 0
+    for path in (*(path for path in folder.glob("*.index") if Log(path).is_closed()), *folder.glob("*.pack")):
+        groups[frozenset(_conditions_of(path).items())].append(path)
+    for conditions, paths in groups.items():
+        store = Store(folder)
+        store.refresh(lambda found: found.items() <= conditions, [path.name for path in paths])  # noqa: B023
+        if store.logs or len(paths) > 1 or store.is_damaged:
+            if store.spans:
+                store.write_pack()
+            for path in (*paths, *(log.data.path for log in store.logs.values())):
+                path.unlink(missing_ok=True)
+                merged += 1
+    return merged
 
 
-def _write_pack(path: Path, stored: StoredRows) -> None:
-    present = stored.present().nonzero()[0]
-    with open(path, "xb") as file:
-        end = file.truncate(stored.rows * ENTRY_BYTES)
-        for first in range(0, len(present), _ROWS_AT_ONCE):
-            frames = {
-                row: frame for row in present[first : first + _ROWS_AT_ONCE].tolist() if (frame := stored.get(row))
-            }
-            file.seek(end)
-            file.write(b"".join(frames.values()))
-            previous = -2
-            for row, frame in frames.items():
-                if row != previous + 1:  # The blank entries between stay a hole in the file.
-                    file.seek(row * ENTRY_BYTES)
-                file.write(index_entry(row, end, frame, stored.salt))
-                previous, end = row, end + len(frame)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _is_closed(log: Path) -> bool:
-    name = _LOG_NAME.fullmatch(log.name)
-    if name and name["host"] == HOST:
-        return has_died(HOST, int(name["pid"]))
-    return time.time() - log.stat().st_mtime > _QUIET_SECONDS
+def _conditions_of(path: Path) -> Conditions:
+    """As far as the file is sound."""
+    found: Conditions = {}
+    with contextlib.suppress(DamagedFrameError):
+        if path.suffix == ".pack":
+            return read_pack_footer(PooledFile(path))[0]
+        log = Log(path)
+        for records in log.records():
+            for record in records[records["segment"] == 0]:
+                found |= log.conditions_at(record)
+    return found
 
 
 def prune(
@@ -183,19 +167,23 @@ def prune(
     dry_run: bool = False,
     cache_dir: _CacheDir = None,
 ) -> Summary:
-    """Delete the named entries, or all, or else those unused for `older_than` days (30)."""
+    """Delete the named entries, or all, or else those unused for `older_than` days (30) or of an earlier riffle."""
     root = cache_root(cache_dir)
     days = older_than if older_than is not None else 0 if keys or all else 30
     removed = []
     for entry in _find(root, keys):
         # A job that is still writing counts as using it.
         used = max([entry.last_used, *(status.st_mtime for status in _files(entry.folder))])
-        if days == 0 or time.time() - used > days * 86_400:
+        if days == 0 or entry.kind == _OUTDATED or time.time() - used > days * 86_400:
             removed.append(entry.describe())
             if not dry_run:
                 # In one step, so that a running job sees the entry whole or not at all.
                 with contextlib.suppress(FileNotFoundError):
                     entry.folder.rename(entry.folder.with_name(_PRUNED_PREFIX + secrets.token_hex(8)))
-    for folder in () if dry_run else entries_folder(root).glob(f"{_PRUNED_PREFIX}*"):
-        shutil.rmtree(folder, ignore_errors=True)
+    for version in () if dry_run else range(1, FORMAT + 1):
+        for folder in entries_folder(root, version).glob(f"{_PRUNED_PREFIX}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+        if version < FORMAT:
+            with contextlib.suppress(OSError):
+                entries_folder(root, version).rmdir()
     return Summary(stage="cache prune", cache_dir=str(root), dry_run=dry_run, entries=removed)

@@ -1,48 +1,160 @@
-"""Prepare data files for random access."""
+"""Local data: find the files of each split, and prepare them for random access."""
 
-from collections.abc import Iterator
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import yaml
 
 from riffle.dataset.cache.entry import Entry
 from riffle.dataset.sources.prepared import Chunk, Part
-from riffle.errors import DataError
-from riffle.formats.discovery import InputFile
+from riffle.dataset.sources.source import PreparedSource
+from riffle.errors import DataError, RefusedError
+from riffle.formats.discovery import InputFile, find_input
+from riffle.formats.faults import unreadable
+from riffle.formats.form import identify
 from riffle.formats.json_parse import decode_rows, line_keys
 from riffle.formats.pieces import Piece, split
-from riffle.formats.python_rows import python_rows
 from riffle.formats.reader import PieceReader
+from riffle.formats.splits import TRAIN
+from riffle.storage.stamps import stamp, status_of
+
+Patterns = dict[str, list[str]]
+"""Paths and globs, by split."""
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_ROWS_AT_ONCE = 1000
+_FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[ \t]*\r?\n(.*?)\n---", re.DOTALL)
+_OF_A_SUBSET = {"config_name", "data_files", "data_dir", "default", "description", "version"}
 
 
-def file_parts(files: list[InputFile], root: Path) -> list[Part]:
-    parts = []
+def file_source(title: str, root: Path, files: Sequence[InputFile]) -> PreparedSource:
+    files, parts = [replace(file, path=file.path.absolute()) for file in files], []
     for file in files:
-        file = replace(file, path=file.path.absolute())
-        key = {"file": stamp(file.path) + " stray" * file.is_stray, **file.reading.describe()}
-        entry = Entry(root, "source", str(file.path), key)
-        parts += [Part(entry, f"{piece.index}.rows", partial(_read, piece), file.path) for piece in split([file])]
-    return parts
+        stamped = stamp(file.path)
+        # Its size as it is under that stamp.
+        file = replace(file, size=file.path.stat().st_size)
+        entry = Entry(
+            root, "source", str(file.path), {"file": stamped + " stray" * file.is_stray, **file.reading.describe()}
+        )
+        pieces = [Piece(file, 0, 0, file.size)] if _is_arrow(file) else split([file])
+        parts += [Part(entry, f"{p.start}-{p.end}.rows", partial(_read, p), file.path, stamped) for p in pieces]
+    return PreparedSource(title, root, parts, partial(_schemas, files))
 
 
-def stamp(path: Path) -> str:
-    """Unlike the modification time, the change time cannot be set back by a copy or an archive."""
-    status = path.stat()
-    return f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+def _is_arrow(file: InputFile) -> bool:
+    return file.path.suffix == ".arrow"
 
 
 def _read(piece: Piece) -> Iterator[Chunk]:
+    if _is_arrow(piece.file):
+        yield from map(Chunk.of_arrow, _arrow_batches(piece.file.path))
+        return
     reader = PieceReader(piece)
     if reader.is_parquet:
-        yield from (Chunk.copy_of(python_rows(batch.rows)) for batch in reader.batches())
-    else:
-        for lines in reader.lines():
-            if not reader.is_sequential and lines.starts is not None:
-                yield Chunk([line[:-1] for line in lines], line_keys(lines), lines.starts.tolist())
-            else:
-                yield Chunk.copy_of(decode_rows(lines))
-    status, file = piece.file.path.stat(), piece.file
-    if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
-        raise DataError(
-            f"{file.path} has changed since it was loaded. Load it again when it is complete.", str(file.path)
+        yield from (Chunk.of_arrow(batch.rows) for batch in reader.batches())
+        return
+    for lines in reader.lines():
+        if not reader.is_sequential and lines.starts is not None:
+            yield Chunk([line[:-1] for line in lines], line_keys(lines), lines.starts.tolist())
+        else:
+            yield Chunk.copy_of(decode_rows(lines))
+
+
+def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    """Of a stream, as `datasets` writes one."""
+    try:
+        with open(path, "rb") as file:
+            # A stream that is cut between two batches would look whole.
+            if os.pread(file.fileno(), 8, max(os.fstat(file.fileno()).st_size - 8, 0)) != _END_OF_STREAM:
+                raise pa.ArrowInvalid("it lacks the mark of its end")
+            for batch in pa.ipc.open_stream(file):
+                batch.validate(full=True)
+                yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))
+    except (OSError, pa.ArrowException) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise unreadable(path, error) from error
+        raise DataError(f"{path}: not a whole Arrow stream ({error}). Copy or save it again.", str(path)) from error
+
+
+def _schemas(files: Sequence[InputFile]) -> list[pa.Schema]:
+    return [
+        pa.ipc.open_stream(pa.OSFile(os.fsencode(file.path))).schema if _is_arrow(file) else pq.read_schema(file.path)
+        for file in files
+        if _is_arrow(file) or identify(file).layout == "parquet"
+    ]
+
+
+def named_files(paths: Sequence[Path]) -> list[InputFile]:
+    return [file for path in paths for file in find_input(path).files]
+
+
+def saved_splits(folder: Path) -> dict[str, list[Path]] | None:
+    """The Arrow files of each split, if `save_to_disk` wrote the folder."""
+    if status_of(listing := folder / "dataset_dict.json"):
+        names = read_json(listing, lambda saved: list(map(str, saved["splits"])))
+        return {name: _saved_files(folder / name)[1] for name in names}
+    if status_of(folder / "state.json") and status_of(folder / "dataset_info.json"):
+        name, files = _saved_files(folder)
+        return {name: files}
+    return None
+
+
+def _saved_files(folder: Path) -> tuple[str, list[Path]]:
+    def take(state: Any) -> tuple[str, list[Path]]:
+        name = state.get("_split") or TRAIN
+        return name if re.fullmatch(r"[\w.]+", name) else TRAIN, [folder / f["filename"] for f in state["_data_files"]]
+
+    return read_json(folder / "state.json", take)
+
+
+def read_json(path: Path, take: Callable[[Any], Any]) -> Any:
+    try:
+        return take(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"{path}: is not as `datasets` writes it ({error!r}). Save it again.", str(path)) from error
+
+
+def as_patterns(data_files: Any) -> Patterns:
+    """From any of the forms that `datasets` takes, in a call or in a card."""
+    if isinstance(data_files, list) and data_files and all(isinstance(item, Mapping) for item in data_files):
+        data_files = {item.get("split"): item.get("path") for item in data_files}
+    patterns = {}
+    for name, paths in (data_files if isinstance(data_files, Mapping) else {TRAIN: data_files}).items():
+        paths = list(paths) if isinstance(paths, list | tuple) else [paths]
+        if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise RefusedError(f"data_files must be a path, a list of paths, or a dict of those by split, not {paths}.")
+        patterns[str(name)] = list(map(os.fspath, paths))
+    return patterns
+
+
+def subset_in_card(folder: Path, subset: str | None) -> Mapping[str, Any]:
+    """Its `data_dir` and `data_files`, as far as the header of the folder's README gives them."""
+    card, header = folder / "README.md", None
+    if status_of(card) and (found := _FRONT_MATTER.match(card.read_bytes())):
+        try:
+            header = yaml.safe_load(found[1])
+        except yaml.YAMLError as error:
+            if b"configs:" in found[1]:
+                raise DataError(f"{card}: its header is not valid YAML ({error}). Mend it.", str(card)) from error
+    listed = header.get("configs") if isinstance(header, dict) else None
+    subsets = {str(one.get("config_name", "default")): one for one in listed or () if isinstance(one, dict)}
+    if not subsets and subset in (None, "default"):
+        return {}
+    defaults = [name for name, one in subsets.items() if one.get("default") or name == "default" or len(subsets) == 1]
+    if (subset := subset or next(iter(defaults), None)) not in subsets:
+        has = f"the subsets {', '.join(subsets)}. Choose one with subset=" if subsets else "no subsets. Leave it out"
+        raise RefusedError(f"{folder} has {has}.")
+    if options := sorted(subsets[subset].keys() - _OF_A_SUBSET):
+        raise RefusedError(
+            f"{card} has the option {options[0]!r} for `datasets`, which riffle's reader lacks. Give the files "
+            "themselves to riffle.load, or what `datasets.load_dataset` makes of the folder."
         )
+    return subsets[subset]

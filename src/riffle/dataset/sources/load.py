@@ -1,120 +1,270 @@
-"""Tell what kind of source was given, and open it."""
+"""Tell what kind of source was given, find its splits, and open those that were asked for."""
 
 import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from riffle.dataset.cache.entry import cache_root
-from riffle.dataset.dataset import Dataset
-from riffle.dataset.rows import Rows
-from riffle.dataset.sources.files import file_parts
-from riffle.dataset.sources.hub import folder_part, hub_part, is_saved_dataset
-from riffle.dataset.sources.source import DatasetsSource, ListSource, PreparedSource
-from riffle.dataset.sources.tokens import TokenSource, find_token_files
+from riffle.dataset.dataset import Dataset, Splits
+from riffle.dataset.orders import Ordered, Selected, sliced
+from riffle.dataset.rows import Joined, Rows
+from riffle.dataset.sources.files import Patterns, as_patterns, file_source, named_files, saved_splits, subset_in_card
+from riffle.dataset.sources.hub import HubDataset, hub_splits
+from riffle.dataset.sources.source import DatasetsSource, ListSource
+from riffle.dataset.sources.tokens import TokenSource, find_token_files, is_of_tokens
+from riffle.dataset.unsupported import refuse_options
 from riffle.engine.output import require_finished
-from riffle.engine.plan import has_plan, load_plan
+from riffle.engine.plan import load_plan
 from riffle.errors import RefusedError
-from riffle.formats.discovery import find_input, is_data_name
+from riffle.formats.discovery import InputFile, find_input, is_data_name
+from riffle.formats.faults import unreadable
 from riffle.formats.reading import STRICT, Reading, parse_reading
+from riffle.formats.splits import TRAIN, find_splits, would_leak
 from riffle.formats.strays import open_input
 from riffle.formats.token_files import is_token_file, token_file_for
+from riffle.storage.stamps import is_folder, status_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
+_TERM = re.compile(r"(?P<name>[\w.-]+)(\[((?P<start>-?\d[\d_]*)(?P<of>%)?)?:((?P<end>-?\d[\d_]*)(?P<to>%)?)?\])?")
+
+_Open = Callable[[], Rows]
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class _Offer:
+    title: str
+    splits: Mapping[str, _Open]
+    whole: _Open | None = None
+    """What it gives without `split`, where that is not its only split."""
+    may_give_all: bool = False
+    """Whether several splits come as a dict, and are not refused."""
 
 
 def load(
     source: Any,
+    name: str | None = None,
     *,
-    split: str | None = None,
+    split: str | Sequence[str] | None = None,
     subset: str | None = None,
     revision: str | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
+    data_files: Any = None,
+    data_dir: _Path | None = None,
+    token: str | bool | None = None,
+    cache_dir: _Path | None = None,
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
     encoding: str | None = None,
     max_record: int | str | None = None,
-) -> Dataset:
-    """Open a file, folder, glob, Hub id, list of dicts or `datasets.Dataset` for random access.
+    **others: Any,
+) -> Any:
+    """Open files, a Hub id, a list of rows, a dict of columns or a `datasets.Dataset` for random access.
 
-    The first load of a file reads it once, and ranks that start together divide that work. Token files are
-    read in place, as rows of `input_ids`. The last four options are the stages' own, for JSON, CSV and Parquet files.
+    It gives a `Dataset`. Without `split`, a Hub id or a dict of `data_files` with several splits gives a dict of them.
+    `name` is another word for `subset`. The first load of a file reads it once, and ranks that start together divide
+    that work. The last four options are the stages' own, for JSON, CSV and Parquet files.
     """
-    root = cache_root(cache_dir)
+    refuse_options("load", (option for option, value in others.items() if option != "streaming" or value))
+    if name is not None and subset not in (None, name):
+        raise RefusedError(f"name and subset mean the same, but are {name!r} and {subset!r}. Give one.")
     reading = parse_reading(include=include, exclude=exclude, encoding=encoding, max_record=max_record)
-    if isinstance(source, str | os.PathLike):
-        return Dataset(_on_disk(source, split, subset, revision, reading, root))
-    _refuse_reading(reading, f"a {type(source).__name__}")
-    return Dataset(_in_memory(source, split, subset or revision, root))
+    finder = _Finder(cache_root(cache_dir), reading, name or subset, revision, data_files, data_dir, token)
+    try:
+        offer = finder.offer(source)
+        if isinstance(split, list | tuple):
+            return [Dataset(_chosen(offer, str(one))) for one in split]
+        return Dataset(_chosen(offer, str(split))) if split is not None else _without_choice(offer)
+    except OSError as error:
+        raise unreadable(Path(os.fsdecode(error.filename or "the input")), error) from error
 
 
-def _on_disk(
-    source: str | os.PathLike[str],
-    split: str | None,
-    subset: str | None,
-    revision: str | None,
-    reading: Reading,
-    root: Path,
-) -> Rows:
-    name = os.fspath(source)
-    path = Path(name).expanduser()
-    tokens = _named_token_file(path)
-    if not (path.exists() or tokens) and isinstance(source, str) and _HUB_ID.fullmatch(name) and not is_data_name(name):
-        _refuse_reading(reading, "a dataset on the Hub")
-        return PreparedSource(name, root, [hub_part(name, subset, split, revision, root)])
-    if revision is not None:
-        raise RefusedError(f"revision= is for a dataset on the Hub, but {name} is a path. Leave it out.")
-    if path.is_dir() and not has_plan(path) and (split or subset or is_saved_dataset(path)):
-        _refuse_reading(reading, "a folder that `datasets` reads")
-        return PreparedSource(name, root, [folder_part(path, subset, split, root)])
-    if subset is not None or split not in (None, "train"):
-        raise RefusedError(f"{name} has no splits or subsets. Leave those out, and use select or holdout.")
-    stage = plan.stage if path.is_dir() and (plan := load_plan(path)) else None
-    if tokens or stage == "tokenize":
-        _refuse_reading(reading, "token files")
-        return TokenSource(name, root, find_token_files(tokens or path))
-    if stage == "run":
-        # Its other folders hold the same rows again.
-        require_finished(find_input(path, allow_empty=True))
-        path /= "shuffled"
-    found = open_input(path if name else name, reading, allow_empty=True)
-    if not found.files and any(is_token_file(found.root / other) for other in found.ignored):
-        _refuse_reading(reading, "token files")
-        return TokenSource(name, root, find_token_files(path))
-    found = found if found.files else open_input(path, reading)  # This one refuses, and says what riffle reads.
-    require_finished(found)
-    if found.ignored:
-        others = f"{len(found.ignored):,} of a type that riffle does not read, such as {found.ignored[0]}"
-        warnings.warn(f"Of the files in {name}, passed over {others}.", stacklevel=3)
-    return PreparedSource(name, root, file_parts(found.files, root))
-
-
-def _refuse_reading(reading: Reading, source: str) -> None:
-    if reading != STRICT:
-        raise RefusedError(f"include, exclude, encoding and max_record do not apply to {source}. Leave them out.")
-
-
-def _named_token_file(path: Path) -> Path | None:
-    """`path` may be a file of ids, its index, or Megatron's prefix."""
-    ids = None if path.is_dir() else token_file_for(path)
-    return ids if ids and (path.exists() or ids.exists()) else None
-
-
-def _in_memory(source: Any, split: str | None, other_option: str | None, root: Path) -> Rows:
-    datasets = sys.modules.get("datasets")
-    if datasets and isinstance(source, datasets.DatasetDict):
-        if split not in source:
-            raise RefusedError(f"This has the splits {', '.join(map(str, source))}. Choose one with split=.")
-        source, split = source[split], None
-    if split or other_option:
-        raise RefusedError(f"split, subset and revision do not apply to a {type(source).__name__}. Leave them out.")
-    if isinstance(source, list | tuple):
-        return ListSource(source, root)
-    if datasets and isinstance(source, datasets.Dataset):
-        return DatasetsSource(source, root)
+def _without_choice(offer: _Offer) -> Dataset | Splits:
+    if offer.whole:
+        return Dataset(offer.whole())
+    if len(offer.splits) == 1:
+        ((name, open_rows),) = offer.splits.items()
+        return Dataset(open_rows(), name)
+    if offer.may_give_all:
+        return Splits({name: Dataset(open_rows()) for name, open_rows in offer.splits.items()})
     raise RefusedError(
-        f"Cannot load a {type(source).__name__}. Give a path, a glob, a Hub id, a list of dicts or a datasets.Dataset."
+        f"{offer.title} has the splits {', '.join(offer.splits)}. Choose one with split=, or join them on purpose "
+        f'with split="{"+".join(offer.splits)}".'
     )
+
+
+def _chosen(offer: _Offer, split: str) -> Rows:
+    """As `datasets` spells it: `train`, `train[:10%]`, `train[:100]+test`, `all`."""
+    if split == "all" and split not in offer.splits:
+        return offer.whole() if offer.whole else Joined([open_rows() for open_rows in offer.splits.values()])
+    parts = []
+    for term in "".join(split.split()).split("+"):
+        found = _TERM.fullmatch(term)
+        if not found or (found["start"] and found["end"] and found["of"] != found["to"]):
+            raise RefusedError(f"Cannot read the split {split!r}. Write it as train, train[:100] or train[:10%]+test.")
+        if found["name"] not in offer.splits:
+            remedy = "Choose one of those" + ", or leave split out to read every file" * bool(offer.whole)
+            raise RefusedError(
+                f"{offer.title} has no split {found['name']!r}, only {', '.join(offer.splits)}. {remedy}."
+            )
+        rows = offer.splits[found["name"]]()
+        ends = [int(found[end]) if found[end] else None for end in ("start", "end")]
+        if found["of"] or found["to"]:
+            if any(abs(end or 0) > 100 for end in ends):
+                raise RefusedError(f"The split {split!r} has a percentage beyond 100.")
+            ends = [end and round(end * len(rows) / 100) for end in ends]
+        is_sliced = found["start"] or found["end"]
+        parts.append(
+            Ordered(rows, Selected(rows, f"select({term})", partial(sliced, slice(*ends)))) if is_sliced else rows
+        )
+    return parts[0] if len(parts) == 1 else Joined(parts)
+
+
+@dataclass(frozen=True)
+class _Finder:
+    root: Path
+    reading: Reading
+    subset: str | None
+    revision: str | None
+    data_files: Any
+    data_dir: _Path | None
+    token: str | bool | None
+
+    def offer(self, source: Any) -> _Offer:
+        if isinstance(source, str | os.PathLike):
+            return self._named(source)
+        kind, datasets = f"a {type(source).__name__}", sys.modules.get("datasets")
+        self._refuse(kind, "subset", "revision", "data_files", "data_dir")
+        if isinstance(source, list | tuple) and source and all(isinstance(item, str | os.PathLike) for item in source):
+            return self._by_patterns("The list of paths", Path(), as_patterns(source))
+        self._refuse_reading(kind)
+        if datasets and isinstance(source, datasets.DatasetDict):
+            return _Offer("This", {str(k): partial(DatasetsSource, rows, self.root) for k, rows in source.items()})
+        if datasets and isinstance(source, datasets.Dataset):
+            name = str(source.split) if re.fullmatch(r"[\w.]+", str(source.split or "")) else TRAIN
+            return _Offer("This", {name: partial(DatasetsSource, source, self.root)})
+        if isinstance(source, list | tuple | Mapping):
+            make = ListSource.of_columns if isinstance(source, Mapping) else ListSource
+            return _Offer("This", {TRAIN: partial(make, source, self.root)})  # type: ignore[arg-type]
+        raise RefusedError(
+            f"Cannot load {kind}. Give a path or a list of them, a glob, a Hub id, a list of rows, a dict of columns "
+            "or a datasets.Dataset."
+        )
+
+    def _refuse(self, source: str, *options: str) -> None:
+        if given := [option for option in options if getattr(self, option) is not None]:
+            raise RefusedError(f"{given[0]}= does not apply to {source}. Leave it out.")
+
+    def _refuse_reading(self, source: str) -> None:
+        if self.reading != STRICT:
+            raise RefusedError(f"include, exclude, encoding and max_record do not apply to {source}. Leave them out.")
+
+    def _named(self, source: _Path) -> _Offer:
+        name = os.fspath(source)
+        if not name:
+            raise RefusedError("The source is an empty name. Give a file, a folder, a glob or a Hub id.")
+        path = Path(name).expanduser()
+        if source in _BUILDERS and (self.data_files is not None or self.data_dir is not None):
+            if source == "text":
+                raise RefusedError("riffle does not read plain text. Give it the result of `datasets.load_dataset`.")
+            self._refuse("local files", "revision")
+            return self._folder(str(self.data_dir or "data_files"), Path(), {})
+        is_local = status_of(path) or _token_file(path) or is_data_name(name)
+        if not is_local and isinstance(source, str) and _HUB_ID.fullmatch(name):
+            self._refuse_reading("a dataset on the Hub")
+            options = {"data_files": self.data_files and as_patterns(self.data_files), "data_dir": self.data_dir}
+            given = {key: value if key == "data_files" else str(value) for key, value in options.items() if value}
+            splits = hub_splits(HubDataset(name, self.subset, given, self.token), self.revision, self.root)
+            return _Offer(name, splits, may_give_all=True)
+        self._refuse(f"the path {name}", "revision")
+        if is_folder(path) and not _token_file(path):
+            has_chosen = self.data_files is not None or self.data_dir is not None or self.reading.include
+            return self._folder(name, path, {} if has_chosen and not self.subset else subset_in_card(path, self.subset))
+        self._refuse(f"the path {name}", "subset", "data_files", "data_dir")
+        return self._by_names(name, path, has_chosen=True)
+
+    def _folder(self, title: str, folder: Path, subset: Mapping[str, Any]) -> _Offer:
+        folder /= Path(self.data_dir or subset.get("data_dir") or "").expanduser()
+        if (patterns := subset.get("data_files") if self.data_files is None else self.data_files) is not None:
+            return self._by_patterns(title, folder, as_patterns(patterns))
+        if (saved := saved_splits(folder)) is None:
+            return self._by_names(title, folder, has_chosen=bool(self.reading.include))
+        self._refuse_reading("a folder from save_to_disk")
+        return _Offer(title, {k: partial(file_source, title, self.root, named_files(own)) for k, own in saved.items()})
+
+    def _by_patterns(self, title: str, folder: Path, patterns: Patterns) -> _Offer:
+        def open_rows(own: list[str]) -> Rows:
+            if remote := [pattern for pattern in own if "://" in pattern]:
+                raise RefusedError(f"riffle reads no URL, such as {remote[0].partition('?')[0]}. Download it first.")
+            paths = [folder / Path(pattern).expanduser() for pattern in own]
+            shown = str(paths[0]) + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+            return self._source(shown, [file for path in paths for file in self._listed(path)])
+
+        splits = {name: partial(open_rows, own) for name, own in patterns.items()}
+        return _Offer(title, splits, may_give_all=self.data_files is not None)
+
+    def _by_names(self, title: str, path: Path, *, has_chosen: bool) -> _Offer:
+        files = {file.name: file for file in self._files(path)}
+        names, whole = find_splits(files), partial(self._source, title, list(files.values()))
+        splits = {split: partial(self._source, title, [files[name] for name in own]) for split, own in names.items()}
+        if would_leak(splits):
+            return _Offer(title, splits, whole if has_chosen else None)
+        if has_chosen or splits.keys() <= {TRAIN}:  # Nothing here is held out from what the user trains on.
+            return _Offer(title, {**splits, TRAIN: whole}, whole if splits.keys() - {TRAIN} else None)
+        return _Offer(title, splits, None if list(map(len, names.values())) == [len(files)] else whole)
+
+    def _listed(self, path: Path) -> list[InputFile]:
+        """Of one path among several, where `split` cannot choose within it."""
+        if not is_folder(path) or self.reading.include:
+            return self._files(path)
+        saved = saved_splits(path)
+        files = named_files([file for own in saved.values() for file in own]) if saved else self._files(path)
+        if would_leak(splits := saved or find_splits(file.name for file in files)):
+            raise RefusedError(f"{path} has the splits {', '.join(splits)}. Load it alone, with split=.")
+        return files
+
+    def _files(self, path: Path) -> list[InputFile]:
+        tokens = _token_file(path)
+        stage = plan.stage if is_folder(path) and (plan := load_plan(path)) else None
+        if tokens or stage == "tokenize":
+            return self._token_files(tokens or path)
+        if stage == "run":
+            # Its other folders hold the same rows again.
+            require_finished(find_input(path, allow_empty=True))
+            path /= "shuffled"
+        found = open_input(path, self.reading, allow_empty=True)
+        if ids := next((other for other in found.ignored if is_token_file(found.root / other)), None):
+            # A `.json` beside token files says how they were made.
+            if data := [file.name for file in found.files if not file.name.lower().endswith(".json")]:
+                raise RefusedError(
+                    f"{path} holds token files, such as {ids}, and other data, such as {data[0]}. Choose with a glob."
+                )
+            return self._token_files(path)
+        found = found if found.files else open_input(path, self.reading)  # This refuses, and says what riffle reads.
+        require_finished(found)
+        if found.ignored:
+            others = f"{len(found.ignored):,} of a type that riffle does not read, such as {found.ignored[0]}"
+            warnings.warn(f"Of the files in {path}, passed over {others}.", stacklevel=2)
+        return found.files
+
+    def _token_files(self, path: Path) -> list[InputFile]:
+        self._refuse_reading("token files")
+        return find_token_files(path)
+
+    def _source(self, title: str, files: list[InputFile]) -> Rows:
+        tokens = [file.path for file in files if is_of_tokens(file)]
+        if tokens and len(tokens) < len(files):
+            raise RefusedError(f"{tokens[0]} is a token file, but others in the list are not. Load each kind alone.")
+        return TokenSource(title, self.root, tokens) if tokens else file_source(title, self.root, files)
+
+
+def _token_file(path: Path) -> Path | None:
+    """`path` may be a file of ids, its index, or Megatron's prefix."""
+    ids = token_file_for(path)
+    return ids if ids and (status_of(path) or status_of(ids)) else None

@@ -10,7 +10,6 @@ import io
 import json
 import os
 import shutil
-import struct
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,18 +17,28 @@ from pathlib import Path
 from typing import IO, Any
 
 import msgspec
+import pyarrow as pa
 import xxhash
 
 from riffle.dataset.cache.codec import decode, encode
 from riffle.dataset.cache.entry import Entry, SharedTask
-from riffle.dataset.cache.files import ReadOnlyFile
-from riffle.dataset.cache.frames import ENTRY_BYTES, DamagedFrameError, Readable, index_entry, read_frame
+from riffle.dataset.cache.files import PooledFile
+from riffle.dataset.cache.frames import (
+    ENTRY_BYTES,
+    DamagedFrameError,
+    Readable,
+    index_entry,
+    read_footer,
+    read_frame,
+    sealed_footer,
+)
 from riffle.dataset.rows import Row
 from riffle.errors import DataError
 from riffle.formats.compression import Sink
 from riffle.formats.json_parse import decode_line
+from riffle.formats.python_rows import python_rows
+from riffle.storage.stamps import stamp
 
-_TRAILER = struct.Struct("<2Q")
 _INDEX_IN_MEMORY_BYTES = 64 << 20
 
 
@@ -41,6 +50,10 @@ class Chunk:
     columns: Iterable[str]
     offsets: list[int] | None = None
     """Where each frame is in the source file, if it is to be read from there as a line of JSON."""
+
+    @classmethod
+    def of_arrow(cls, batch: pa.RecordBatch) -> "Chunk":
+        return cls(list(map(encode, python_rows(batch))), batch.schema.names)
 
     @classmethod
     def copy_of(cls, rows: list[Row]) -> "Chunk":
@@ -62,23 +75,33 @@ class Part:
     name: str
     read: Callable[[], Iterator[Chunk]]
     source: Path | None = None
+    stamp: str | None = None
+    """The source's, as it is in the entry's key."""
     footer: _Footer = field(init=False)
 
     def __post_init__(self) -> None:
         self._file: Readable | None = None
-        self._source = ReadOnlyFile(self.source) if self.source else None
+        self._source = PooledFile(self.source) if self.source else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_file": self._file if isinstance(self._file, ReadOnlyFile) else None}
+        return {**vars(self), "_file": self._file if isinstance(self._file, PooledFile) else None}
 
     def task(self) -> SharedTask:
-        return SharedTask(self.entry, self.name, self._load, self._build)
+        return SharedTask(self.entry, self.name, lambda: self._file is not None or self._load(), self.build)
 
     def get(self, row: int) -> Row:
         frame = self._frame(row)
         if frame is None:
             frame = self._recover(row)
-        return decode(frame) if self.footer.is_copy else decode_line(frame)
+        try:
+            return decode(frame) if self.footer.is_copy else decode_line(frame)
+        except ValueError as problem:  # The index checks a line's syntax, and makes none of its values.
+            line = f"the line at byte {self._offset(row):,}"
+            raise DataError(f"{self.source}, {line}: {problem}. Fix or remove that record.", str(self.source)) from None
+
+    def _offset(self, row: int) -> int:
+        assert self._file
+        return int.from_bytes(self._file.read(self.footer.index_offset + row * ENTRY_BYTES + 8, 8), "little")
 
     def _frame(self, row: int) -> bytes | None:
         footer = self.footer
@@ -93,34 +116,36 @@ class Part:
     def _recover(self, row: int) -> bytes:
         """The part is damaged, pruned or another process's own; or else the source has changed."""
         checksum = self.footer.checksum
-        self._source = ReadOnlyFile(self.source) if self.source else None
+        self._source = PooledFile(self.source) if self.source else None
         was_there = self._load()
         if not was_there or self._frame(row) is None:
-            self._build(checksum)
+            self.build(checksum)
             if was_there:
                 self.entry.warn_damaged()
         frame = self._frame(row)
-        if frame is None or self.footer.checksum != checksum:
+        if self.footer.checksum != checksum:
             self.footer.checksum, self._file = checksum, None
             raise self._changed()
+        if frame is None:
+            raise DataError(f"{self.entry.title} cannot be read just now. Check the file system, then try again.")
         return frame
 
     def _changed(self) -> DataError:
-        return DataError(f"{self.entry.title} has changed since it was loaded. Load it again.")
+        return DataError(f"{self.entry.title} has changed since it was loaded. Load it again when it is complete.")
 
     def _load(self) -> bool:
-        file = ReadOnlyFile(self.entry.folder / self.name)
+        file = PooledFile(self.entry.folder / self.name)
         try:
-            footer = _read_footer(file, file.size())
+            footer = msgspec.convert(json.loads(read_footer(file, file.size())), _Footer)
         except OSError:
             return False
-        if footer is None:
+        except (DamagedFrameError, ValueError):
             self.entry.warn_damaged()
             return False
         self._file, self.footer = file, footer
         return True
 
-    def _build(self, expected: str | None = None) -> None:
+    def build(self, expected: str | None = None) -> None:
         self.entry.note_use()
         if self.entry.store(self.name, lambda sink: self._write(sink, expected), replace=True) and self._load():
             return
@@ -154,20 +179,12 @@ class Part:
             index.seek(0)
             shutil.copyfileobj(index, sink)
         footer.columns, footer.checksum = [name for name in columns if isinstance(name, str)], digest.hexdigest()
-        if expected not in (None, footer.checksum):
+        # A file that was only touched since still has the rows that were loaded.
+        if expected != footer.checksum and (expected or (self.source and stamp(self.source) != self.stamp)):
             raise self._changed()
         encoded = json.dumps(msgspec.to_builtins(footer)).encode()
-        sink.write(encoded + _TRAILER.pack(len(encoded), xxhash.xxh3_64_intdigest(encoded)))
+        sink.write(sealed_footer(encoded))
         return footer
-
-
-def _read_footer(file: ReadOnlyFile, size: int) -> _Footer | None:
-    end = size - _TRAILER.size
-    with contextlib.suppress(struct.error, ValueError):
-        length, checksum = _TRAILER.unpack(file.read(max(end, 0), _TRAILER.size))
-        if length <= end and xxhash.xxh3_64_intdigest(encoded := file.read(end - length, length)) == checksum:
-            return msgspec.convert(json.loads(encoded), _Footer)
-    return None
 
 
 class _PrivateFile:

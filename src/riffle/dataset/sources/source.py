@@ -2,60 +2,77 @@
 
 import copy
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import xxhash
 
 from riffle.dataset.cache.codec import decode, encode
-from riffle.dataset.cache.entry import Parts, share
+from riffle.dataset.cache.entry import share
+from riffle.dataset.cache.values import Segment
 from riffle.dataset.rows import Row, Rows
 from riffle.dataset.sources.prepared import Part
-from riffle.errors import DataError
-from riffle.storage.identity import hash_value
+from riffle.errors import DataError, RefusedError, import_extra
+from riffle.formats.schema import contains_json
+from riffle.functions.fingerprint import Parts
 
 
 class Source(Rows):
-    def __init__(self, title: str, root: Path, size: int, columns: list[str], checksum: str) -> None:
-        self._title, self.cache_root, self._size, self._columns, self._checksum = title, root, size, columns, checksum
+    def __init__(self, title: str, root: Path, columns: list[str], segments: list[Segment]) -> None:
+        self._title, self.cache_root, self._columns, self._segments = title, root, columns, segments
+        self._starts = list(accumulate((segment.rows for segment in segments), initial=0))
 
     def __len__(self) -> int:
-        return self._size
+        return self._starts[-1]
 
     def parts(self) -> Parts:
-        return {"data": f"{self._size:,} rows with checksum {self._checksum}"}
+        return {}
+
+    def segments(self) -> list[Segment]:
+        return self._segments
 
     def title(self) -> str:
         return self._title
 
     def name_row(self, index: int) -> str:
-        return f"row {index} of {self._title}"
+        files = [segment.title for segment in self._segments]
+        number = bisect_right(self._starts, index) - 1
+        while number and files[number - 1] == files[number]:
+            number -= 1
+        within = f", which is row {index - self._starts[number]} of {files[number]}"
+        return f"row {index} of {self._title}" + within * (len(set(files)) > 1)
 
     def known_columns(self) -> list[str]:
         return list(self._columns)
 
+    inherited_columns = known_columns
+
 
 class PreparedSource(Source):
-    def __init__(self, title: str, root: Path, parts: list[Part]) -> None:
+    def __init__(self, title: str, root: Path, parts: list[Part], schemas: Callable[[], list[pa.Schema]]) -> None:
+        """`schemas` gives those that the files store, in their order."""
         share([part.task() for part in parts])
         for entry in {part.entry.folder: part.entry for part in parts}.values():
             entry.note_use()
-        self._parts = [part for part in parts if part.footer.rows]
-        self._starts = list(accumulate((part.footer.rows for part in self._parts), initial=0))
+        self._parts, self._schemas = [part for part in parts if part.footer.rows], schemas
         columns = list(dict.fromkeys(name for part in parts for name in part.footer.columns))
-        super().__init__(title, root, self._starts[-1], columns, hash_value([p.footer.checksum for p in self._parts]))
+        segments = [Segment(part.footer.checksum, part.footer.rows, part.entry.title) for part in self._parts]
+        super().__init__(title, root, columns, segments)
 
     def get(self, indices: Sequence[int]) -> list[Row]:
         parts, starts = self._parts, self._starts
         return [parts[part := bisect_right(starts, index) - 1].get(index - starts[part]) for index in indices]
 
-    def name_row(self, index: int) -> str:
-        file = self._parts[bisect_right(self._starts, index) - 1].entry
-        first = next(start for start, part in zip(self._starts, self._parts, strict=False) if part.entry == file)
-        alone = self._parts[0].entry == self._parts[-1].entry
-        return super().name_row(index) + ("" if alone else f", which is row {index - first} of {file.title}")
+    def stored_features(self) -> dict[str, Any]:
+        datasets, found = import_extra("datasets", "datasets", "`features`"), dict[str, Any]()
+        for schema in reversed(self._schemas()):
+            # A column of nulls says nothing of its type, and one of JSON text only how it is stored.
+            typed = [field for field in schema if not pa.types.is_null(field.type) and not contains_json(field)]
+            found |= datasets.Features.from_arrow_schema(pa.schema(typed, schema.metadata))
+        return found
 
 
 class ListSource(Source):
@@ -72,7 +89,24 @@ class ListSource(Source):
                 raise DataError(f"Cannot load item {index} of the list: {error}.") from error
             digest.update(self._frames[-1])
         columns = list(dict.fromkeys(key for row in rows for key in row))
-        super().__init__("list", root, len(rows), columns, digest.hexdigest())
+        super().__init__("list", root, columns, [Segment(digest.hexdigest(), len(rows), "the list")])
+
+    @classmethod
+    def of_columns(cls, columns: Mapping[str, Any], root: Path) -> "ListSource":
+        lists = {}
+        for name, values in columns.items():
+            if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
+                raise RefusedError(
+                    f"A dict is loaded as columns, but {name!r} holds a {type(values).__name__}, not a list. For files "
+                    'by their splits, use riffle.load("json", data_files=...).'
+                )
+            lists[name] = next((getattr(values, m)() for m in ("to_pylist", "tolist") if hasattr(values, m)), values)
+        if len({len(values) for values in lists.values()}) > 1:
+            lengths = ", ".join(f"{name!r} has {len(values):,}" for name, values in lists.items())
+            raise RefusedError(f"The columns must have equally many values, but {lengths}.")
+        source = cls([dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)], root)
+        source._columns = list(lists)
+        return source
 
     def get(self, indices: Sequence[int]) -> list[Row]:
         return [decode(self._frames[index]) for index in indices]
@@ -86,7 +120,15 @@ class DatasetsSource(Source):
         # A format may hide columns, and a transform may make others.
         is_formatted = dataset.format["type"] == "custom" or dataset.format["columns"] != dataset.column_names
         columns = list(dataset[0] if is_formatted and len(dataset) else dataset.column_names)
-        super().__init__("datasets.Dataset", root, len(dataset), columns, dataset._fingerprint)
+        segment = Segment(dataset._fingerprint, len(dataset), "the datasets.Dataset")
+        super().__init__("datasets.Dataset", root, columns, [segment])
+
+    def is_steady(self) -> bool:
+        """A transform of theirs runs at each read, unobserved."""
+        return self._dataset.format["type"] != "custom"
+
+    def stored_features(self) -> dict[str, Any]:
+        return dict(self._dataset.features) if self.is_steady() else {}
 
     def get(self, indices: Sequence[int]) -> list[Row]:
         return self._dataset.__getitems__(list(indices)) if indices else []

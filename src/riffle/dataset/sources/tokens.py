@@ -3,18 +3,18 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate
 from pathlib import Path
 
+from riffle.dataset.cache.values import Segment
 from riffle.dataset.rows import Row
-from riffle.dataset.sources.files import stamp
 from riffle.dataset.sources.source import Source
 from riffle.engine.output import require_finished
 from riffle.errors import DataError
-from riffle.formats.discovery import find_input
+from riffle.formats.discovery import InputFile, find_input
 from riffle.formats.reading import Reading
 from riffle.formats.token_files import TokenFile, is_token_file, open_token_file
 from riffle.storage.identity import hash_value
+from riffle.storage.stamps import stamp, status_of
 
 _IDS_AND_INDEXES = Reading(include=("*.bin", "*.idx", "*.ds", "*.ds.index"))
 
@@ -25,9 +25,9 @@ class TokenSource(Source):
     def __init__(self, title: str, root: Path, paths: list[Path]) -> None:
         self._files = [open_token_file(path.absolute()) for path in paths]
         self._states = list(map(_state, self._files))
-        self._starts = list(accumulate(map(len, self._files), initial=0))
         stamps = [[file.typecode, stamp(file.path), stamp(file.index_path or file.path)] for file in self._files]
-        super().__init__(title, root, self._starts[-1], ["input_ids"], hash_value(stamps))
+        segments = [Segment(hash_value(own), len(f), str(f.path)) for f, own in zip(self._files, stamps, strict=True)]
+        super().__init__(title, root, ["input_ids"], segments)
 
     def get(self, indices: Sequence[int]) -> list[Row]:
         places, rows = defaultdict(list), [Row() for _ in indices]
@@ -41,22 +41,19 @@ class TokenSource(Source):
                 rows[place]["input_ids"] = ids.tolist()
         return rows
 
-    def name_row(self, index: int) -> str:
-        number = bisect_right(self._starts, index) - 1
-        within = f", which is document {index - self._starts[number]} of {self._files[number].path}"
-        return super().name_row(index) + within * (len(self._files) > 1)
 
-
-def find_token_files(source: Path) -> list[Path]:
+def find_token_files(source: Path) -> list[InputFile]:
     """The files of ids in a file, folder or glob, in sorted order. An unfinished output of riffle's is refused."""
     found = find_input(source, _IDS_AND_INDEXES, allow_empty=True)
     require_finished(found)
-    return [file.path for file in found.files if is_token_file(file.path) or not found.pattern]
+    return [file for file in found.files if is_token_file(file.path) or not found.pattern]
 
 
-def _state(file: TokenFile) -> list[tuple[int, int]] | None:
-    try:
-        statuses = [path.stat() for path in (file.path, file.index_path or file.path)]
-    except OSError:
-        return None
-    return [(status.st_size, status.st_mtime_ns) for status in statuses]
+def is_of_tokens(file: InputFile) -> bool:
+    """Whether `find_token_files` gave it."""
+    return file.reading is _IDS_AND_INDEXES
+
+
+def _state(file: TokenFile) -> list[tuple[int, int] | None]:
+    statuses = map(status_of, (file.path, file.index_path or file.path))
+    return [(status.st_size, status.st_mtime_ns) if status else None for status in statuses]

@@ -40,7 +40,7 @@ class Catalog:
 
 
 def _find_files(source: str, reading: Reading) -> list[InputFile]:
-    tokens = None if Path(source).is_dir() else token_file_for(Path(source))
+    tokens = token_file_for(Path(source))
     found = find_input(tokens or source, reading, allow_empty=True)
     if not found.pattern:
         return found.files

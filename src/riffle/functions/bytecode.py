@@ -11,7 +11,9 @@ from typing import Any
 from riffle.storage.identity import hash_value
 
 _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT")
-_INTROSPECTION = {"super", "locals", "globals", "vars", "eval", "exec"}
+# These reach variables without loading them.
+_REACH_LOCALS = {"super", "locals", "vars"}
+REACH_GLOBALS = {"globals", "eval", "exec"}
 
 
 @dataclass(frozen=True)
@@ -48,13 +50,6 @@ def code_facts(code: CodeType) -> CodeFacts:
     )
 
 
-@functools.lru_cache(maxsize=4096)
-def globals_assigned(code: CodeType) -> frozenset[str]:
-    # Disassembling is slow, and few functions have this operation.
-    codes = (inner for inner in _nested(code) if dis.opmap["STORE_GLOBAL"] in inner.co_code[::2])
-    return frozenset(s.argval for inner in codes for s in dis.get_instructions(inner) if s.opname == "STORE_GLOBAL")
-
-
 def _attributes_read(steps: list[dis.Instruction], code: CodeType) -> dict[str, tuple[str, ...] | None]:
     found: dict[str, tuple[str, ...] | None] = {}
     for step, following in pairwise(steps):
@@ -66,8 +61,11 @@ def _attributes_read(steps: list[dis.Instruction], code: CodeType) -> dict[str, 
         is_read = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and earlier is not None
         found[name] = (*(earlier or ()), following.argval) if is_read else None
         found |= dict.fromkeys(others)
-    # These reach variables without loading them.
-    return found | dict.fromkeys([*found, *code.co_varnames]) if found.keys() & _INTROSPECTION else found
+    if found.keys() & REACH_GLOBALS:
+        found = dict.fromkeys(found)
+    if found.keys() & (_REACH_LOCALS | REACH_GLOBALS):
+        found |= dict.fromkeys([*code.co_varnames, *code.co_freevars])
+    return found
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

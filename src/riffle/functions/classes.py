@@ -1,11 +1,15 @@
-"""The members of a user's class that can affect a result."""
+"""A user's classes: which members can affect a result, and which classes can be copied."""
 
+import abc
+import contextlib
 import dataclasses
 import functools
 import inspect
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Generic
+
+from riffle.functions.libraries import library_version
 
 _BOOKKEEPING = ("_abc_impl", "_is_protocol", "_hashable_values_", "_member_map_", "_value2member_map_")
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
@@ -16,13 +20,42 @@ def is_compiled(kind: type) -> bool:
     return not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
 
+def is_users_class(kind: type) -> bool:
+    # `make_dataclass` and the like leave their own module's name on the user's class.
+    return not is_compiled(kind) and (kind.__module__ == "types" or library_version(kind.__module__) is None)
+
+
+def can_be_copied(kind: type) -> bool:
+    """Not if making it runs code, as with an enum or a registry, nor if the caller may want to catch it."""
+    hooks = (base for base in kind.__mro__ if "__init_subclass__" in vars(base) and base not in (object, Generic))
+    return type(kind) in (type, abc.ABCMeta) and not issubclass(kind, BaseException) and not any(hooks)
+
+
+def has_own_pickling(kind: type) -> bool:
+    hooks = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+    return any(hook in vars(base) for base in kind.__mro__ if not is_compiled(base) for hook in hooks)
+
+
+def stored_attributes(value: object) -> dict[str, Any] | None:
+    """All that an object of a user's class holds. None if a compiled base keeps more."""
+    kind = type(value)
+    if not is_users_class(kind) or any(is_compiled(base) for base in kind.__mro__ if base not in (object, Generic)):
+        return None
+    found = dict(vars(value)) if kind.__dictoffset__ else {}
+    for name, slot in (item for base in kind.__mro__ for item in vars(base).items()):
+        if inspect.ismemberdescriptor(slot):
+            with contextlib.suppress(AttributeError):  # Not assigned yet.
+                found[name] = slot.__get__(value)
+    return found
+
+
 def class_members(kind: type) -> Iterator[tuple[str, Any]]:
     for name, member in list(vars(kind).items()):
         is_special = name.startswith("__") and name.endswith("__")
         if is_special:
             if not name.startswith("__annotate") and _is_written_method(member):
                 yield name, member
-        elif not (name in _BOOKKEEPING or _is_slot(member)):
+        elif not (name in _BOOKKEEPING or is_slot(member)):
             yield name, member
     if fields := _fields(kind):
         yield "fields", fields
@@ -38,7 +71,7 @@ def _is_written_method(member: Any) -> bool:
     return function.__code__.co_filename != "<string>" or function.__name__ == "__call__"
 
 
-def _is_slot(member: object) -> bool:
+def is_slot(member: object) -> bool:
     return inspect.ismemberdescriptor(member) or inspect.isgetsetdescriptor(member)
 
 

@@ -1,1 +1,0 @@
-"""A function's cache key: everything that it reaches, as named parts."""

@@ -1,0 +1,62 @@
+"""Tell from a file's times that it is as it was, without reading it."""
+
+import contextlib
+import errno
+import os
+import re
+import stat
+import sys
+import time
+from pathlib import Path
+
+from riffle.storage.atomic import replace_file
+from riffle.storage.cache_folder import cache_folder
+from riffle.storage.identity import hash_file, hash_value
+
+_SECOND = 10**9
+_QUICK_TO_HASH_BYTES = 64 << 20
+# Linux takes files' times from CLOCK_REALTIME_COARSE, which lags by a few milliseconds. Python has no name for it.
+_FILE_CLOCK = 5 if sys.platform == "linux" else time.CLOCK_REALTIME
+
+
+def wait_past(moment_ns: int) -> None:
+    """Until a file that is changed gets a later time. A moment far ahead is of another clock, and is not awaited."""
+    while 0 <= moment_ns - time.clock_gettime_ns(_FILE_CLOCK) <= _SECOND:
+        time.sleep(0.0003)
+
+
+def status_of(path: str | os.PathLike[str]) -> os.stat_result | None:
+    """None if nothing is there. Unlike `exists` and `isdir`, it never takes a failure for absence."""
+    try:
+        return os.stat(path)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+            return None
+        raise
+
+
+def is_folder(path: str | os.PathLike[str]) -> bool:
+    status = status_of(path)
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
+def stamp(path: Path) -> str:
+    """Any later change to the file changes this. Unlike the mtime, the ctime cannot be set back by a copy."""
+    status = path.stat()
+    changed = status.st_ctime_ns
+    wait_past(changed if changed % _SECOND else changed + _SECOND)  # Lustre keeps whole seconds.
+    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns} {changed}"
+
+
+def remembered_checksum(path: Path) -> str:
+    """Hashing gigabytes at each start would cost seconds, so the checksum of a large file is kept in the cache."""
+    if path.stat().st_size <= _QUICK_TO_HASH_BYTES:
+        return hash_file(path)
+    note = cache_folder("checksums") / hash_value(stamp(path))
+    with contextlib.suppress(OSError, ValueError):
+        if re.fullmatch("[0-9a-f]{32}", remembered := note.read_text()):
+            return remembered
+    checksum = hash_file(path)
+    with contextlib.suppress(OSError):
+        replace_file(note, checksum.encode(), durable=False)
+    return checksum
