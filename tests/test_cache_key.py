@@ -254,7 +254,8 @@ def test_only_the_attributes_that_are_read_count_unless_the_object_is_passed_on(
         "import json\nconfig.size = NUMBER\ndef f(row): return json.dumps(config)",
         "size = NUMBER\ndef f(row): return eval(row['formula'])",
         "__file__ = 'NUMBER'\ndef f(row): return __file__",
-        "class C:\n    def __getstate__(self): return {}\n    def __call__(self, row): return self\nf = C()\nf.n = NUMBER",
+        "class C:\n    def __getstate__(self): return {}\n    def __call__(self, row): return self\n"
+        "f = C()\nf.n = NUMBER",
         "class A: pass\nclass B(A):\n    n = NUMBER\ndef f(row): return [kind.n for kind in A.__subclasses__()]",
         "import numba\n@numba.njit\ndef g(): return NUMBER\ndef f(row): return g()",
     ],

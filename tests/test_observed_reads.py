@@ -2,6 +2,7 @@
 
 import glob
 import importlib
+import json
 import os
 import sqlite3
 import subprocess
@@ -168,7 +169,7 @@ def test_what_a_function_writes_or_python_reads_for_itself_costs_no_hit():
 
 
 JOB = """
-import os, pathlib, sys
+import json, os, pathlib, sys, traceback
 import datasets, riffle
 
 def session(actions):
@@ -177,11 +178,12 @@ def session(actions):
     settings, waiting = {"most": 5}, []
     for action, value in actions:
         if action == "map":
-            source = riffle.load("data")
-            eager = datasets.Dataset.from_list([json.loads(line) for p in sorted(pathlib.Path("data").iterdir()) for line in p.open()])
+            lines = [line for path in sorted(pathlib.Path("data").iterdir()) for line in path.open()]
             built = [
-                rows.map(steps.prepare, fn_kwargs={"settings": settings}).filter(steps.keep).map(steps.finish, remove_columns="n")
-                for rows in (source, eager)
+                rows.map(steps.prepare, fn_kwargs={"settings": settings})
+                .filter(steps.keep)
+                .map(steps.finish, remove_columns="n")
+                for rows in (riffle.load("data"), datasets.Dataset.from_list(list(map(json.loads, lines))))
             ]
             waiting.append([built[0], list(built[1]), False])
         elif action == "read":
@@ -204,7 +206,6 @@ def session(actions):
             for one in waiting:
                 one[2] = True
 
-import json, traceback
 datasets.disable_progress_bars()
 datasets.disable_caching()
 for line in sys.stdin:
@@ -255,8 +256,6 @@ LAUNCHES = st.tuples(st.sampled_from([0, 0, 1]), st.sampled_from([0, 0, 1]), *[s
 @settings(max_examples=30)
 @given(st.lists(LAUNCHES, min_size=2, max_size=4))
 def test_any_edits_and_launches_give_the_rows_of_an_eager_pass_at_the_time_of_map(launcher, tmp_path_factory, launches):
-    import json
-
     folder = tmp_path_factory.mktemp("edits")
     (folder / "data").mkdir()
     for number, (code, helper, before, after) in enumerate(launches):

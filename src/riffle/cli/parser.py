@@ -165,5 +165,7 @@ def _add_cache(commands: Any) -> None:
     compared = "the entry (default: the last used), and the one to compare it with (default: the most alike)"
     action("list", "list_entries", "show the entries, the last used first", "--json")
     action("why", "why", "name what kept an entry from hitting an earlier one", "", options.keys(compared))
-    action("compact", "compact", "merge each map's logs into one file", "", options.keys("the entries (default: all)"))
+    action(
+        "compact", "compact", "merge each entry's logs into one file", "", options.keys("the entries (default: all)")
+    )
     action("prune", "prune", "delete entries", "--older-than 7", options.keys("the entries to delete"), options.pruning)

@@ -1,6 +1,7 @@
 """Notice what a call changes in a function's own state, and what others change in the objects that it shares."""
 
 import contextlib
+import ctypes
 import inspect
 import random
 import sys
@@ -26,6 +27,7 @@ _ELEMENTS_SAMPLED = 256
 # Hashing what is shared may take this long at once, and this share of the time after that.
 _SECONDS_ALLOWED = 1.0
 _SHARE_ALLOWED = 0.03
+_TWISTER_BYTES = 4 * (624 + 1)
 _MOST_WAITING = 4096
 _SECONDS_OF_IDLING = 0.05
 
@@ -70,6 +72,8 @@ class Draws:
 def _position(source: Any) -> object:
     if isinstance(source, random.Random):
         return source.getstate()
+    if type(source).__name__ == "MT19937":  # Its `state` takes a tenth of a millisecond to make.
+        return ctypes.string_at(source.ctypes.state_address, _TWISTER_BYTES)
     if isinstance(source, Iterator):
         with contextlib.suppress(TypeError):
             return repr(source.__reduce__()[1:])[-200:]

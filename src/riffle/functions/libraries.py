@@ -72,9 +72,7 @@ def _library_at(top: str, location: str) -> Library | None:
     packages = next((folder for folder in Path(location).parents if folder.name in _INSTALLED), None)
     if packages is None:
         return Library(PYTHON) if os.path.realpath(location).startswith(_STANDARD_LIBRARY + os.sep) else None
-    # By the folders' names where possible, as `importlib.metadata` takes a second to read them all.
-    names = filter(None, map(_METADATA.fullmatch, sorted(os.listdir(packages))))
-    installed = {_normalized(name["name"]): packages / name[0] for name in names}
+    installed = _installed(packages, packages.stat().st_mtime_ns)
     named = installed.get(_normalized(top))
     owners = [named] if named else [folder for folder in installed.values() if _installs(folder, top)]
     for owner in owners:  # It grows: one's own package may rest on another.
@@ -84,6 +82,13 @@ def _library_at(top: str, location: str) -> Library | None:
             owners += [other for other in others if _is_direct(other) and other not in owners]
     is_late = any(_STARTED < owner.stat().st_mtime < time.time() for owner in owners)
     return Library(" ".join(map(_version, owners)), is_late) if owners else None
+
+
+@functools.cache
+def _installed(packages: Path, _changed_at: int) -> dict[str, Path]:
+    """By the folders' names, as `importlib.metadata` takes a second to read them all."""
+    names = filter(None, map(_METADATA.fullmatch, sorted(os.listdir(packages))))
+    return {_normalized(name["name"]): packages / name[0] for name in names}
 
 
 def _normalized(name: str) -> str:

@@ -61,14 +61,14 @@ def apply_change(row: _Row, columns: _Row, dropped: list[Any]) -> _Row:
 
 def encode_change(row: _Row, dropped: list[Any] | None) -> bytes:
     stored: dict[str, list[int]] = {}
-    recipes: dict[str, _Recipe] = {}
+    recipes = []
     for name, value in row.items():
-        if type(name) is str and _is_long_list_of_integers(value):
+        if type(name) is str and type(value) is list and len(value) >= _SHORTEST_LIST:
             if recipe := _find_recipe(value, stored):
-                recipes[name] = recipe
+                recipes.append((name, *recipe))
             else:
                 stored[name] = value
-    return encode([row | dict.fromkeys(recipes), [(name, *recipe) for name, recipe in recipes.items()], dropped])
+    return encode([row | {recipe[0]: None for recipe in recipes}, recipes, dropped])
 
 
 def decode_change(frame: bytes) -> tuple[_Row, list[Any] | None]:
@@ -82,14 +82,22 @@ def _make(columns: _Row, number: int, times: int, other: str | None) -> list[int
     return [number] * times if other is None else [number] * times + columns[other][times:]
 
 
-def _is_long_list_of_integers(value: Any) -> bool:
+def _find_recipe(values: list[Any], stored: dict[str, list[Any]]) -> _Recipe | None:
+    first, last, size = values[0], values[-1], len(values)
+    if type(first) is not int or type(last) is not int:
+        return None
+    if first == last and _are_integers(values) and values.count(first) == size:
+        return first, size, None
+    for name, other in stored.items():
+        if other is values and _are_integers(values):
+            return first, 0, name
+        if len(other) == size and type(other[-1]) is int and other[-1] == last and _are_integers(other + values):
+            times = 0 if other[0] == first else values.count(first)
+            if _make(stored, first, times, name) == values:
+                return first, times, name
+    return None
+
+
+def _are_integers(values: list[Any]) -> bool:
     """By type, since 1, 1.0 and True are equal in Python."""
-    return type(value) is list and len(value) >= _SHORTEST_LIST and countOf(map(type, value), int) == len(value)
-
-
-def _find_recipe(values: list[int], stored: dict[str, list[int]]) -> _Recipe | None:
-    first, last = values[0], values[-1]
-    others = [name for name, other in stored.items() if len(other) == len(values) and other[-1] == last]
-    recipes: list[_Recipe] = [(first, len(values), None)] * (first == last)
-    recipes += [(first, 0 if stored[name][0] == first else values.count(first), name) for name in others]
-    return next((recipe for recipe in recipes if _make(stored, *recipe) == values), None)
+    return countOf(map(type, values), int) == len(values)
