@@ -131,6 +131,7 @@ def test_features_keep_what_the_files_state_while_the_values_fit(tmp_path):
 
 LAYOUTS = [
     ["train.jsonl", "test.jsonl"],
+    ["train.jsonl", "test.jsonl", "validation.jsonl"],
     ["my_train_1.jsonl", "my_train_2.jsonl", "dev.jsonl", "eval-set.jsonl"],
     ["train/a.jsonl", "train/b.jsonl", "valid/a.jsonl"],
     [f"data/{name}-0000{n}-of-00002.jsonl" for name in ("train_sft", "test_sft") for n in (0, 1)],
@@ -145,6 +146,7 @@ def test_a_folder_has_the_splits_that_datasets_finds_and_is_refused_without_one(
     assert {split: list(riffle.load(tmp_path / "in", split=split)) for split in eager} == {
         split: list(rows) for split, rows in eager.items()
     }
+    assert list(riffle.load(tmp_path / "in", split="all")) == [row for rows in eager.values() for row in rows]
     for source in (tmp_path / "in", [tmp_path / "in"]):
         with pytest.raises(riffle.RefusedError) as refusal:
             riffle.load(source)
@@ -159,6 +161,21 @@ def test_test_files_with_no_training_split_are_data_and_capitals_hide_no_split(t
     assert list(riffle.load(tmp_path / "b", split="train")) == [{"day": "1969-07-20"}]
     with pytest.raises(riffle.RefusedError, match="train, test"):
         riffle.load(tmp_path / "b")
+
+
+def test_the_training_split_has_only_the_files_named_so(tmp_path):
+    for name in ("train", "holdout"):
+        write_jsonl(tmp_path / f"in/{name}.jsonl", [{"from": name}])
+    assert riffle.load(tmp_path / "in", split="train", trust_remote_code=False)["from"] == ["train"]
+
+
+def test_concatenating_in_a_loop_and_selecting_nothing():
+    joined = riffle.load(ROWS[:1])
+    for _ in range(400):
+        joined = riffle.concatenate([joined, riffle.load(ROWS[1:2])])
+    assert list(joined) == ROWS[:1] + ROWS[1:2] * 400
+    assert joined[5:5] == {"n": [], "text": [], "tags": []}
+    assert riffle.load(ROWS).select([]).features == datasets.Dataset.from_list(ROWS).features
 
 
 CARD = """---

@@ -39,7 +39,9 @@ def script(monkeypatch):
         exec(compile(imports + source, "users_script.py", "exec"), vars(module))
         return module
 
-    return run
+    yield run
+    if torch := sys.modules.get("torch"):
+        torch.set_default_dtype(torch.float32)
 
 
 # Each `f` gives 1, and would give 2 after the change.
@@ -98,6 +100,21 @@ CHANGES = [
         "import torch\nm = torch.nn.Linear(1, 1, bias=False)\nm.weight.data.fill_(1)\n"
         "@torch.no_grad()\ndef f(): return int(m(torch.ones(1)))",
         "m.weight.data.fill_(2)",
+    ),
+    ("string.mine = lambda: 1\ndef f(): return string.mine()", "string.mine = lambda: 2"),
+    ("def g(a: 1): pass\ndef f(): return g.__annotations__['a']", "def g(a: 2): pass"),
+    ("import torch\ndef f(): return torch.ones(1).element_size() // 4", "torch.set_default_dtype(torch.float64)"),
+    ("import threading\nL = threading.local()\nL.n = 1\ndef f(): return L.n", "L.n = 2"),
+    ("import jinja2\nT = jinja2.Template('1')\ndef f(): return int(T.render())", "T = jinja2.Template('2')"),
+    (
+        "class W:\n    def __getattr__(self, name): return getattr(self.inner, name)\n"
+        "w = W()\nw.inner = types.SimpleNamespace(n=1)\ndef f(): return w.n",
+        "w.inner.n = 2",
+    ),
+    (
+        "class P(typing.Protocol):\n    def get(self): ...\nclass C(P):\n    def get(self): return self.n\n"
+        "c, a = C(), types.SimpleNamespace(n=0)\nc.n = 1\ndef f(): return c.get() + a.n",
+        "c.n = 2",
     ),
     ("string.MINE = 1\ndef f(): return string.MINE", "string.MINE = 2"),
 ]
@@ -222,6 +239,7 @@ def test_an_object_that_holds_its_own_dataset_is_cached_and_pickles():
         ("import torch", "float(torch.rand(1))", "torch"),
         ("import random\nrng = random.Random(0)", "rng.random()", "its own Random"),
         ("rng = numpy.random.default_rng(0)", "rng.random()", "its own Generator"),
+        ("", "numpy.random.default_rng().random()", "without a seed"),
         ("numbers = iter(range(10**6))", "next(numbers)", "its own range_iterator"),
     ],
 )
@@ -264,6 +282,9 @@ def test_a_generator_for_each_row_is_cached_while_another_thread_draws():
         "n = 0\ndef g(row):\n    global n\n    n += row['n'] > 9\n    return n",
         "seen = set()\ndef g(row): return row['text'] in seen or seen.add(row['text'])",
         "seen = set(range(999))\ndef g(row): return row['text'] in seen or seen.add(row['text'])",
+        "n = [0]\ndef g(row):\n    n[0] += 1\n    return n[0] % 1000 == 0",
+        "total = 0\ndef g(row):\n    global total\n    total += len(row['text'])\n    return total < 10**9",
+        "rows = []\ndef g(row): return rows.append(row['n']) or len(rows) > 5000",
         "ids = {}\ndef g(row): return ids.setdefault(row['text'], len(ids))",
         "class C:\n    most = 0\n    def __call__(self, row):\n        self.most = max(self.most, -row['n'] % 20)\n"
         "        return self.most\ng = C()",
@@ -273,6 +294,13 @@ def test_a_function_whose_results_depend_on_earlier_rows_is_refused(script, sour
     dataset = riffle.load(ROWS).map(script(source + "\nf = lambda row: {'x': g(row)}").f)
     with pytest.raises(riffle.RefusedError, match="depends on the rows that it saw before"):
         [dataset[start : start + batch] for start in range(0, 20, batch)]
+
+
+def test_counting_and_progress_bars_cost_no_hit(script):
+    source = "import tqdm\nbar, stats = tqdm.tqdm(), {'rows': 0}\ndef f(row):\n    stats['rows'] += 1\n    bar.update()"
+    for misses in (20, 0):
+        dataset = riffle.load(ROWS).map(script(source + "\n    return {'x': 1}").f)
+        assert (dataset["x"], dataset.cache_info().misses) == ([1] * 20, misses)
 
 
 def test_an_uncached_filter_sees_the_rows_in_order():

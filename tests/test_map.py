@@ -3,12 +3,12 @@
 import functools
 import multiprocessing
 import pickle
+import subprocess
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from helpers import hub_tokenizer, read_jsonl, write_jsonl
 from hypothesis import given, settings
@@ -251,14 +251,14 @@ def test_a_function_sees_the_names_as_they_were_at_map():
 @pytest.mark.parametrize("operation", ["map", "filter"])
 def test_what_is_neither_hashed_nor_observed_is_caught_by_the_first_hits(tmp_path, operation):
     def read(row):
-        text = pa.OSFile(str(tmp_path / "limit")).read()  # Compiled code opens it.
+        text = subprocess.check_output(["cat", tmp_path / "limit"])
         return {"text": text} if operation == "map" else text == b"one"
 
     (tmp_path / "limit").write_text("one")
-    list(getattr(riffle.load(ROWS), operation)(read))
+    list(getattr(riffle.load(ROWS[:9]), operation)(read))
     (tmp_path / "limit").write_text("two")
     with pytest.raises(riffle.RiffleError, match=r"another result for row 0.*depends="):
-        list(getattr(riffle.load(ROWS), operation)(read))
+        list(getattr(riffle.load(ROWS[:9]), operation)(read))
 
 
 def test_what_cannot_be_hashed_is_named_and_a_version_stands_in():
@@ -386,3 +386,31 @@ def test_a_formatted_dataset_has_the_columns_that_its_rows_have():
         ours = riffle.load(formatted)
         assert ours.column_names == list(formatted[0])
         assert ours.map(lambda row: {"new": 1}, remove_columns=ours.column_names)[3] == {"new": 1}
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda rows: {"padded": [str(n).ljust(max(rows["n"]) + 1) for n in rows["n"]]},
+        lambda rows: {"sums": np.cumsum(np.array(rows["n"]) + 1.0)},
+    ],
+)
+def test_a_batched_function_that_depends_on_a_rows_neighbours_is_refused(function, batch):
+    dataset = riffle.load(ROWS).map(function, batched=True)
+    with pytest.raises(riffle.RefusedError, match="another result alone than among others"):
+        [dataset[start : start + batch] for start in (0, 8)]
+
+
+def test_a_models_noise_between_batch_sizes_is_no_dependence():
+    noisy = riffle.load(ROWS).map(lambda rows: {"x": np.array(rows["n"]) + 1e-5 * len(rows["n"])}, batched=True)
+    assert noisy[:]["x"] == pytest.approx(range(200), abs=0.01)
+
+
+def test_warm_works_after_torch_has_started_its_threads():
+    import torch
+
+    weights = torch.ones(512, 512)
+    assert float((weights @ weights).exp().min()) > 0
+    dataset = riffle.load(ROWS[:8]).map(lambda row: {"x": float((weights @ weights).sin().square().ceil().mean())})
+    assert dataset.warm(2)["x"] == [1] * 8 and dataset.cache_info().misses == 0

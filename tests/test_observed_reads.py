@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import cli
 from hypothesis import given, settings
@@ -59,6 +60,11 @@ def write_modules(value):
     importlib.import_module("plugin")
 
 
+def point_to(value):
+    Path("now").unlink(missing_ok=True)
+    Path("now").symlink_to(value)
+
+
 def move_into(value):
     (Path.cwd().parent / value).mkdir(exist_ok=True)
     os.chdir(f"../{value}")
@@ -80,7 +86,21 @@ READS = {
     "file word ": (write, remembered),
     "file word  ": (write, in_a_thread),
     "file word.db": (write_table, lambda: sqlite3.connect("word.db").execute("select * from words").fetchone()[0]),
-    "presence of b": (lambda value: Path(value).touch(), lambda: "b" if os.path.exists("b") else "a"),
+    "status of b": (lambda value: Path(value).touch(), lambda: "b" if Path("b").exists() else "a"),
+    "status of b ": (lambda value: Path(value).touch(), lambda: "b" if os.access("b", os.R_OK) else "a"),
+    "named file word.parquet": (
+        lambda value: pq.write_table(pa.table({"word": [value]}), "word.parquet"),
+        lambda: pq.read_table("word.parquet")["word"][0].as_py(),
+    ),
+    "link now": (point_to, lambda: os.readlink("now")),
+    "folder words": (
+        lambda value: Path("words").mkdir(exist_ok=True) or Path("words", value).touch(),
+        lambda: os.makedirs("words", exist_ok=True) or max(os.listdir("words")),
+    ),
+    "environment variable WORD ": (
+        lambda value: os.environ.update(WORD=value),
+        lambda: os.environ.setdefault("WORD", ""),
+    ),
     "folder .": (lambda value: Path(value).touch(), lambda: max(glob.glob("?"))),
     "environment variable WORD": (lambda value: os.environ.update(WORD=value), lambda: os.getenv("WORD")),
     "command-line argument 1": (lambda value: sys.argv.__setitem__(1, value), lambda: sys.argv[1]),

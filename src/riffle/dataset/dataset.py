@@ -74,7 +74,11 @@ class Dataset:
 
     def _batch(self, indices: Sequence[int]) -> Row:
         rows = self._shown
-        return rows.batch(indices) if isinstance(rows, Transformed) else as_columns(rows.get(indices))
+        return (
+            rows.batch(indices)
+            if isinstance(rows, Transformed)
+            else as_columns(rows.get(indices), () if indices else self.column_names)
+        )
 
     def _named(self, name: str) -> Any:
         if name == self._split and name not in self._rows.inherited_columns():

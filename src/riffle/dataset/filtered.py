@@ -74,7 +74,7 @@ class Pass:
             source.check()
         return gather()
 
-    def _help(self, _: object) -> None:
+    def _help(self) -> None:
         self._make(1)
 
     def _ask(self, rows: Rows, wanted: _Flags, sources: dict[int, "_SourcePass"]) -> Callable[[], _Flags]:
@@ -150,7 +150,7 @@ class _SourcePass:
                 self._values.put([number], [np.packbits(bits).tobytes()], at_once=number == numbers[-1])
 
     def _test(self, indices: Sequence[int]) -> list[bool]:
-        return self._step.frozen.repeatable(partial(self._step.test, source=self._rows), indices, operator.eq)
+        return self._step.compute(partial(self._step.test, source=self._rows), indices, operator.eq)
 
     def check(self) -> None:
         if checked := self._hits[: self._step.hits_to_check(len(self._hits))]:

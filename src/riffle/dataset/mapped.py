@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from riffle.dataset.cache.codec import are_same, decode
+from riffle.dataset.cache.codec import are_same
 from riffle.dataset.cache.row_codec import Given, apply_change, decode_change, encode_change
 from riffle.dataset.cache.values import Segment, Values
 from riffle.dataset.rows import Derived, Row, Rows, as_columns
@@ -27,6 +27,7 @@ class Mapped(Derived):
         self._step, self.workers = step, workers
         self._is_cached = step.frozen.is_cached and parent.is_steady()
         self._values: Values | None = None
+        self._last_computed: int | None = None
         self._start_counting()
 
     def _start_counting(self) -> None:
@@ -77,7 +78,8 @@ class Mapped(Derived):
         self.hits += len(frames) - frames.count(None)
         if None in frames:
             missing = list(dict.fromkeys(index for index, frame in zip(indices, frames, strict=True) if frame is None))
-            computed = dict(zip(missing, self._step.frozen.repeatable(self._compute, missing, _is_same), strict=True))
+            results = self._step.compute(self._compute, missing, self._is_same, self._last_computed)
+            computed, self._last_computed = dict(zip(missing, results, strict=True)), missing[-1]
             self.misses += len(missing)
             values.put(missing, [frame for frame, _ in computed.values()])
             # A miss is decoded too, so that a row has the same types whichever way it came.
@@ -117,13 +119,14 @@ class Mapped(Derived):
         count = self._step.hits_to_check(len(hits))
         self._checks_hits = count == len(hits)
         for index, frame in hits[:count]:
-            (again,) = self._step.frozen.repeatable(self._compute, [index], _is_same)
-            if frame != again[0] and not are_same(*self._rows([index] * 2, [frame, again[0]], {})):
+            (again,) = self._step.compute(self._compute, [index], self._is_same)
+            if not self._is_same((frame, {}), again):
                 raise self._step.stale_error(self.name_row(index), values)
 
-
-def _is_same(first: _Computed, second: _Computed) -> bool:
-    return first[0] == second[0] or are_same(decode(first[0]), decode(second[0]))
+    def _is_same(self, first: _Computed, second: _Computed) -> bool:
+        if first[0] == second[0]:
+            return True
+        return are_same(list(decode_change(first[0])), list(decode_change(second[0])), self._step.tolerance)
 
 
 def outermost_maps(rows: Rows) -> list[Mapped]:

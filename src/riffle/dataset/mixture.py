@@ -23,7 +23,15 @@ def concatenate(datasets: Iterable[Dataset], **others: object) -> Dataset:
     parts = [] if isinstance(datasets, Dataset) or not isinstance(datasets, Iterable) else list(datasets)
     if not parts or not all(isinstance(part, Dataset) for part in parts):
         raise RefusedError("concatenate takes a list of datasets, such as [riffle.load(...), riffle.load(...)].")
-    return Dataset(Joined(with_all_columns([part._shown for part in parts])))
+    # Flat, so that a loop may add one at a time.
+    rows = (part._shown for part in parts)
+    return Dataset(_Concatenated([one for own in rows for one in (own.given if type(own) is _Concatenated else [own])]))
+
+
+class _Concatenated(Joined):
+    def __init__(self, given: list[Rows]) -> None:
+        super().__init__(with_all_columns(given))
+        self.given = given
 
 
 def mix(

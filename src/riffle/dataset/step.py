@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 from riffle.dataset.cache.entry import Entry
 from riffle.dataset.cache.values import Segment, Values
@@ -17,7 +17,11 @@ from riffle.functions.fingerprint import Parts
 from riffle.functions.frozen import Frozen
 from riffle.storage.identity import hash_value
 
-_CHECKED_HITS = 3
+_CHECKED_HITS = _CHECKED_BATCHES = 3
+# A model's results move by this much with the size of its batch, in half precision.
+_NOISE_OF_BATCHES = 0.02
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +53,9 @@ class Step:
         named = {"function": function, "transform": transform}
         named |= {title: (fn_kwargs or {})[name] for name, title in self._arguments.items()}
         self.frozen = Frozen(self.name, named, is_cached=cache, version=version, depends=depends)
+        self.tolerance = _NOISE_OF_BATCHES if calling.batched else 0
         self._checked = os.getpid(), 0
+        self._batches_checked = 0
 
     def functions(self) -> list[Frozen]:
         """With those behind any dataset that it reads."""
@@ -85,6 +91,28 @@ class Step:
             process, checked = os.getpid(), 0
         self._checked = process, min(checked + hits, _CHECKED_HITS)
         return self._checked[1] - checked
+
+    def compute(
+        self,
+        compute: Callable[[Sequence[int]], list[_Result]],
+        indices: Sequence[int],
+        are_same: Callable[[_Result, _Result], bool],
+        earlier: int | None = None,
+    ) -> list[_Result]:
+        """Results that may be cached. `earlier` is a row from before, to make a batch with a single one."""
+        results = self.frozen.repeatable(compute, indices, are_same)
+        batch = indices if earlier is None or len(indices) > 1 else [earlier, *indices]
+        if self.calling.batched and self._batches_checked < _CHECKED_BATCHES and len(batch) > 1:
+            together = results if batch is indices else self.frozen.repeatable(compute, batch, are_same)
+            if not all(
+                are_same(together[at], *self.frozen.repeatable(compute, [batch[at]], are_same)) for at in (0, -1)
+            ):
+                raise RefusedError(
+                    f"{self.name} gives a row another result alone than among others, as when it pads to the longest "
+                    "or joins rows. riffle's batches are whichever rows are asked for, so do that in the collate_fn."
+                )
+            self._batches_checked += 1
+        return results
 
     def stale_error(self, place: str, values: Values) -> RiffleError:
         return RiffleError(

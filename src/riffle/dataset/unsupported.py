@@ -1,6 +1,6 @@
 """What to do in place of the methods and options of `datasets` that riffle lacks."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from riffle.errors import RefusedError
 
@@ -17,7 +17,8 @@ _IN_PLACE_OF = {
         "set_format with_format reset_format formatted_as format": _FORMAT,
         "add_column": "Use map(lambda row, index: {name: values[index]}, with_indices=True)",
         "add_item": "Use riffle.concatenate([ds, riffle.load([item])])",
-        "cast cast_column class_encode_column align_labels_with_mapping flatten features": "Change the values with map",
+        "cast cast_column class_encode_column align_labels_with_mapping flatten": "Change the values with map",
+        "features": "Leave it out: rows keep the values that the files or the function give them",
         "sort": 'Use ds.select(numpy.argsort(ds["column"], kind="stable"))',
         "unique": 'Use set(ds["column"])',
         "to_list": "Use list(ds)",
@@ -32,7 +33,7 @@ _IN_PLACE_OF = {
         "cache_files cleanup_cache_files": "See ds.cache_info() and `riffle cache`",
         "keys values items": "This is one split, not a DatasetDict. Use it as it is",
         "keep_in_memory cache_file_name writer_batch_size suffix_template disable_nullable try_original_type": _NO_NEED,
-        "indices_cache_file_name download_mode verification_mode": _NO_NEED,
+        "indices_cache_file_name download_mode verification_mode trust_remote_code": _NO_NEED,
         "new_fingerprint": "Use version=",
         "function": "Pass the function as the first argument",
         "path": "Pass it as the first argument",
@@ -64,7 +65,10 @@ def missing_attribute(owner: str, name: str, advice: str | None = None) -> Attri
     return UnsupportedAttributeError(f"riffle's {owner} has no {name!r}. {advice}.")
 
 
-def refuse_options(function: str, options: Iterable[str]) -> None:
-    for name in options:
+def refuse_options(function: str, options: Mapping[str, object]) -> None:
+    """One of `datasets` that is switched off asks for nothing."""
+    for name, value in options.items():
+        if name in _IN_PLACE_OF and (value is None or value is False):
+            continue
         advice = _IN_PLACE_OF.get(name, f"Check its spelling. If it is one of `datasets`: {_BEFORE_LOAD}")
         raise UnsupportedOptionError(f"riffle's {function} does not take {name}=. {advice}.")

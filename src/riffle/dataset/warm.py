@@ -1,5 +1,6 @@
 """Fill the cache ahead of time, in several processes."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -19,9 +20,15 @@ def workers_asked_for(rows: Rows) -> int | None:
     return max(filter(None, (below.workers for below in rows.tree())), default=None)
 
 
-def in_workers(title: str, works: Sequence[Callable[[Callable[[int], None]], None]]) -> None:
+def in_workers(title: str, works: Sequence[Callable[[], None]]) -> None:
     with LocalExecutor(Options(workers=len(works))) as executor:
-        list(executor.run(Work(title, [Task(title, 0, work) for work in works])))
+        list(executor.run(Work(title, [Task(title, 0, partial(_in_worker, work)) for work in works])))
+
+
+def _in_worker(work: Callable[[], None], _: Callable[[int], None]) -> None:
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # Its threads do not survive a fork, and it would wait for them.
+    work()
 
 
 def warm(rows: Rows, workers: int | None) -> None:
@@ -32,14 +39,14 @@ def warm(rows: Rows, workers: int | None) -> None:
         return
     workers = min(workers, len(rows))  # A filter's pass is made here, once.
     if workers <= 1:
-        _read_share(rows, 0, 1, lambda _: None)
+        _read_share(rows, 0, 1)
         return
     in_workers(rows.title(), [partial(_read_share, rows, worker, workers) for worker in range(workers)])
     for values in {values.entry.folder: values for values in stored}.values():
         values.refresh()
 
 
-def _read_share(rows: Rows, worker: int, workers: int, _: Callable[[int], None]) -> None:
+def _read_share(rows: Rows, worker: int, workers: int) -> None:
     step = min(_ROWS_AT_ONCE, len(rows) // workers + 1)
     for start in range(worker * step, len(rows), workers * step):
         rows.get(range(start, min(start + step, len(rows))))

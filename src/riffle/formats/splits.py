@@ -8,6 +8,7 @@ TRAIN = "train"
 # In this order, so that a name such as `train_eval` is held out.
 _WORDS = {"test": "test|testing|eval|evaluation", "validation": "validation|valid|dev|val", TRAIN: "train|training"}
 _NAMED = {split: re.compile(rf"(^|[-._ 0-9/=])({words})([-._ 0-9/]|$)", re.I) for split, words in _WORDS.items()}
+_ORDER = {TRAIN: 0, "validation": 1, "test": 2}
 _SHARD = re.compile(r"data/(?P<split>\w+(\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 
 
@@ -20,7 +21,7 @@ def find_splits(names: Iterable[str]) -> dict[str, list[str]]:
         for name in names:
             if split := split_of(name):
                 splits.setdefault(split, []).append(name)
-        found.append(dict(sorted(splits.items(), key=lambda item: (item[0] != TRAIN, item[0]))))
+        found.append(dict(sorted(splits.items(), key=lambda item: (_ORDER.get(item[0], 3), item[0]))))
     return next(filter(would_leak, found), None) or next(filter(None, found), {})
 
 

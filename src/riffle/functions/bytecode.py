@@ -11,6 +11,8 @@ from typing import Any
 from riffle.storage.identity import hash_value
 
 _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT")
+_CALLS = ("CALL", "CALL_METHOD", "CALL_FUNCTION")
+_MAKERS_OF_GENERATORS = ("default_rng", "Random", "RandomState", "SystemRandom")
 # These reach variables without loading them.
 _REACH_LOCALS = {"super", "locals", "vars"}
 REACH_GLOBALS = {"globals", "eval", "exec"}
@@ -27,6 +29,9 @@ class CodeFacts:
     attributes_read: dict[str, tuple[str, ...] | None]
     """For each variable, the attributes read from it. None if it is used in any other way."""
     cells_assigned: frozenset[str]
+    strings: tuple[str, ...]
+    unseeded: tuple[str, ...]
+    """The makers of random generators that it calls with no argument."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,14 +44,19 @@ def code_facts(code: CodeType) -> CodeFacts:
         return tuple(dict.fromkeys(step.argval for step in steps if step.opname in operations))
 
     imports = ("." * steps[i - 2].argval + step.argval for i, step in enumerate(steps) if step.opname == "IMPORT_NAME")
-    strings = (value for inner in codes for value in inner.co_consts if isinstance(value, str) and value.isidentifier())
+    strings = tuple(value for inner in codes for value in inner.co_consts if isinstance(value, str))
+    names = [*(name for inner in codes for name in inner.co_names), *filter(str.isidentifier, strings)]
+    calls = pairwise(step for step in steps if step.opname not in ("PRECALL", "PUSH_NULL"))
+    bare = (maker.argval for maker, call in calls if call.opname in _CALLS and not call.arg)
     return CodeFacts(
         checksum=hash_value(_spelled(code)),
-        names=tuple(dict.fromkeys([*(name for inner in codes for name in inner.co_names), *strings])),
+        names=tuple(dict.fromkeys(names)),
         globals_read=operands("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"),
         imports=tuple(dict.fromkeys(imports)),
         attributes_read=_attributes_read(steps, code),
         cells_assigned=frozenset(operands("STORE_DEREF", "DELETE_DEREF")),
+        strings=strings,
+        unseeded=tuple(name for name in bare if name in _MAKERS_OF_GENERATORS and "seed" not in names),
     )
 
 

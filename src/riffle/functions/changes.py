@@ -23,6 +23,8 @@ MOST_ITEMS_WATCHED = 256
 """A larger container is watched by its length alone."""
 
 _TIMES_TRIED = 2
+_OTHER_COUNTS = (-1, 11, 1_000_003, 10**12 + 1)
+_MOST_ITEMS_ADDED = 100_003
 _ELEMENTS_SAMPLED = 256
 # Hashing what is shared may take this long at once, and this share of the time after that.
 _SECONDS_ALLOWED = 1.0
@@ -123,10 +125,26 @@ class OwnState:
                 return False
         return True
 
-    def reset(self) -> None:
-        for owner, first in zip(self._owners, self._at_first, strict=True):
-            if not isinstance(first, int) and not _is_equal(_contents(owner), first):
-                _restore(owner, first)
+    def save(self) -> list[Any]:
+        return [_snapshot(owner) for owner in self._owners]
+
+    def reset(self, saved: list[Any] | None = None) -> None:
+        """To what `save` gave, or else to the first state."""
+        for owner, snapshot in zip(self._owners, saved or self._at_first, strict=True):
+            if not isinstance(snapshot, int) and not _is_equal(_contents(owner), snapshot):
+                _restore(owner, snapshot)
+
+    def at_other_counts(self) -> Iterator[None]:
+        """Put the state, in turn, as if all that was counted since `reset` had come far more often, or once less.
+
+        So a result that changes every so many rows, or past a limit, changes at once.
+        """
+        states = zip(self._owners, self._at_first, self.save(), strict=True)
+        gains = [one for one in states if int not in map(type, one[1:]) and not _is_equal(*one[1:])]
+        for times in _OTHER_COUNTS if gains else ():
+            for owner, first, now in gains:
+                _restore(owner, _scaled(first, now, times))
+            yield
 
     def note_trial(self, changed: Sequence[int]) -> None:
         for number in changed:
@@ -162,6 +180,18 @@ def _is_equal(first: object, second: object) -> bool:
         return bool(first == second)
     except Exception:  # An array was replaced. The same objects are never compared.
         return False
+
+
+def _scaled(first: Any, now: Any, times: int) -> Any:
+    def scaled(old: Any, new: Any) -> Any:
+        return old + times * (new - old) if type(old) in (int, float) and type(new) in (int, float) else new
+
+    if isinstance(now, dict):
+        # A number under a new key may be a memo's, and not a count.
+        return {key: scaled(first.get(key), value) for key, value in now.items()}
+    if isinstance(now, list):
+        return [*map(scaled, first, now), *now[len(first) :] * min(max(times, 1), _MOST_ITEMS_ADDED)]
+    return now
 
 
 def _restore(owner: Any, snapshot: Any) -> None:

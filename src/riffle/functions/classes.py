@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import dataclasses
 import functools
 import inspect
 import types
@@ -59,6 +58,9 @@ def class_members(kind: type) -> Iterator[tuple[str, Any]]:
             yield name, member
     if fields := _fields(kind):
         yield "fields", fields
+    # `dataclass` writes one of its own, from the fields.
+    if isinstance(doc := vars(kind).get("__doc__"), str) and not doc.startswith(f"{kind.__name__}("):
+        yield "docstring", doc
 
 
 def _is_written_method(member: Any) -> bool:
@@ -79,10 +81,10 @@ def _fields(kind: type) -> list[Any]:
     """Names and defaults, which these libraries keep away from the class's own attributes."""
     members = vars(kind)
     if "__dataclass_fields__" in members:
-        return [
-            (name, [value for value in (field.default, field.default_factory) if value is not dataclasses.MISSING])
-            for name, field in members["__dataclass_fields__"].items()
-        ]
+        options = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
+        fields = members["__dataclass_fields__"].items()
+        chosen = [(name, [getattr(field, option) for option in options]) for name, field in fields]
+        return [repr(members.get("__dataclass_params__")), *chosen]
     if "__pydantic_fields__" in members:
         # Types and constraints decide what is valid, and descriptions go into the schema.
         fields = members["__pydantic_fields__"].items()

@@ -13,6 +13,7 @@ import importlib
 import operator
 import re
 import sys
+import threading
 import types
 import weakref
 from collections import deque
@@ -33,11 +34,13 @@ from riffle.functions.classes import (
 from riffle.functions.fingerprint import (
     Reach,
     Walk,
+    annotations_of,
     cell_contents,
     is_array,
     is_dataset,
     is_jitted,
     is_memoized,
+    is_output,
     is_tensor,
     reduce,
 )
@@ -52,7 +55,6 @@ _MOST_ITEMS_OF_A_SETTING = 1024
 _NEVER_COPIED = (re.Pattern, range, types.CodeType, weakref.ref, enum.Enum, types.GenericAlias, types.UnionType)
 _OF_TOKENIZERS = ("builtins", "collections", "tokenizers", "transformers")
 _OF_MODULES = ("__file__", "__package__", "__path__", "__spec__", "__loader__")
-_OF_FUNCTIONS = ("__name__", "__qualname__", "__module__", "__doc__")
 _OF_SKELETONS = ("__module__", "__slots__", "__orig_bases__")
 _NOT_OF_COPIES = ("__del__", "__abstractmethods__", "_abc_impl", "__slotnames__", FROZEN, *_OF_SKELETONS)
 
@@ -103,6 +105,11 @@ class FrozenModule(types.ModuleType):
 def set_attributes(owner: Any, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         setattr(owner, name, value)
+
+
+def names_of(function: types.FunctionType) -> dict[str, Any]:
+    names = {name: getattr(function, name) for name in ("__name__", "__qualname__", "__module__", "__doc__")}
+    return {**names, "__annotations__": annotations_of(function)}
 
 
 def class_skeleton(meta: type, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> type:
@@ -222,6 +229,9 @@ class Copier:
             return kind({self._copy(key, where): self._copy(item, where) for key, item in value.items()})
         if kind in (type({}.keys()), type({}.values()), type({}.items())):
             return getattr(self._copy(dict(value.mapping), where), kind.__name__.removeprefix("dict_"))()
+        if kind is threading.local:
+            set_attributes(local := threading.local(), self._copy(vars(value), where))
+            return local
         if is_array(value):
             return self._array(value, where)
         if is_tokenizer(value):
@@ -233,7 +243,7 @@ class Copier:
         if isinstance(value, _NEVER_COPIED) or kind is object or kind.__module__.startswith(("pyarrow", "typing")):
             self._copy(kind, where)
             return value
-        if place_in_library(value):
+        if place_in_library(value) or is_output(value):
             return value
         return self._share(value, where) if is_jitted(value) else self._object(value, where)
 
@@ -273,7 +283,7 @@ class Copier:
         cells = [self._copies.setdefault(id(cell), (cell, types.CellType()))[1] for cell in old_cells]
         made = types.FunctionType(code, vars(module) if module else namespace, None, None, tuple(cells))
         self._copies[id(function)] = function, made
-        set_attributes(made, {name: getattr(function, name) for name in _OF_FUNCTIONS})
+        set_attributes(made, names_of(function))
         facts, title = code_facts(code), code.co_name
         for name, old, cell, fills in zip(code.co_freevars, old_cells, cells, is_new, strict=True):
             for contents in cell_contents(old) if fills else ():
@@ -417,7 +427,7 @@ def _is_of_library(function: types.FunctionType) -> bool:
 
 def _members_read(reach: Reach, kind: type) -> set[str] | None:
     """None if all of the class counts."""
-    owners = [(type(owner), read) for owner, read in reach.attributes.values() if issubclass(type(owner), kind)]
+    owners = [(type(owner), read) for owner, read in reach.attributes.values() if kind in type(owner).__mro__]
     if kind in reach.classes or not owners or any(has_own_pickling(own) for own, _ in owners):
         return None
     return {name for _, read in owners for name in read if name in vars(kind)}

@@ -9,14 +9,16 @@ import importlib.util
 import inspect
 import io
 import os
+import re
 import secrets
 import sys
+import threading
 import types
 from collections import defaultdict
 from collections.abc import Callable, ItemsView, Iterable, KeysView, ValuesView
 from dataclasses import dataclass, field
 from itertools import accumulate
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import msgpack
@@ -46,8 +48,10 @@ Checksums = dict[int, tuple[object, str]]
 _SHOWN = (type(None), bool, int, float, complex, type(...))
 _HEAVY_BYTES = 8 << 20
 _ELEMENTS_AT_ONCE = 1 << 22
-# They differ from process to process: transformers' note of a string's hash, and a dispatcher's memo.
-INCIDENTAL = ("_original_object_hash", "dispatch_cache", "cache_token", "_clear_cache")
+_OF_OUTPUT = ("tqdm.", "loguru.", "structlog.", "rich.console", "rich.progress")
+_MAY_BE_PATH = re.compile(r"[^\n\0]{0,1000}[./]\w[^\s\0]{0,200}")
+# They differ from process to process: notes of an object's hash or id, and a dispatcher's memo.
+INCIDENTAL = ("_original_object_hash", "_stop_words_id", "dispatch_cache", "cache_token", "_clear_cache")
 _THIS_PROCESS = secrets.token_hex(16)
 
 
@@ -69,6 +73,10 @@ class Reach:
     datasets: list[Any] = field(default_factory=list)
     names: set[str] = field(default_factory=set)
     """All that the user's code spells out."""
+    paths: set[str] = field(default_factory=set)
+    """Its strings that may name files."""
+    unseeded: list[str] = field(default_factory=list)
+    """The random generators that its code makes without a seed."""
 
 
 class Walk:
@@ -140,8 +148,8 @@ class Walk:
         if kind in _SHOWN:
             return _checksum(hex(value).encode()) if kind is int and abs(value) >= 1 << 64 else repr(value)
         if kind is str or kind is bytes:
-            if kind is str and value.isidentifier():
-                self.reach.names.add(value)
+            if kind is str:
+                self._note_string(value)
             self._bytes_met += len(value)
             return _checksum(value, 1) if kind is bytes else _checksum(value.encode(errors="surrogatepass"))
         if id(value) in self._titles:
@@ -172,6 +180,12 @@ class Walk:
         if self._bytes_met - bytes_before > _HEAVY_BYTES:
             self.reach.heavy.add(id(value))
         return f"{self._class(kind)} {_checksum(hash_value(contents).encode())}"
+
+    def _note_string(self, text: str) -> None:
+        if text.isidentifier():
+            self.reach.names.add(text)
+        elif _MAY_BE_PATH.fullmatch(text):
+            self.reach.paths.add(text)
 
     def _contents(self, value: Any, where: str) -> Any:
         def each(items: Iterable[Any]) -> list[str]:
@@ -206,8 +220,12 @@ class Walk:
             return each([value.__wrapped__])
         if isinstance(value, enum.Enum):
             return each([value.name, value.value])
-        if value is os.environ or value is sys.stdout or value is sys.stderr:
+        if value is os.environ or is_output(value):
             return None  # They differ from rank to rank.
+        if isinstance(value, PurePath):
+            return each([str(value)])
+        if type(value) is threading.local:
+            return each([vars(value)])
         if is_array(value):
             return self._remember(value, lambda: _checksum_of_array(value))
         if is_dataset(value):
@@ -269,6 +287,11 @@ class Walk:
         if facts:
             self.parts[f"code of {title}"] = facts.checksum[:16]
             self.reach.names.update(facts.names)
+            self.reach.unseeded += facts.unseeded
+            for text in facts.strings:
+                self._note_string(text)
+            if annotations := annotations_of(function):  # A tool's schema is made from them.
+                self.parts[f"annotations of {title}"] = hash_value(re.sub("0x[0-9a-f]+", "", repr(annotations)))
         reads = facts.attributes_read if facts else {}
         # A library's own plumbing may not be hashable, but the user's function inside its wrapper is.
         with self._lenient(is_library):
@@ -327,7 +350,8 @@ class Walk:
         members = vars(module)
         for name in attributes if library_of(module.__name__) and module is not sys else ():
             value = members.get(name, ...)
-            if is_constant(value) and not inspect.isfunction(value):
+            is_function = inspect.isfunction(value)
+            if not library_of(value.__globals__.get("__name__")) if is_function else is_constant(value):
                 self.reach.modules[module.__name__] = module
                 self.reach.members[id(members)].add(name)
                 self.part(f"{module.__name__}.{name}", value)
@@ -383,6 +407,18 @@ def cell_contents(cell: types.CellType) -> list[Any]:
         return [cell.cell_contents]
     except ValueError:
         return []
+
+
+def annotations_of(function: types.FunctionType) -> dict[str, Any]:
+    try:
+        return function.__annotations__
+    except NameError:  # From Python 3.14 they are evaluated late.
+        return {}
+
+
+def is_output(value: object) -> bool:
+    """Whether it only shows progress or messages."""
+    return value is sys.stdout or value is sys.stderr or type(value).__module__.startswith(_OF_OUTPUT)
 
 
 def is_jitted(value: object) -> bool:

@@ -1,6 +1,8 @@
 """A user's function as it was when it was handed over."""
 
 import os
+import re
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -13,6 +15,11 @@ from riffle.functions.libraries import PYTHON, library_version
 from riffle.functions.reads import ChangedError, Reads
 from riffle.storage.identity import hash_value
 from riffle.storage.stamps import wait_past
+
+# Such as `read_parquet`, `from_file` and `load_model`, behind which compiled code opens the file.
+_MAY_OPEN_FILES = re.compile(
+    r"(read|open|[lL]oad)_(?!text|bytes)\w+|load|Load\w*|from_file|safe_open|\w*(File|Processor|Session|Model)"
+)
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -46,9 +53,16 @@ class Frozen:
                 f'Cannot make a cache key: {walk.unhashed[0]}, which cannot be hashed. Pass version="1", and change '
                 "that whenever this value would change the results; or pass cache=False."
             )
+        if is_cached and walk.reach.unseeded:
+            raise self._random(f"{walk.reach.unseeded[0]}() without a seed")
+        if any(map(_MAY_OPEN_FILES.fullmatch, walk.reach.names)):
+            self.reads.named_files = sorted(walk.reach.paths)
         paths = sorted(os.path.normpath(os.path.expanduser(path)) for path in depends)
         options = {"version": hash_value(repr(version)), "depends": hash_value(paths)}
-        self.parts: Parts = {"Python": PYTHON, **walk.parts, **options}
+        self._dtype = (
+            sys.modules["torch"].get_default_dtype() if "torch" in walk.libraries.keys() & sys.modules else None
+        )
+        self.parts: Parts = {"Python": PYTHON, **walk.parts, **options, "torch's default dtype": str(self._dtype)}
         self.datasets = walk.reach.datasets
         """riffle's own, which the function reads from."""
         copier = Copier(walk.reach, is_cached)
@@ -82,8 +96,21 @@ class Frozen:
             "ones. Undo the change, or start again to use it throughout. If it is meant to change, pass cache=False."
         )
 
+    def _random(self, source: str) -> RefusedError:
+        return RefusedError(
+            f"{self.name} draws on {source}, so its results would depend on the order in which rows are read, and the "
+            "cache would keep them whatever the seed. Pass cache=False; or give each row a generator of its own, as "
+            "in random.Random(index) with with_indices=True."
+        )
+
     def call(self, work: Callable[[], _Result]) -> _Result:
         """Run `work`, which calls the copies."""
+        if self._dtype and (now := (torch := sys.modules["torch"]).get_default_dtype()) != self._dtype:
+            torch.set_default_dtype(self._dtype)  # A trainer may set its own after the data is ready.
+            try:
+                return self.call(work)
+            finally:
+                torch.set_default_dtype(now)
         if not self.is_cached:
             return work()
         if self._differing:  # Not raised on unpickling, where a pool would lose its worker and wait for ever.
@@ -119,16 +146,11 @@ class Frozen:
             if (moving := self._draws.moved_since(before)) and is_same:
                 moving -= self._draws.moved_by_others()
             if drawn := moving or (set() if is_same or changed else moved):
-                raise RefusedError(
-                    f"{self.name} draws on {min(drawn)}, so its results would depend on the order in which rows are "
-                    "read, and the cache would keep them whatever the seed. Pass cache=False; or give each row a "
-                    "generator of its own, as in random.Random(index) with with_indices=True."
-                )
+                raise self._random(min(drawn))
             # What one call counted may show only in the next.
             has_counted, self._has_counted = self._has_counted, bool(changed) and self._own_state.is_plain(changed)
             if is_same and (self._has_counted or (has_counted and not changed)):
-                self._own_state.reset()
-                is_same = all(map(are_same, results, compute(items[::-1])[::-1]))
+                is_same = all(are_same(results[at], again) for at, again in self._from_other_states(compute, items))
             if not is_same:
                 raise RefusedError(
                     f"{self.name} keeps state, and its result for a row depends on the rows that it saw before. riffle "
@@ -138,13 +160,30 @@ class Frozen:
             self._own_state.note_trial(changed)
         return results
 
+    def _from_other_states(
+        self, compute: Callable[[Sequence[_Item]], list[_Result]], items: Sequence[_Item]
+    ) -> list[tuple[int, _Result]]:
+        """Each with its item's place: from the first state in reverse order, and the first item at other counts."""
+        state, saved = self._own_state, self._own_state.save()
+        try:
+            state.reset()
+            found = list(enumerate(compute(items[::-1])[::-1]))
+            if self._has_counted:
+                state.reset()
+                compute(items[:1])
+                found += [(0, compute(items[:1])[0]) for _ in state.at_other_counts()]
+            return found
+        finally:
+            state.reset(saved)
+
     def __getstate__(self) -> dict[str, Any]:
         from riffle.functions.pickling import dumps
 
         extras = [*self._mutable, *(one.value for one in self._shared), *(value for value, _ in self._places)]
         return {
             **{
-                name: getattr(self, name) for name in ("name", "is_cached", "parts", "datasets", "_names", "_libraries")
+                name: getattr(self, name)
+                for name in ("name", "is_cached", "parts", "datasets", "_names", "_libraries", "_dtype")
             },
             "reads": self.reads.for_another_process(self._names),
             "pickled": dumps((self.copies, self._imports, list(self._imports.modules.values())), self._places, extras),

@@ -18,12 +18,14 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from riffle.functions.classes import has_own_pickling, is_compiled
 from riffle.functions.copying import (
     FROZEN,
     FrozenModule,
     Place,
     class_skeleton,
     is_importable,
+    names_of,
     other_members,
     place_in_library,
     set_attributes,
@@ -33,7 +35,6 @@ from riffle.functions.fingerprint import cell_contents, is_memoized
 from riffle.functions.libraries import library_version
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
-_OF_FUNCTIONS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _UNPICKLABLE = (pickle.PicklingError, TypeError, RuntimeError, ValueError)
 
 
@@ -92,7 +93,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                     members[name] = _Imported(place)
             return build, arguments, {} if self._imported is None else members, None, None, set_attributes
         if kind is types.FunctionType and (module := _module_of(value)):
-            attributes = {name: getattr(value, name) for name in _OF_FUNCTIONS} | vars(value)
+            defaults = {"__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
+            attributes = names_of(value) | defaults | vars(value)
             return _function, (value.__code__, module, value.__closure__), attributes, None, None, set_attributes
         if kind is types.CellType:
             contents = dict(zip(["cell_contents"], cell_contents(value), strict=False))
@@ -102,6 +104,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return class_skeleton, skeleton, other_members(value), None, None, set_attributes
         if is_memoized(value) and not is_importable(value):
             return _memoized, (value.__wrapped__, value.cache_parameters())
+        if kind is threading.local:
+            return kind, (), dict(vars(value)), None, None, set_attributes
+        if _needs_blank(kind):
+            return object.__new__, (kind,), vars(value), None, None, _fill
         if kind is weakref.WeakKeyDictionary:
             return kind, (), None, None, iter(list(value.items()))
         return (_LOCKS[kind], ()) if kind in _LOCKS else super().reducer_override(value)
@@ -121,6 +127,20 @@ def _module_of(function: types.FunctionType) -> types.ModuleType | None:
         return function.__globals__.get(FROZEN)
     module = importlib.import_module(str(name))
     return module if vars(module) is function.__globals__ else None
+
+
+def _needs_blank(kind: type) -> bool:
+    """Pickle would call a `__new__` that wants arguments, or a `__getattr__` that needs the state to come."""
+    bases = kind.__mro__[:-1]
+    if has_own_pickling(kind) or any(is_compiled(base) or vars(base).get("__slots__") for base in bases):
+        return False
+    return bool(kind.__dictoffset__) and any(
+        hook in vars(base) for base in bases for hook in ("__new__", "__getattr__")
+    )
+
+
+def _fill(blank: object, state: dict[str, Any]) -> None:
+    vars(blank).update(state)
 
 
 def _member(module: str, name: str) -> object:

@@ -1,7 +1,7 @@
 """Observe what a function reads besides its rows: files, folders, environment variables, modules and `sys.argv`.
 
-Opening and listing come through an audit hook. `os.stat`, `os.getcwd`, `os.environ`, `sys.argv` and `import_module`
-have no such event, so they are wrapped while a function runs. Other threads pass through the wrappers unobserved.
+Opening and listing come through an audit hook. `os.stat`, `os.environ`, `import_module` and a few more have no such
+event, so they are wrapped while a function runs. Other threads pass through the wrappers unobserved.
 """
 
 import contextlib
@@ -9,6 +9,7 @@ import importlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import stat
 import sys
 import threading
@@ -17,6 +18,7 @@ import types
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
 
 from riffle.functions.bytecode import code_facts
 from riffle.functions.libraries import PYTHON, library_version
@@ -27,14 +29,16 @@ from riffle.storage.stamps import remembered_checksum, stamp, status_of
 Read = tuple[str, str]
 """A kind and a name, which together say it to a user: ("file", "names.txt")."""
 
-FILE, STATUS, FOLDER, VARIABLE, MODULE = "file", "presence of", "folder", "environment variable", "module"
+FILE, STATUS, FOLDER, VARIABLE, MODULE = "file", "status of", "folder", "environment variable", "module"
+_LINK, _NAMED_FILE = "link", "named file"
 _WORKING_FOLDER, _VARIABLES = ("working folder", ""), ("list of environment variables", "")
 _ARGUMENT, _ALL = "command-line argument", "list"
 _ABSENT, _UNREADABLE = "absent", "unreadable"
 _MOST_FILES_CHECKED = 16
-_OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/")
+_LARGEST_NAMED_FILE_HASHED = 64 << 20
+_OF_THE_SYSTEM = re.compile("/(proc|sys|dev(?!/shm))/")
 # These read source files for a traceback, a warning or an import.
-_READ_FOR_PYTHON = {"linecache", "importlib._bootstrap_external", "importlib._bootstrap", "zipimport"}
+_READ_FOR_PYTHON = {"traceback", "warnings", "_py_warnings", "inspect", "importlib._bootstrap"}
 
 _Result = TypeVar("_Result")
 
@@ -50,6 +54,8 @@ class Reads:
         self.since = time.time_ns()
         self.seen: dict[Read, str] = {}
         """Each with a checksum of what was found."""
+        self.named_files: list[str] = []
+        """Those that compiled code may open. Whichever exist count too, but a change to one stops nothing."""
         self._variables: dict[str, str | None] = dict(os.environ)
         self._folder, self._arguments = _working_folder(), sys.argv[:]
         self._found: dict[Read, tuple[str | None, str | None]] = {}
@@ -101,7 +107,13 @@ class Reads:
             _wrappers.remove()
             with _observing(None):
                 for name in list(sys.modules)[modules:] if len(sys.modules) > modules else ():
-                    self._note_module(name)
+                    # Compiled modules may enter under other names too, by which no later process could find them.
+                    if getattr(getattr(sys.modules.get(name), "__spec__", None), "name", None) == name:
+                        self._note_module(name)
+                for path in self.named_files:
+                    if os.path.isfile(path) and (FILE, os.path.normpath(path)) not in self._recent:
+                        self._note((_NAMED_FILE, os.path.normpath(path)))
+                self.named_files = []
                 if self._recent or self.seen:
                     self._settle()
 
@@ -123,13 +135,15 @@ class Reads:
 
     def _settle(self) -> None:
         """After a call: add its reads to those seen, and check that none has changed under it."""
-        recent, self._recent = list(self._recent), {}
-        for read in recent:
-            state = self._found[read][1]
+        recent, self._recent = self._recent, {}
+        for read in list(recent):
+            # The content of a file says more than its times, and outlasts a copy.
+            is_opened = read[0] == STATUS and ((FILE, read[1]) in self.seen or (FILE, read[1]) in recent)
+            state = None if is_opened else self._found[read][1]
             if state is not None and not self._is_own(read, state):
                 self.seen[read] = state
         # A file may have been kept open, or mapped.
-        for read in list(self.seen) if len(self.seen) <= _MOST_FILES_CHECKED else recent:
+        for read in list(self.seen if len(self.seen) <= _MOST_FILES_CHECKED else recent):
             if read[0] in (FILE, STATUS, FOLDER) and read in self.seen and not self._is_as_found(read):
                 self._has_changed = read
         if changed := self._has_changed:
@@ -137,11 +151,9 @@ class Reads:
             raise ChangedError(" ".join(filter(None, ("The", *changed))))
 
     def _is_own(self, read: Read, state: str) -> bool:
-        """Whether the function, here or in another process, makes the thing itself."""
+        """Whether the function only looked at a path that it writes itself."""
         kind, name = read
-        if kind == FILE and state != _ABSENT:
-            return False
-        return kind in (FILE, STATUS, FOLDER) and (name in self._written or _is_download(name))
+        return name in self._written and kind != VARIABLE and (kind != FILE or state == _ABSENT)
 
     def _is_as_found(self, read: Read) -> bool:
         if read[1] in self._written or _is_download(read[1]):
@@ -183,13 +195,18 @@ class Reads:
             return hash_value(_working_folder())
         if read == _VARIABLES:
             return hash_value(self._variable_names())
+        if kind == _LINK:
+            return hash_value(os.readlink(name)) if os.path.islink(name) else _ABSENT
         if (status := status_of(name)) is None:
             return _ABSENT
         if kind == FOLDER and stat.S_ISDIR(status.st_mode):
             return hash_value(sorted(os.listdir(name)))
         if not stat.S_ISREG(status.st_mode):
             return "no file"
-        return remembered_checksum(Path(name)) if kind == FILE else f"{status.st_size:,} bytes"
+        if kind == FILE or (kind == _NAMED_FILE and status.st_size <= _LARGEST_NAMED_FILE_HASHED):
+            return remembered_checksum(Path(name))
+        # Compiled code may open what Python has only looked for, as safetensors does for transformers.
+        return f"{status.st_size} {status.st_mtime_ns}"
 
     def _variable_names(self) -> list[str]:
         return sorted(name for name, value in self._variables.items() if value is not None)
@@ -290,7 +307,9 @@ def _note_path(kind: str | None, path: object) -> None:
     if isinstance(path, str | bytes | os.PathLike):
         with _observed() as reads:
             name = os.path.normpath(os.fsdecode(path)) if ".." not in os.fsdecode(path) else os.fsdecode(path)
-            if reads and not name.startswith(_OF_THE_SYSTEM) and not ENTRY_NAME.search(name):
+            with contextlib.suppress(ValueError):
+                name = importlib.util.source_from_cache(name) if kind and name.endswith(".pyc") else name
+            if reads and not _OF_THE_SYSTEM.match(name) and not ENTRY_NAME.search(name):
                 reads._note((kind, name)) if kind else reads._note_written(name)
 
 
@@ -299,10 +318,22 @@ def _on_open(path: object, _: object, flags: int) -> None:
     _note_path(None if is_written else FILE, path)
 
 
+def _on_connect(database: object) -> None:
+    is_address = isinstance(database, str) and database.startswith("file:")
+    _note_path(FILE, unquote(urlsplit(str(database)).path) if is_address else database)
+
+
+def _on_mkdir(path: Any, *_: object) -> None:
+    with _observing(None):
+        is_new = not os.path.isdir(path)
+    if is_new:
+        _note_path(None, path)
+
+
 _ON_EVENT: dict[str, Callable[..., None]] = {
     "open": _on_open,
-    "sqlite3.connect": lambda path: _note_path(FILE, path),
-    "os.mkdir": lambda path, *_: _note_path(None, path),
+    "sqlite3.connect": _on_connect,
+    "os.mkdir": _on_mkdir,
     **dict.fromkeys(("os.listdir", "os.scandir"), lambda path: _note_path(FOLDER, "." if path is None else path)),
     **dict.fromkeys(("os.rename", "os.link", "os.symlink"), lambda _, target, *__: _note_path(None, target)),
 }
@@ -376,9 +407,22 @@ class _ObservedArguments(list[str]):
         return word in self._now()
 
 
-def _stat(path: Any, **options: Any) -> os.stat_result:
-    _note_path(STATUS, path)
-    return _wrappers.originals[os, "stat"](path, **options)
+def _noting(kind: str, owner: object, name: str) -> tuple[tuple[object, str], Callable[..., Any]]:
+    """The place of a function of a path, and its wrapper."""
+
+    def wrapper(path: Any, *arguments: Any, **options: Any) -> Any:
+        _note_path(kind, path)
+        return _wrappers.originals[owner, name](path, *arguments, **options)
+
+    for abilities in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+        if getattr(owner, name) in abilities:
+            abilities.add(wrapper)
+    return (owner, name), wrapper
+
+
+_OF_PATHS = dict([_noting(STATUS, os, "stat"), _noting(STATUS, os, "access"), _noting(_LINK, os, "readlink")])
+if sys.version_info < (3, 11):  # Its paths keep an `os.stat` of their own.
+    _OF_PATHS.update([_noting(STATUS, Path, "stat")])
 
 
 def _getcwd() -> str:
@@ -406,11 +450,9 @@ class _Wrappers:
         with self._lock:
             if not self.originals:
                 sys.addaudithook(_audit)
-                for abilities in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-                    abilities.add(_stat)
             if not self.users:
                 wrappers: dict[tuple[object, str], object] = {
-                    (os, "stat"): _stat,
+                    **_OF_PATHS,
                     (os, "getcwd"): _getcwd,
                     (sys, "argv"): _ObservedArguments(sys.argv),
                     (importlib, "import_module"): import_module,

@@ -5,6 +5,7 @@ Never pickle: other users may write to the cache, and reading it must not run th
 
 import datetime as dt
 import decimal
+import math
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Mapping
@@ -101,11 +102,14 @@ def _restore(code: int, data: bytes) -> Any:
     return _RESTORE[code](*msgpack.unpackb(data))
 
 
-def are_same(first: Any, second: Any) -> bool:
-    """Of decoded values. NaN equals NaN, and the order of keys does not count."""
+def are_same(first: Any, second: Any, tolerance: float = 0) -> bool:
+    """Of decoded values. NaN equals NaN, and the order of keys does not count. `tolerance` is for floats."""
     if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(are_same(item, second[key]) for key, item in first.items())
+        return first.keys() == second.keys() and all(are_same(v, second[k], tolerance) for k, v in first.items())
     if encode(first) == encode(second):
         return True
-    both_lists = isinstance(first, list) and isinstance(second, list)
-    return both_lists and len(first) == len(second) and all(map(are_same, first, second))
+    first, second = (value.tolist() if tolerance and hasattr(value, "tolist") else value for value in (first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance)
+    both_lists = isinstance(first, list) and isinstance(second, list) and len(first) == len(second)
+    return both_lists and all(are_same(one, other, tolerance) for one, other in zip(first, second, strict=True))

@@ -71,7 +71,7 @@ def load(
     `name` is another word for `subset`. The first load of a file reads it once, and ranks that start together divide
     that work. The last four options are the stages' own, for JSON, CSV and Parquet files.
     """
-    refuse_options("load", (option for option, value in others.items() if option != "streaming" or value))
+    refuse_options("load", others)
     if name is not None and subset not in (None, name):
         raise RefusedError(f"name and subset mean the same, but are {name!r} and {subset!r}. Give one.")
     reading = parse_reading(include=include, exclude=exclude, encoding=encoding, max_record=max_record)
@@ -215,7 +215,7 @@ class _Finder:
         splits = {split: partial(self._source, title, [files[name] for name in own]) for split, own in names.items()}
         if would_leak(splits):
             return _Offer(title, splits, whole if has_chosen else None)
-        if has_chosen or splits.keys() <= {TRAIN}:  # Nothing here is held out from what the user trains on.
+        if has_chosen or not splits:  # Nothing here is held out from what the user trains on.
             return _Offer(title, {**splits, TRAIN: whole}, whole if splits.keys() - {TRAIN} else None)
         return _Offer(title, splits, None if list(map(len, names.values())) == [len(files)] else whole)
 
