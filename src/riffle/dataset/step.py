@@ -22,6 +22,7 @@ _CHECKED_HITS = _CHECKED_BATCHES = 3
 _NOISE_OF_BATCHES = 0.02
 
 _Result = TypeVar("_Result")
+_Call = Callable[..., Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,14 +159,7 @@ class Step:
 
         return call
 
-    def _each(
-        self,
-        call: Callable[..., Any],
-        indices: Sequence[int],
-        rows: list[Row],
-        source: Rows,
-        finish: Callable[..., Any],
-    ) -> list[Any]:
+    def _each(self, call: _Call, indices: Sequence[int], rows: list[Row], source: Rows, finish: _Call) -> list[Any]:
         results = []
         for index, row in zip(indices, rows, strict=True):
             try:
@@ -175,14 +169,7 @@ class Step:
                 raise
         return results
 
-    def _batch(
-        self,
-        call: Callable[..., Any],
-        indices: Sequence[int],
-        rows: list[Row],
-        source: Rows,
-        finish: Callable[..., Any],
-    ) -> list[Any]:
+    def _batch(self, call: _Call, indices: Sequence[int], rows: list[Row], source: Rows, finish: _Call) -> list[Any]:
         batch = as_columns(rows, [*(source.known_columns() or ()), *self.calling.input_columns])
         given = dict(batch)
         try:

@@ -18,7 +18,7 @@ from riffle.storage.stamps import wait_past
 
 # Such as `read_parquet`, `from_file` and `load_model`, behind which compiled code opens the file.
 _MAY_OPEN_FILES = re.compile(
-    r"(read|open|[lL]oad)_(?!text|bytes)\w+|load|Load\w*|from_file|safe_open|\w*(File|Processor|Session|Model)"
+    r"(read|open|load)_(?!text|bytes)\w+|load|Load\w*|from_file|safe_open|(Parquet|OS)?File|\w*(Processor|Session|Model)"
 )
 
 _Item = TypeVar("_Item")
