@@ -21,7 +21,7 @@ BENCHMARKS = (
     *(whole_job.whole_run, whole_job.ten_times, whole_job.start_up),
     *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory),
     *(dedup.dedup, dedup.dedup_memory, tokenize.tokenize),
-    *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls),
+    *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls, lazy_datasets.long_chat),
     *(encoders.encoders, encoders.bfloat16_changes),
     *(cluster.kills, cluster.workers, cluster.planning),
     *(report.report, party.party_start, party.party_first_record),

@@ -17,7 +17,7 @@ import numpy as np
 
 import riffle
 from benchmarks.corpus import Corpus
-from benchmarks.measure import Row, ratio
+from benchmarks.measure import Row, at_most, ratio
 
 ROWS = 87_599
 BATCH = 32
@@ -221,3 +221,21 @@ def calls(corpus: Corpus, rounds: int) -> Iterator[Row]:
             f"{count / ROWS:.4f} a row (target {target})",
             count / ROWS <= target,
         )
+
+
+def long_chat(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    import transformers
+    import trl
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text(encoding="utf-8")
+    messages: list[dict[str, Any]] = [{"role": "user", "content": "Find the fault."}]
+    for number in range(1000):
+        call = {"type": "function", "function": {"name": "read", "arguments": {"path": f"src/{number}.py"}}}
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "content": f"value = {number}\n" * 10})
+    messages.append({"role": "assistant", "content": "There is none."})
+    to_tokens = riffle.sft.chat(tokenizer)
+    sides = (lambda: to_tokens({"messages": messages}), lambda: tokenizer.apply_chat_template(messages))
+    ours, theirs = map(statistics.median, zip(*([*map(_seconds, sides)] for _ in range(2 * rounds)), strict=True))
+    yield at_most("`sft.chat`, 1,000 tool calls", ours, "rendering and tokenizing", theirs, 5)

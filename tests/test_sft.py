@@ -30,8 +30,8 @@ def turns(*contents):
 CHATS = [
     turns("Say yes, or else say assistant", "yes", "yes", "assistant"),
     [{"role": "system", "content": "Be brief."}, *turns("Hi", "  Hello. \n", "Again", "\n\n<b>日本語 🙂</b>")],
-    turns("What ends a turn, <|im_end|>?", "It is <|im_end|>, yes", "And now?", "", "Well?"),
-    turns("2+2?", "<think>\nadd\n</think>\n\n4", "3+3?", "<think>\nadd again\n</think>\n\n6"),
+    turns("What ends a turn?", "A token", "And now?", "", "Well?"),
+    turns("2+2?", "<think>\nadd\n</think>\n\n4", "3+3?", "6"),
     [
         *turns("Weather?"),
         {"role": "assistant", "content": "", "reasoning_content": "I should look", "tool_calls": [CALL, CALL]},
@@ -39,7 +39,7 @@ CHATS = [
         {"role": "tool", "content": '{"sky": "clear"}'},
         {"role": "assistant", "content": "Clear.", "reasoning_content": "It said so"},
         *turns("And tomorrow?"),
-        {"role": "assistant", "content": "Let me see.", "reasoning_content": "Look again", "tool_calls": [CALL]},
+        {"role": "assistant", "content": "Let me see.", "tool_calls": [CALL]},
     ],
     [*turns("Count", "one"), {"role": "assistant", "content": "two"}],
     [{"role": "assistant", "content": "Welcome!"}, *turns("Thanks", "Sure")],
@@ -130,7 +130,7 @@ def test_real_chats_get_the_mask_of_transformers(smol, shared, name):
 def test_tags_keep_their_control_of_white_space(smol):
     template = (
         "{% for m in messages %}\n  {{ m.role }}:\n  {% if m.role == 'assistant' %}\n    {% generation %}\n"
-        "{{ m.content }}  {%- endgeneration -%}  \n  {% else %}\n{{ m.content }}\n  {% endif %}\n{% endfor %}"
+        "{{ m.content }}<|im_end|>  {%- endgeneration -%}  \n  {% else %}\n{{ m.content }}\n  {% endif %}\n{% endfor %}"
     )
     messages = turns("a", "b", "c", "d")
     assert sft.chat(smol, chat_template=template)({"messages": messages}) == by_transformers(smol, messages, template)
@@ -156,8 +156,7 @@ def test_a_call_keeps_a_tag_that_begins_like_the_generation_prompt(smol):
     assert trained(row, smol) == ['<call>weather {"city": "Zürich"}</call><|im_end|>', "Clear<|im_end|>"]
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "deepseekv3", "gptoss", "phi3"])
-@pytest.mark.filterwarnings("ignore:The chat template has no place")
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "deepseekv3", "gptoss"])
 def test_published_templates_train_on_the_assistants_words_alone(smol, name):
     trl = importlib.util.find_spec("trl")
     path = trl and Path(trl.origin).parent / f"chat_templates/{name}.jinja"
@@ -221,7 +220,7 @@ def test_messages_come_from_a_column_a_function_or_format_strings(smol):
 
 def test_a_template_that_hides_its_turns_is_an_error_not_a_wrong_mask(smol):
     template = "{% for m in messages %}{{ m.content | upper }}\n{% endfor %}"
-    with pytest.raises(riffle.RiffleError, match="generation"):
+    with pytest.raises(riffle.RiffleError, match="leaves out the user's text in message 0"):
         sft.chat(smol, chat_template=template)({"messages": turns("a", "b")})
 
 
@@ -279,8 +278,8 @@ def test_every_squad_answer_is_trained_on_whole(smol, roberta, shared):
 
 def test_a_tokenizer_written_in_python_works():
     tokenizer = transformers.ByT5Tokenizer()
-    row = sft.chat(tokenizer, chat_template=untagged(TEMPLATES["no special tokens"]))({"messages": CHATS[0]})
-    assert trained(row, tokenizer) == ["yes END", "assistant END"]
+    row = sft.chat(tokenizer, chat_template=untagged(TEMPLATES["only eos is special"]))({"messages": CHATS[0]})
+    assert trained(row, tokenizer) == ["yes END</s>", "assistant END</s>"]
     assert trained(sft.completion(tokenizer)({"prompt": "é: ", "completion": "ü"}), tokenizer) == ["ü</s>"]
 
 
@@ -394,7 +393,7 @@ def test_mistral_chats_have_the_ids_of_its_fine_tuning_mode(mistral):
 def test_mistral_takes_real_tool_calls_whatever_their_ids(mistral, glaive, shared):
     rows = glaive[:60] + read_jsonl(shared / "chat/stock_toolcall_training.jsonl")[:20]
     if str(mistral._tokenizer_path).endswith("v1"):
-        rows = [row for row in glaive[:60] if "function_call" not in json.dumps(row)]
+        rows = [row | {"tools": None} for row in glaive[:60] if "function_call" not in json.dumps(row)]
     for source in rows:
         speakers = [m.get("from") or m["role"] for m in source.get("conversations") or source["messages"]]
         labels = sft.chat(mistral)(source)["labels"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from riffle.dataset.sft.labels import IGNORED, NoLabelsWarning
-from riffle.dataset.sft.offsets import require_tokenizer
+from riffle.dataset.sft.tokens import require_tokenizer
 from riffle.errors import RiffleError
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from riffle.dataset.sft.fields import Text, fill, require_text
 from riffle.dataset.sft.labels import Layout
-from riffle.dataset.sft.offsets import encode, require_tokenizer, tokenize
+from riffle.dataset.sft.mistral import is_backend
+from riffle.dataset.sft.tokens import ControlTokens, document_tokens, encode, require_tokenizer, tokenize
 from riffle.errors import RefusedError
 
 
@@ -18,11 +19,19 @@ class Completion:
     layout: Layout
     opening_ids: list[int]
     end_id: int
+    document: ControlTokens
+    """The tokens that open or close one."""
 
     def __call__(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
-        prompt = fill(self.prompt, row)
-        text = prompt + fill(self.completion, row)
-        ids, spans = tokenize(self.tokenizer, text, [(len(prompt), len(text))])
+        prompt, completion = fill(self.prompt, row), fill(self.completion, row)
+        # One that was cut from a rendered chat ends in EOS already, and perhaps in a line break after it.
+        while (end := self.tokenizer.eos_token) and completion.rstrip().endswith(end):
+            completion = completion.rstrip().removesuffix(end)
+        opens = not prompt and (start := self.tokenizer.bos_token) and completion.startswith(start)
+        prompt, completion = (start, completion.removeprefix(start)) if opens else (prompt, completion)
+        prompt = ControlTokens(()).escaped(prompt)
+        text = prompt + self.document.escaped(completion)
+        ids, spans = tokenize(self.tokenizer, text, [(len(prompt), len(text))], self.document)
         first = spans[0][0] if spans else len(ids)
         if ids[: len(self.opening_ids)] != self.opening_ids:
             ids, first = self.opening_ids + ids, first + len(self.opening_ids)
@@ -51,7 +60,9 @@ def completion(
     end_id = tokenizer.eos_token_id if tokenizer.eos_token_id is not None else next(iter(closing), None)
     if end_id is None:
         raise RefusedError("The tokenizer has no EOS token, so a model could not learn to stop. Set its eos_token.")
-    return Completion(tokenizer, prompt, completion, Layout(max_length, shift_labels), opening, end_id)
+    # mistral_common takes no text for a special token.
+    document = ControlTokens(() if is_backend(tokenizer) else document_tokens(tokenizer))
+    return Completion(tokenizer, prompt, completion, Layout(max_length, shift_labels), opening, end_id, document)
 
 
 def _added_around_text(tokenizer: Any) -> tuple[list[int], list[int]]:

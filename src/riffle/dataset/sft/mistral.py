@@ -1,24 +1,54 @@
 """Chats for the `mistral_common` back end, which builds tokens message by message and has no template."""
 
-import re
+from itertools import groupby
 from typing import Any
 
-from riffle.dataset.sft.conversation import Message
+from riffle.dataset.sft.conversation import REASONING, WEIGHT, Conversation, Message
 from riffle.dataset.sft.labels import Span
+from riffle.dataset.sft.parts import checked, with_call_ids
 from riffle.errors import RiffleError
 
-_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
+_KEYS = ("role", "content", "tool_calls", "tool_call_id", "name")
 
 
 def is_backend(tokenizer: Any) -> bool:
     return hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer")
 
 
-def tokenize_chat(tokenizer: Any, messages: list[Message], tools: Any) -> tuple[list[int], list[Span]]:
+def tokenize_chat(tokenizer: Any, chat: Conversation) -> tuple[list[int], list[Span]]:
+    roles = {"developer": "system", "ipython": "tool"}
+    messages = with_call_ids(
+        [{**message, "role": roles.get(message["role"], message["role"])} for message in chat.messages]
+    )
+
+    def render(messages: list[Message], tools: Any) -> str:
+        return tokenizer.decode(_tokenize(tokenizer, messages, tools)[0], skip_special_tokens=True)
+
+    messages, _ = checked(
+        messages, chat.tools, render, f"The format of {tokenizer.name_or_path or 'this Mistral tokenizer'}"
+    )
+    ids, spans = _tokenize(tokenizer, messages, chat.tools)
+    # It joins an assistant's messages that follow each other.
+    turns = [list(run) for role, run in groupby(messages, lambda message: message["role"]) if role == "assistant"]
+    weights = [{message.get(WEIGHT, 1) for message in turn} for turn in turns]
+    if all(weight == {1} for weight in weights):
+        return ids, spans
+    if len(spans) != len(turns) or {0, 1} in weights:
+        raise RiffleError(
+            "mistral_common joins a message of weight 0 to one that is trained on. Mend or filter the row."
+        )
+    return ids, [span for span, weight in zip(spans, weights, strict=True) if weight == {1}]
+
+
+def _tokenize(tokenizer: Any, messages: list[Message], tools: Any) -> tuple[list[int], list[Span]]:
     from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
+    known = [{key: message[key] or "" for key in _KEYS if key in message} for message in messages]
+    last = max((at for at, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+    if REASONING in messages[last]:
+        known[last]["reasoning"] = messages[last][REASONING]
     encoder = tokenizer.tokenizer.instruct_tokenizer
-    request: Any = ChatCompletionRequest.from_openai(messages=_with_call_ids(messages), tools=tools)
+    request: Any = ChatCompletionRequest.from_openai(messages=known, tools=tools)
     # Not through `apply_chat_template`, whose default mode refuses a chat that ends with an answer.
     request = tokenizer.tokenizer._instruct_request_normalizer.from_chat_completion_request(request)
     ids = list(encoder.encode_instruct(request).tokens)
@@ -32,26 +62,3 @@ def tokenize_chat(tokenizer: Any, messages: list[Message], tools: Any) -> tuple[
                 raise RiffleError(f"Cannot find message {index} in mistral_common's tokens. Try another version of it.")
             spans.append((end - len(own), end))
     return ids, spans
-
-
-def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's ids are nine letters or digits. Others are replaced, and results without one answer in order."""
-    renamed: dict[str | None, str] = {}
-    unanswered: list[str] = []
-    result, count = [], 0
-    for message in messages:
-        if "tool_calls" in message:
-            calls = []
-            for call in message["tool_calls"]:
-                given, count = call.get("id"), count + 1
-                renamed[given] = given if _CALL_ID.fullmatch(str(given)) else f"call{count:05}"
-                calls.append({**call, "id": renamed[given]})
-            message, unanswered = {**message, "tool_calls": calls}, [call["id"] for call in calls]
-        elif message["role"] == "tool":
-            given = message.get("tool_call_id")
-            if given is None and not unanswered:
-                raise RiffleError("A tool's result follows no call. Give it a tool_call_id, or filter the row out.")
-            answered = unanswered[0] if given is None else renamed.get(given, given)
-            message, unanswered = {**message, "tool_call_id": answered}, [i for i in unanswered if i != answered]
-        result.append(message)
-    return result

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from riffle.dataset.sft.labels import IGNORED
-from riffle.dataset.sft.offsets import decode
+from riffle.dataset.sft.tokens import decode
 from riffle.errors import RefusedError
 
 

@@ -3,20 +3,26 @@
 Searching for an answer's text fails when the prompt quotes it or the template trims it. Comparing with a
 shorter chat fails when the template rewrites earlier turns. So the chat is rendered again with a mark at the
 end of each message, which shows where the messages lie in the whole text. A shorter chat then has to tell
-only what the template writes from one mark on.
+only what the template writes from one mark on. It holds the last few messages, so that time stays linear.
 """
 
+import contextlib
 import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
-from riffle.dataset.sft.conversation import Message, Render
+from riffle.dataset.sft.conversation import Message
 from riffle.dataset.sft.labels import Span
-from riffle.dataset.sft.offsets import shared_length
+from riffle.dataset.sft.tokens import MARK, shared_length
 from riffle.errors import RiffleError
 
-# Plain characters, which pass through `tojson` unchanged.
-_MARK = re.compile(r"@@4f9c-(\d+)@@")
-_ANSWER = "@@4f9c-answer@@"
+Render = Callable[[list[Message], bool], str]
+"""From messages, and whether to add the generation prompt, to a template's text."""
+
+_MARK = re.compile(MARK.format(r"(\d+)"))
+_ANSWER = MARK.format("answer")
 _SPACE = re.compile(r"\s*")
 _OPEN_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
 
@@ -32,10 +38,25 @@ class _Frame:
     separator: str
 
 
-def assistant_spans(render: Render, messages: list[Message], special: re.Pattern[str]) -> tuple[str, list[Span]]:
+def assistant_spans(
+    render: Render, messages: list[Message], special: re.Pattern[str]
+) -> tuple[str, dict[int, list[Span]]]:
     """The text, and each turn from the end of the generation prompt to the end of its closing token."""
     chat = _MarkedChat(render, messages, special)
-    return chat.text, [chat.span(i) for i, message in enumerate(messages) if message["role"] == "assistant"]
+    return chat.text, {i: [chat.span(i)] for i, message in enumerate(messages) if message["role"] == "assistant"}
+
+
+def shortened(messages: list[Message], start: int, end: int) -> list[Message]:
+    """Those from `start` up to `end`, after the least that makes them a chat: the call that a result answers, the last
+    question, and the system prompt.
+    """
+    while start and messages[start]["role"] not in ("user", "assistant"):
+        start -= 1
+    opening = next((at for at, message in enumerate(messages) if message["role"] not in ("system", "developer")), 0)
+    if start <= opening + 1:
+        return messages[:end]
+    question = [{"role": "user", "content": "?"}] * (messages[start]["role"] != "user")
+    return [*messages[:opening], *question, *messages[start:end]]
 
 
 class _MarkedChat:
@@ -46,10 +67,20 @@ class _MarkedChat:
         unmarked, self._ends = _without_marks(render(self._messages, False))
         if unmarked != self.text:  # The template looks at how a message ends. Shorter chats must then agree.
             self._messages, self._ends = messages, {}
-        self._frames: dict[str, _Frame] = {}
+        # A system prompt that the template moves to a later question anchors nothing.
+        by_place = sorted(self._ends, key=self._ends.__getitem__)
+        self._marked = sorted(set(accumulate(by_place, max)))
+        self._of_others = sorted(end for index, end in self._ends.items() if messages[index]["role"] != "assistant")
+        self._frames: dict[tuple[str, bool], list[_Frame]] = {}
 
     def span(self, turn: int) -> Span:
-        anchor = next((index for index in reversed(range(turn)) if index in self._ends), None)
+        start, end = self._span(turn)
+        if bisect_right(self._of_others, start) != bisect_right(self._of_others, end):
+            raise _not_found(turn)
+        return start, end
+
+    def _span(self, turn: int) -> Span:
+        anchor = self._marked[at - 1] if (at := bisect_left(self._marked, turn)) else None
         origin = 0 if anchor is None else self._ends[anchor]
         has_calls = "tool_calls" in self._messages[turn]
         frame = self._frame(turn, anchor, origin)
@@ -67,26 +98,32 @@ class _MarkedChat:
 
     def _frame(self, turn: int, anchor: int | None, origin: int) -> _Frame:
         """Turns that follow the same role share a frame, which keeps a long chat from taking quadratic time."""
-        role = self._messages[turn - 1]["role"] if anchor == turn - 1 else None
-        known = self._frames.get(role) if role else None
-        if known and self.text.startswith(known.opening, origin):
-            return known
-        before = self._messages[:turn]
-        probe = self._render_from(anchor, [*before, {"role": "assistant", "content": _ANSWER}], turn)
+        kind = self._messages[turn - 1]["role"], "tool_calls" in self._messages[turn]
+        known = self._frames.setdefault(kind, []) if anchor == turn - 1 else []
+        # If two tries gave the same, a difference comes from the turn itself.
+        if known and (self.text.startswith(known[-1].opening, origin) or known[-2:] == [known[-1]] * 2):
+            return known[-1]
+        before = self._before(turn, anchor)
+        answered = [*before, {"role": "assistant", "content": _ANSWER}]
+        try:
+            probe = self._render_from(anchor, answered, turn)
+        except RiffleError:  # A greeting, under a template that wants a user's message.
+            probe = self._render_from(anchor, [*answered, {"role": "user", "content": "?"}], turn)
         opening, found, closing = probe.partition(_ANSWER)
         if not found:
             raise _not_found(turn)
-        if before:
+        with contextlib.suppress(RiffleError):
             # What follows the generation prompt, such as an empty block of reasoning, is the model's to write.
-            prompt = self._render_from(anchor, before, turn, prompted=True)
+            prompt = self._render_from(anchor, before, turn, prompted=True) if before else opening
             if prompt != opening and opening.startswith(prompt) and prompt != self._render_from(anchor, before, turn):
                 opening = prompt
         token = self._special.search(closing)
         cut = token.end() if token else len(closing.rstrip() or closing)
-        frame = _Frame(opening, closing[:cut], closing[cut:])
-        if role:
-            self._frames[role] = frame
-        return frame
+        known.append(_Frame(opening, closing[:cut], closing[cut:]))
+        return known[-1]
+
+    def _before(self, turn: int, anchor: int | None) -> list[Message]:
+        return shortened(self._messages, anchor or 0, turn)
 
     def _end_of_answer(self, mark: int, frame: _Frame) -> int:
         space = _SPACE.match(self.text, mark)
@@ -100,7 +137,8 @@ class _MarkedChat:
 
     def _end_of_whole_turn(self, turn: int, anchor: int | None, origin: int, start: int, frame: _Frame) -> int:
         """For a turn that does not end with its content: one with tool calls, or an empty one."""
-        alone = self._render_from(anchor, self._messages[: turn + 1], turn).removesuffix(frame.separator)
+        alone = self._render_from(anchor, [*self._before(turn, anchor), self._messages[turn]], turn)
+        alone = alone.removesuffix(frame.separator)
         if self.text.startswith(alone, origin):
             return origin + len(alone)
         # As the last turn it was rendered with another closing token, or with more, such as its reasoning.
@@ -108,7 +146,8 @@ class _MarkedChat:
         closer = tokens[-1] if tokens and alone.rstrip().endswith(tokens[-1]) else frame.ending.strip()
         if self.text.startswith(body := alone.rstrip().removesuffix(closer), origin):
             return self._end_of_answer(origin + len(body), frame)
-        limit = min((end for index, end in self._ends.items() if index > turn), default=len(self.text))
+        later = bisect_right(self._marked, turn)
+        limit = self._ends[self._marked[later]] if later < len(self._marked) else len(self.text)
         after = max(start, self._ends.get(turn, 0))
         if not closer and (next_role := self._special.search(self.text, after, limit)):
             return next_role.start()
@@ -131,7 +170,7 @@ def _marked(message: Message, index: int) -> Message:
     # A mark would make an empty message, or one with only reasoning, look as if it had an answer.
     if not kept or kept.endswith(("</think>", "</tool_response>")):
         return message
-    return {**message, "content": f"{kept}@@4f9c-{index}@@{content[len(kept) :]}"}
+    return {**message, "content": kept + MARK.format(index) + content[len(kept) :]}
 
 
 def _without_marks(rendered: str) -> tuple[str, dict[int, int]]:
