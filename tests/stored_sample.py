@@ -78,7 +78,7 @@ def _write_sample():
     sampler = riffle.Sampler(dataset(), seed=3)
     sampler.set_epoch(1)
     facts = {"state": sampler.state_dict(consumed=5), "rest": list(sampler)[5:], "python": sys.version_info[:3]}
-    list(dataset())
+    shutil.rmtree("cache")
     Path("facts.json").write_text(json.dumps(facts))
 
 

@@ -69,7 +69,7 @@ def test_states_that_would_repeat_or_miss_rows_are_refused():
     with pytest.raises(riffle.RefusedError, match="has 11 rows"):
         ranks(11, 1, state)
     with pytest.raises(riffle.RefusedError, match="newer riffle"):
-        ranks(10, 1, state | {"format": 2})
+        ranks(10, 1, state | {"format": 3})
     with pytest.raises(riffle.RefusedError, match="start of the epoch"):
         ranks(10, 1, state)[0].state_dict(consumed=2)
 
@@ -81,6 +81,8 @@ def test_states_that_would_repeat_or_miss_rows_are_refused():
         ({"RANK": "2", "WORLD_SIZE": "4", "SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "1"}, (2, 4)),
         ({"SLURM_STEP_ID": "0", "SLURM_PROCID": "1", "SLURM_NTASKS": "2"}, (1, 2)),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, (0, 1)),
+        ({"SLURM_STEP_ID": "4294967290", "SLURM_PROCID": "0", "SLURM_NTASKS": "2"}, (0, 1)),  # salloc's shell
+        ({"SLURM_STEP_ID": "0", "SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_PTY_PORT": "9"}, (0, 1)),
         ({"RANK": "2"}, None),
         ({"RANK": "2", "WORLD_SIZE": "2"}, None),
     ],
@@ -93,3 +95,41 @@ def test_the_rank_comes_from_the_launcher(monkeypatch, variables, expected):
     else:
         sampler = riffle.Sampler(range(9))
         assert (sampler.rank, sampler.world_size) == expected
+
+
+@given(st.integers(0, 50), st.integers(1, 9))
+def test_without_padding_each_row_comes_exactly_once(size, world):
+    assert sorted(index for sampler in ranks(size, world, pad=False) for index in sampler) == list(range(size))
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_a_resume_skips_rows_once(sets_epoch):
+    (whole,), sampler = ranks(10, 1), riffle.Sampler(range(10))
+    sampler.load_state_dict(whole.state_dict(consumed=4))
+    assert (len(sampler), list(sampler)) == (6, list(whole)[4:])
+    if sets_epoch:
+        sampler.set_epoch(0)
+    assert (len(sampler), list(sampler)) == (10, list(whole))
+
+
+def test_a_state_does_not_count_what_workers_have_read_ahead():
+    torch = pytest.importorskip("torch")
+    sampler = riffle.Sampler(range(100))
+    batches = iter(torch.utils.data.DataLoader(range(100), batch_size=4, sampler=sampler, num_workers=2))
+    next(batches), next(batches), next(batches)
+    assert sampler.state_dict()["consumed"] == 12
+
+
+def test_another_dataset_or_mixture_of_the_same_size_refuses_a_state(cache):
+    a, b = (riffle.load([{"text": f"{name} {n}"} for n in range(40)]) for name in "ab")
+
+    def mixed(share):
+        return riffle.mix({"a": a, "b": b}, shares={"a": share, "b": 1 - share}, size=40)
+
+    for saved, other in [(a, b), (a, a.shuffle(seed=1)), (mixed(0.5), mixed(0.75))]:
+        state = riffle.Sampler(saved).state_dict(consumed=8)
+        with pytest.raises(riffle.RefusedError, match="other rows, shares or order"):
+            riffle.Sampler(other).load_state_dict(state)
+        resumed = riffle.Sampler(saved.map(lambda row: {"size": len(row["text"])}))
+        resumed.load_state_dict(state)
+        assert len(resumed) == 32

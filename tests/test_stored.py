@@ -67,6 +67,8 @@ def test_piles_give_their_rows():
 
 
 def test_the_first_cache_is_not_served_and_prune_deletes_it():
+    if not Path("cache").exists():
+        pytest.skip("only the first sample holds a cache")
     assert [entry["kind"] for entry in list_entries(cache_dir="cache")["entries"]] == ["outdated"] * 2
     rows = stored_sample.dataset()
     assert [row["square"] for row in rows] == [number**2 for number in range(0, 40, 2)]

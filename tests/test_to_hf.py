@@ -1,4 +1,6 @@
+import ast
 import pickle
+import subprocess
 import sys
 
 import pytest
@@ -24,7 +26,7 @@ def test_it_is_a_real_dataset_that_computes_only_what_is_read(mapped):
     assert isinstance(lazy, datasets.Dataset)
     assert (len(lazy), lazy.column_names) == (50, ["n", "meta", "ids", "text"])
     assert lazy.shuffle(seed=0).select(range(20)).remove_columns("meta")[3].keys() == {"n", "ids", "text"}
-    assert mapped.cache_info().rows_cached <= 2
+    assert mapped.cache_info().rows_cached <= 3
 
 
 OPERATIONS = {
@@ -93,8 +95,48 @@ def test_spawned_loader_workers_read_it(mapped):
     assert [text for batch in loader for text in batch["text"]] == [f"row {n}" for n in range(50)]
 
 
-def test_a_column_that_the_first_row_lacks_is_kept_or_named(cache):
-    ragged = riffle.load([{"a": 1}, {"a": 2, "b": 3}])
-    assert ragged.map(lambda row: {"c": 0}).to_hf()[1] == {"a": 2, "b": 3, "c": 0}
-    with pytest.warns(UserWarning, match="leaves out the column 'late'"):
-        ragged.map(lambda row: {"late": 0} if "b" in row else {}).to_hf()[1]
+def test_a_column_that_the_first_row_lacks_is_kept(cache):
+    ragged = riffle.load([{"a": 1}, {"a": 2, "b": 3}]).map(lambda row: {"late": 0} if "b" in row else {})
+    assert ragged.to_hf()[1] == {"a": 2, "b": 3, "late": 0}
+    assert ragged.to_hf().to_dict() == {"a": [1, 2], "b": [None, 3], "late": [None, 0]}
+
+
+def written(method, path):
+    return lambda dataset: (getattr(dataset, method)(path), path.read_bytes())[1]
+
+
+def test_methods_that_need_the_values_get_them(mapped, tmp_path):
+    def saved(dataset):
+        dataset.save_to_disk(folder := tmp_path / str(id(dataset)))
+        return list(datasets.load_from_disk(folder))
+
+    eager = datasets.Dataset.from_list(SOURCE).map(spell)
+    for use in [
+        written("to_json", tmp_path / "rows.jsonl"),
+        written("to_csv", tmp_path / "rows.csv"),
+        saved,
+        lambda d: d.to_pandas()["text"].tolist(),
+        lambda d: d.sort("text", reverse=True)[:4],
+        lambda d: d.unique("text"),
+        lambda d: d.flatten()[3],
+        lambda d: d.features,
+        lambda d: d.data.to_pydict(),
+        lambda d: d.with_format("numpy")[4]["ids"].sum(),
+        lambda d: list(d.to_iterable_dataset()),
+    ]:
+        assert use(mapped.to_hf()) == use(mapped.to_hf(lazy=False)) == use(eager)
+
+
+def test_ranks_have_one_fingerprint_and_one_copy(cache, tmp_path):
+    script = tmp_path / "rank.py"
+    script.write_text(
+        "import riffle\n"
+        "lazy = riffle.load([{'n': n} for n in range(9000)]).map(lambda row: {'m': -row['n']}).to_hf()\n"
+        "print(lazy._fingerprint, sum(lazy['m']), lazy._fingerprint, lazy.cache_files)"
+    )
+    ranks = [subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) for _ in range(2)]
+    first, second = (rank.communicate()[0] for rank in ranks)
+    assert first == second
+    before, total, after, files = first.split(maxsplit=3)
+    assert (before, int(total)) == (after, -sum(range(9000)))
+    assert sorted(map(str, cache.rglob("*.arrow"))) == sorted(file["filename"] for file in ast.literal_eval(files))

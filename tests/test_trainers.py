@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import re
@@ -13,6 +14,8 @@ import riffle
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+pytestmark = pytest.mark.xdist_group("trainers")
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROWS, STEPS, BATCH = 2000, 6, 2
 QUESTIONS = [
@@ -27,22 +30,53 @@ def tokenizer():
     return transformers.AutoTokenizer.from_pretrained(SMOL)
 
 
-def test_the_example_learns_under_torchrun_with_two_ranks_and_workers(tokenizer, tmp_path, cache):
-    data = write_jsonl(tmp_path / "squad.jsonl.gz", QUESTIONS)
-    tokenizer.save_pretrained(tmp_path / "tokenizer")
+def torchrun(*script, **variables):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = [ROOT / "examples/finetune_squad.py", data, "--tokenizer", tmp_path / "tokenizer", f"--steps={STEPS}"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     done = subprocess.run(
-        [sys.executable, *launch, *script, f"--batch-size={BATCH}", "--workers=2"],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback},
+        [sys.executable, *launch, *script],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, **variables},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def at_two_ranks(tokenizer, tmp_path_factory):
+    for package in ("accelerate", "lightning", "torchdata", "trl"):
+        pytest.importorskip(package)
+    folder = tmp_path_factory.mktemp("two_ranks")
+    tokenizer.save_pretrained(folder / "tokenizer")
+    torchrun(ROOT / "tests/two_ranks.py", folder, RIFFLE_CACHE=str(folder / "cache"), CUDA_VISIBLE_DEVICES="")
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("trainer", ["plain", "stateful", "accelerated", "trainer", "lit"])
+def test_each_row_comes_once_an_epoch_also_across_a_resume(at_two_ranks, trainer):
+    first, second = (rank[trainer]["whole"] for rank in at_two_ranks)
+    epochs = [first[:12] + second[:12], first[12:] + second[12:]]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(24))] * 2
+    assert epochs[0] != epochs[1]
+    assert [rank[trainer]["resumed"] for rank in at_two_ranks] == [first, second]
+
+
+@pytest.mark.parametrize("kind", ["packing", "preferences"])
+def test_trl_gives_the_losses_that_it_gives_on_datasets(at_two_ranks, kind):
+    for ours, theirs in (rank[kind] for rank in at_two_ranks):
+        assert len(set(theirs)) == 3
+        assert ours == pytest.approx(theirs)
+
+
+def test_the_example_learns_under_torchrun_with_two_ranks_and_workers(tokenizer, tmp_path, cache):
+    data = write_jsonl(tmp_path / "squad.jsonl.gz", QUESTIONS)
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    script = [ROOT / "examples/finetune_squad.py", data, "--tokenizer", tmp_path / "tokenizer", f"--steps={STEPS}"]
+    done = torchrun(*script, f"--batch-size={BATCH}", "--workers=2")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
     assert len(losses) == STEPS
     assert losses[0] == pytest.approx(math.log(len(tokenizer)), abs=0.5)

@@ -190,12 +190,12 @@ def features(rows: Rows) -> Any:
                 if row.get(name) is not None and len(column) < _MOST_ROWS_LOOKED_AT:
                     column.append(row[name])
         for name, column in values.items():
-            keeps_type = name in stored and (not is_computed or _fits(datasets, stored[name], column))
-            found[name] = stored[name] if keeps_type else _judged(datasets, name, column)
+            keeps_type = name in stored and (not is_computed or fits(datasets, stored[name], column))
+            found[name] = stored[name] if keeps_type else judged(datasets, name, column)
     return datasets.Features({name: found[name] for name in names})
 
 
-def _fits(datasets: Any, feature: Any, values: list[Any]) -> bool:
+def fits(datasets: Any, feature: Any, values: list[Any]) -> bool:
     kind = datasets.Features({"column": feature}).type[0].type
     try:
         return isinstance(kind, pa.BaseExtensionType) or repr(pa.array(values, kind).to_pylist()) == repr(values)
@@ -203,7 +203,7 @@ def _fits(datasets: Any, feature: Any, values: list[Any]) -> bool:
         return False
 
 
-def _judged(datasets: Any, name: str, values: list[Any]) -> Any:
+def judged(datasets: Any, name: str, values: list[Any]) -> Any:
     try:
         return datasets.Dataset.from_dict({name: values}).features[name]
     except (pa.ArrowException, TypeError, ValueError, OverflowError):

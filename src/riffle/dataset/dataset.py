@@ -22,7 +22,7 @@ from riffle.dataset.step import Calling, Step
 from riffle.dataset.unsupported import UnknownSplitError, missing_attribute, refuse_options
 from riffle.dataset.warm import warm
 from riffle.engine.summary import Summary
-from riffle.errors import RefusedError, as_integer
+from riffle.errors import RefusedError, as_integer, import_extra
 from riffle.storage.identity import hash_value
 
 _MOST_ROWS_AHEAD = 256
@@ -116,6 +116,11 @@ class Dataset:
     def _riffle_identity(self) -> str | None:
         """How it counts in the key of a function that uses it. None if its rows may differ from read to read."""
         return hash_value([self._rows.identity(), self._split]) if self._shown.is_steady() else None
+
+    def _riffle_sample(self, indices: Iterable[int]) -> list[Any]:
+        """The source rows behind those, for a sampler's state. Stored states rest on this, so it must not change."""
+        origins = map(self._rows.origin, indices)
+        return [_as_json(source.get([index])[0]) if source.is_steady() else index for source, index in origins]
 
     @property
     def column_names(self) -> list[str]:
@@ -320,11 +325,16 @@ class Dataset:
             folders=list(dict.fromkeys(str(values.entry.folder) for values in stored)),
         )
 
-    def to_hf(self) -> Any:
-        """A `datasets.Dataset` that still computes its rows on access, for trainers that insist on one."""
+    def to_hf(self, lazy: bool = True) -> Any:
+        """A `datasets.Dataset`, for trainers that insist on one.
+
+        It computes its rows on access until a method needs all the values, or else at once without `lazy`. They then
+        go into an Arrow copy that all ranks share.
+        """
+        import_extra("datasets", "datasets", "to_hf")
         from riffle.dataset.to_hf import to_hf
 
-        return to_hf(Dataset(self._shown))
+        return to_hf(self, lazy)
 
 
 class Splits(dict[str, Dataset]):
@@ -346,6 +356,18 @@ class Splits(dict[str, Dataset]):
         if method not in self._ON_EACH:
             raise missing_attribute("dict of splits", method, f"Choose one of {', '.join(self)} first")
         return lambda *args, **options: Splits({k: getattr(v, method)(*args, **options) for k, v in self.items()})
+
+
+def _as_json(value: Any) -> Any:
+    """What of a value stays the same in any format: Parquet adds nulls, and may turn 1 into 1.0."""
+    if isinstance(value, dict):
+        return {str(key): _as_json(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple) or hasattr(value, "tolist"):
+        value = value.tolist() if hasattr(value, "tolist") else value
+        return list(map(_as_json, value)) if isinstance(value, list | tuple) else _as_json(value)
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if isinstance(value, str | int | float) else value.hex() if isinstance(value, bytes) else None
 
 
 def _workers(num_proc: int | None) -> int | None:

@@ -56,8 +56,8 @@ class Ordered(View):
     def title(self) -> str:
         return f"{self._parent.title()}.{self._order.title()}"
 
-    def name_row(self, index: int) -> str:
-        return self._parent.name_row(self._order.indices([index])[0])
+    def origin(self, index: int) -> tuple[Rows, int]:
+        return self._parent.origin(self._order.indices([index])[0])
 
     def columns_judged_by(self, index: int) -> list[str]:
         return self._parent.columns_judged_by(self._order.indices([index])[0])

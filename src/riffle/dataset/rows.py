@@ -45,9 +45,14 @@ class Rows(ABC):
     def title(self) -> str:
         """How they came about. It must not need any row, or the length."""
 
-    @abstractmethod
+    def origin(self, index: int) -> tuple["Rows", int]:
+        """The source, and the row in it."""
+        return self, index
+
     def name_row(self, index: int) -> str:
         """Where a user can find the row."""
+        source, own = self.origin(index)
+        return source.name_row(own)
 
     def parents(self) -> Sequence["Rows"]:
         return ()
@@ -115,8 +120,8 @@ class Derived(Rows):
     def segments(self) -> list[Segment]:
         return self._parent.segments()
 
-    def name_row(self, index: int) -> str:
-        return self._parent.name_row(index)
+    def origin(self, index: int) -> tuple[Rows, int]:
+        return self._parent.origin(index)
 
 
 class Route(NamedTuple):
@@ -191,9 +196,9 @@ class Joined(View):
         more = len(self._parents) - 1
         return f"concatenate({self._parents[0].title()}{f' and {more:,} more' * bool(more)})"
 
-    def name_row(self, index: int) -> str:
+    def origin(self, index: int) -> tuple[Rows, int]:
         ((parent, own),) = self._locate([index])
-        return self._parents[parent].name_row(own)
+        return self._parents[parent].origin(own)
 
     def columns_judged_by(self, index: int) -> list[str]:
         return list(dict.fromkeys(name for parent in self._parents for name in parent.column_names()))

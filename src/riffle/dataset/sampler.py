@@ -4,23 +4,41 @@ import operator
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sized
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from riffle import permutation
-from riffle.errors import RefusedError, require_integer
+from riffle.dataset.loaders import Callers
+from riffle.engine.rank import is_in_interactive_shell
+from riffle.errors import RefusedError, as_integer
 from riffle.permutation import Permutation
 from riffle.storage.identity import derived_seed
 
-_STATE_FORMAT = 1
+_STATE_FORMAT = 2
 _INDICES_AT_ONCE = 1024
+_ROWS_IN_SIGNATURE = 256
+_UNSIGNED = 0
+
+
+@dataclass
+class _Pass:
+    start: int
+    """The rows of its epoch that were consumed before a restart."""
+    rank: int
+    world_size: int
+    callers: Callers | None
+    """None until its first row is asked for."""
+    handed_out: int = 0
+    is_over: bool = False
 
 
 class Sampler:
     """A sampler for PyTorch's DataLoader, whose state resumes at any world size.
 
-    Rank r of W takes positions r, r + W, ... of the epoch's order. All get equally many: the tail is padded
-    with rows from the order's start, or cut with `drop_last`. The rank and world size come from
-    `torch.distributed`, RANK and WORLD_SIZE, or `srun`, unless they are given.
+    Rank r of W takes positions r, r + W, ... of the epoch's order. All get equally many: the tail is padded with rows
+    from the order's start, or cut with `drop_last`. With `pad=False` some get one fewer, and no row comes twice. The
+    rank and world size come from `torch.distributed`, RANK and WORLD_SIZE, or `srun`, unless they are given.
     """
 
     def __init__(
@@ -29,63 +47,161 @@ class Sampler:
         *,
         seed: int = 0,
         drop_last: bool = False,
+        pad: bool = True,
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
         if (rank is None) != (world_size is None):
             raise RefusedError("Give both rank and world_size, or neither.")
-        self.rank, self.world_size = _find_rank() if rank is None or world_size is None else (rank, world_size)
-        if not 0 <= self.rank < self.world_size:
+        self._is_rank_given = rank is not None
+        self._launched_as = _launchers_rank() if rank is None or world_size is None else (rank, world_size)
+        if self._launched_as and not 0 <= self.rank < self.world_size:
             raise RefusedError(f"The rank {self.rank} is outside a world size of {self.world_size}.")
-        self.seed, self.drop_last, self.epoch = operator.index(seed), drop_last, 0
-        self._size = len(dataset)
-        self._resumed = 0, 0
-        """An epoch, and how many of its rows were consumed before the restart."""
-        self._handed_out = 0
+        self.seed, self.drop_last, self.pad, self.epoch = operator.index(seed), drop_last, pad, 0
+        self._dataset, self._size = dataset, len(dataset)
+        self._resumed: tuple[int, int] | None = None
+        """An epoch, and how many of its rows were consumed before the restart. The next pass uses it up."""
+        self._pass: _Pass | None = None
+        self._is_epoch_chosen = self._is_loaders_state = False
+        self._epochs_ahead = 0
+        """Of accelerate's count of passes."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Lightning deals out again, and shuffles, the rows of any sampler that is not a DistributedSampler."""
+        theirs = sys.modules.get("torch.utils.data.distributed")
+        is_asked = theirs and str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0].endswith("lightning")
+        return theirs.DistributedSampler if theirs and is_asked else type(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pass": None}
+
+    def _ranks(self) -> tuple[int, int]:
+        """Asked anew each time, since a trainer may start the process group after the sampler is made."""
+        distributed = None if self._is_rank_given else sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        if self._launched_as is None:
+            raise RefusedError("WORLD_SIZE is set, but RANK is not. Set both, or start torch.distributed first.")
+        return self._launched_as
 
     @property
-    def _start(self) -> int:
-        return self._resumed[1] if self._resumed[0] == self.epoch else 0
+    def rank(self) -> int:
+        return self._ranks()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks()[1]
+
+    num_replicas = world_size
 
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch. The epoch of a loaded state goes on where it stopped."""
-        self.epoch, self._handed_out = operator.index(epoch), 0
+        epoch = operator.index(epoch)
+        if Callers.now().is_starting_a_pass:  # Its count starts at 0 again after a restart.
+            self._epochs_ahead = self.epoch - epoch if self._is_epoch_chosen else self._epochs_ahead
+            epoch, self._is_epoch_chosen = epoch + self._epochs_ahead, False
+        else:
+            self._is_epoch_chosen = True
+        # Lightning starts a pass, and only then sets its epoch.
+        if epoch != self.epoch or (self._pass and self._pass.is_over and not Callers.now().counts_whole_epochs):
+            self._pass = None
+        self.epoch = epoch
+
+    @property
+    def _pending_start(self) -> int:
+        return self._resumed[1] if self._resumed and self._resumed[0] == self.epoch else 0
+
+    def _share(self, callers: Callers) -> tuple[int, int]:
+        """accelerate gets the whole order, since it divides that itself, and knows which ranks share their data."""
+        is_whole = callers.dealer is not None or (callers.is_prepared and not self._is_rank_given)
+        return (0, 1) if is_whole else self._ranks()
+
+    def _places(self, start: int, rank: int, world_size: int) -> range:
+        left = self._size - start
+        end = left // world_size * world_size if self.drop_last else left + -left % world_size if self.pad else left
+        return range(start + rank, start + end, world_size)
 
     def __len__(self) -> int:
-        left = self._size - self._start
-        return left // self.world_size if self.drop_last else -(-left // self.world_size)
+        callers, running = Callers.now(), self._pass
+        start = running.start if running and running.callers and not running.is_over else self._pending_start
+        is_whole = callers.counts_whole_epochs or callers.skips or self._is_loaders_state
+        return len(self._places(0 if is_whole else start, *self._share(callers)))
 
     def __iter__(self) -> Iterator[int]:
+        # A loader may make iterators that it never uses. torchdata makes the one that resumes just after its state.
+        self._pass = None
+        if self._is_loaders_state and self._resumed:
+            self._pass, self._resumed = _Pass(self._pending_start, 0, 1, None), None
+        return self._indices(self._pass)
+
+    def _begin(self, start: int | None) -> _Pass:
+        callers = Callers.now()
+        start, self._resumed = self._pending_start if start is None else start, None
+        if callers.skips:
+            start = 0
+        elif start >= self._size > 0 and callers.counts_whole_epochs:  # It has gone on to the next epoch.
+            start, self.epoch = 0, self.epoch + 1
+        if not (self.pad or self.drop_last) and callers.would_repeat(self._size - start):
+            raise RefusedError(
+                "pad=False asks for each row once, but accelerate would fill the last batches with repeats. Give it "
+                "DataLoaderConfiguration(even_batches=False); or leave pad=True, and use gather_for_metrics."
+            )
+        self._pass = _Pass(start, *self._share(callers), callers)
+        return self._pass
+
+    def _indices(self, resumed: _Pass | None) -> Iterator[int]:
+        own = self._begin(resumed.start if resumed and resumed is self._pass else None)
         order = Permutation(self._size, derived_seed("sampler", self.seed, self.epoch))
-        first, self._handed_out = self._start + self.rank, 0
-        places = range(first, first + len(self) * self.world_size, self.world_size)
-        for start in range(0, len(places), _INDICES_AT_ONCE):
-            for index in order.position_list(
-                [place % self._size for place in places[start : start + _INDICES_AT_ONCE]]
-            ):
-                self._handed_out += 1
+        places = self._places(own.start, own.rank, own.world_size)
+        own.is_over = not places
+        for first in range(0, len(places), _INDICES_AT_ONCE):
+            for index in order.position_list([at % self._size for at in places[first : first + _INDICES_AT_ONCE]]):
+                own.handed_out += 1
+                own.is_over = own.handed_out == len(places)
                 yield index
+
+    @cached_property
+    def _signature(self) -> int:
+        """Of the source rows at evenly spread places. It outlasts a move, another format and a change to a map."""
+        sample = getattr(self._dataset, "_riffle_sample", None)
+        places = range(0, self._size, self._size // _ROWS_IN_SIGNATURE + 1)
+        return derived_seed(sample(places)) >> 65 if sample else _UNSIGNED
 
     def state_dict(self, consumed: int | None = None) -> dict[str, int]:
         """`consumed` counts the rows of this epoch that all ranks together have trained on, across restarts.
 
-        Without it the rows handed out are counted, which is too many if a loader's workers read ahead.
+        Without it, those that the loader has delivered are counted.
         """
-        consumed = self._start + self._handed_out * self.world_size if consumed is None else operator.index(consumed)
-        require_integer("consumed", consumed, minimum=0)
-        if consumed < self._start:
+        own = self._pass
+        start = own.start if own else self._pending_start
+        if consumed is None:
+            consumed = start + (self._delivered(own) if own else 0)
+        if (consumed := as_integer("consumed", consumed, minimum=0)) < start:
             raise RefusedError(
-                f"consumed is {consumed:,}, but this epoch resumed at row {self._start:,}. Count from the start of "
-                "the epoch, not from the restart."
+                f"consumed is {consumed:,}, but this epoch resumed at row {start:,}. Count from the start of the "
+                "epoch, not from the restart."
             )
         return {
             "format": _STATE_FORMAT,
             "order": permutation.VERSION,
             "size": self._size,
+            "dataset": self._signature,
             "seed": self.seed,
             "epoch": self.epoch,
             "consumed": min(consumed, self._size),
         }
+
+    def _delivered(self, own: _Pass) -> int:
+        # torchdata keeps a state with each batch that it sends for, and gives out that of the last one delivered.
+        if own.callers is None or "torchdata" in Callers.now().packages:
+            return own.handed_out * own.world_size
+        if (rows := own.callers.rows_delivered(own.handed_out, own.world_size)) is None:
+            raise RefusedError(
+                "This loader reads ahead, by an amount that riffle cannot tell. Pass consumed=, the rows of this epoch "
+                "that all ranks have trained on; or save the state of a StatefulDataLoader."
+            )
+        return rows
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over the saved seed, epoch and place in it."""
@@ -93,22 +209,29 @@ class Sampler:
             raise RefusedError(f"This is not the state of a riffle.Sampler: it has the keys {list(state)}.")
         if state["format"] > _STATE_FORMAT or state["order"] > permutation.VERSION:
             raise RefusedError("This sampler state was saved by a newer riffle. Upgrade riffle to load it.")
+        remedy = "so rows would be repeated or missed. Use the same dataset, or start a new epoch"
         if state["size"] != self._size or not 0 <= state["consumed"] <= self._size:
             raise RefusedError(
                 f"The state was saved at row {state['consumed']:,} of {state['size']:,}, but this dataset has "
-                f"{self._size:,} rows, so rows would be repeated or missed. Use the same dataset, or start a new epoch."
+                f"{self._size:,} rows, {remedy}."
             )
-        self.seed, self._resumed = int(state["seed"]), (int(state["epoch"]), int(state["consumed"]))
-        self.set_epoch(self._resumed[0])
+        if (saved := int(state.get("dataset", _UNSIGNED))) and self._signature not in (saved, _UNSIGNED):
+            raise RefusedError(f"The state was saved for a dataset with other rows, shares or order, {remedy}.")
+        self.seed, self._pass, epoch = int(state["seed"]), None, int(state["epoch"])
+        # torchdata loads its state only when the pass begins, by when the loop may have set a later epoch.
+        self._is_loaders_state = "torchdata" in Callers.now().packages
+        if not (self._is_loaders_state and self.epoch > epoch):
+            self.epoch, self._is_epoch_chosen, self._resumed = epoch, True, (epoch, int(state["consumed"]))
 
 
-def _find_rank() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
+def _launchers_rank() -> tuple[int, int] | None:
+    """None if only the process group can tell, as in a process that Lightning has started."""
     names = ["RANK", "WORLD_SIZE"]
+    if "RANK" not in os.environ and {"WORLD_SIZE", "LOCAL_RANK"} <= os.environ.keys():
+        return None
     # Without a step, SLURM's variables describe tasks that were never started.
-    if not any(name in os.environ for name in names) and "SLURM_STEP_ID" in os.environ:
+    is_task = "SLURM_STEP_ID" in os.environ and not is_in_interactive_shell(os.environ)
+    if is_task and not any(name in os.environ for name in names):
         names = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"]
     values = [os.environ.get(name) for name in names]
     if values == [None, None]:

@@ -1,76 +1,219 @@
-"""A `datasets.Dataset` whose rows are still computed on access.
+"""A `datasets.Dataset` that computes its rows on access, until a method needs all the values.
 
-Its table has the real column names, but each cell holds only a row number, and a transform puts the value in
-its place. So whatever `datasets` does to the table moves the numbers along, and a column that an eager `map`
-wrote passes through as it is. The price is 8 bytes a row.
+It then turns, in place, into an ordinary one over an Arrow copy. Only what is written out below stays lazy, so a method
+of `datasets` that riffle has never heard of gets the right values too.
 """
 
-import contextlib
-import uuid
-import warnings
-from typing import TYPE_CHECKING, Any
+import functools
+import inspect
+import operator
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import datasets
 import numpy as np
-import pyarrow as pa
 
-from riffle.errors import RiffleError, import_extra
-
-if TYPE_CHECKING:
-    from riffle.dataset.dataset import Dataset
-
-_LAZY_CELL = "riffle row "
+from riffle.dataset.arrow_copy import arrow_copy
+from riffle.dataset.dataset import Dataset
+from riffle.dataset.rows import Row, as_columns
+from riffle.storage.identity import hash_value
 
 
-class _Lookup:
-    def __init__(self, dataset: "Dataset") -> None:
-        self._dataset = dataset
-        # Random, so that `datasets` never serves a result that it cached for other rows.
-        self.identity = uuid.uuid4().hex[:16]
-        self.columns = {f"{_LAZY_CELL}{self.identity} {name}": name for name in dataset.column_names}
-        """By the name of a cell's one field, which stays right when the column is renamed."""
+def to_hf(dataset: Dataset, lazy: bool) -> Any:
+    made = LazyDataset(dataset)
+    return made if lazy else _made_real(made)
 
-    def __call__(self, batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
-        places = {name: [self._place(cell) for cell in cells] for name, cells in batch.items()}
-        numbers = list(dict.fromkeys(place[0] for column in places.values() for place in column if place))
-        rows = dict(zip(numbers, self._dataset.__getitems__(numbers), strict=True))
-        if unlisted := set().union(*rows.values()).difference(self.columns.values()):
-            warnings.warn(
-                f"to_hf leaves out the column {min(unlisted)!r}, which the first row lacks. Have the function return "
-                "it for every row, if only as None.",
-                stacklevel=2,
-            )
+
+def _made_real(lazy: Any) -> Any:
+    if isinstance(lazy, LazyDataset):
+        real = arrow_copy(lazy._lazy._rows, lazy._fingerprint)
+        if transform := lazy._lazy._transform:
+            real.set_transform(transform.function, transform.columns, transform.keeps_others)
+        lazy.__class__, lazy.__dict__ = datasets.Dataset, dict(vars(real))
+    return lazy
+
+
+def _lazily(method: Callable[..., Dataset]) -> Callable[..., Any]:
+    """Options that `method` lacks, such as the name of a cache file, are for `datasets` to handle."""
+
+    @functools.wraps(method)
+    def call(self: "LazyDataset", *arguments: Any, **options: Any) -> Any:
+        try:
+            inspect.signature(method).bind(self, *arguments, **options)
+        except TypeError:
+            return getattr(_made_real(self), method.__name__)(*arguments, **options)
+        made = method(self, *arguments, **options)
+        if isinstance(made, dict):
+            return datasets.DatasetDict({name: LazyDataset(part) for name, part in made.items()})
+        return LazyDataset(made)
+
+    return call
+
+
+class LazyDataset(datasets.Dataset):  # type: ignore[misc]
+    def __init__(self, dataset: Dataset, fingerprint: str | None = None) -> None:
+        self._lazy, self._split, self._indexes = (
+            Dataset(dataset._rows, None, dataset._transform),
+            None,
+            dict[str, Any](),
+        )
+        # Rows that may differ at each read must not meet what `datasets` has cached for others.
+        identity = self._lazy._riffle_identity() or secrets.token_hex(16)
+        self._fingerprint = fingerprint or hash_value(identity)[:16]
+        self._later_columns: dict[str, None] = {}
+        """Those that the first row lacks, as far as rows have been read."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("_data", "_info", "_indices") and not name.startswith(("_format_", "_output_all")):
+            raise AttributeError(f"'Dataset' object has no attribute {name!r}")
+        return getattr(_made_real(self), name)
+
+    def __del__(self) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyDataset, (self._lazy, self._fingerprint)
+
+    def __deepcopy__(self, _: object) -> "LazyDataset":
+        return LazyDataset(self._lazy, self._fingerprint)
+
+    def __repr__(self) -> str:
+        return f"Dataset({{\n    features: {self.column_names},\n    num_rows: {len(self)}\n}})"
+
+    def _riffle_identity(self) -> str | None:
+        return self._lazy._riffle_identity()
+
+    def _riffle_sample(self, indices: Iterable[int]) -> Any:
+        return self._lazy._riffle_sample(indices)
+
+    @property
+    def _rows(self) -> Any:
+        return self._lazy._rows
+
+    def __len__(self) -> int:
+        return len(self._lazy)
+
+    @property
+    def num_rows(self) -> int:
+        return len(self)
+
+    @functools.cached_property
+    def _first_columns(self) -> list[str]:
+        return self._lazy.column_names
+
+    @property
+    def column_names(self) -> list[str]:
+        return [*self._first_columns, *self._later_columns]
+
+    @property
+    def num_columns(self) -> int:
+        return len(self.column_names)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.num_columns
+
+    @property
+    def cache_files(self) -> list[dict[str, str]]:
+        return []
+
+    @property
+    def format(self) -> dict[str, Any]:
+        transform = self._lazy._transform
         return {
-            name: [rows[at[0]].get(at[1]) if at else cell for cell, at in zip(cells, places[name], strict=True)]
-            for name, cells in batch.items()
+            "type": transform and "custom",
+            "format_kwargs": {"transform": transform.function} if transform else {},
+            "columns": (transform and transform.columns) or self.column_names,
+            "output_all_columns": bool(transform and transform.keeps_others),
         }
 
-    def _place(self, cell: Any) -> tuple[int, str] | None:
-        """The row and column that the cell stands for. None if it is a value."""
-        if not isinstance(cell, dict) or not any(field.startswith(_LAZY_CELL) for field in cell):
-            return None
-        (field, number), *others = cell.items()
-        if others or field not in self.columns or number is None:
-            raise RiffleError(
-                "This cell no longer leads to its row. Join and map datasets with riffle first, and call to_hf last."
-            )
-        return number, self.columns[field]
+    def __getitems__(self, keys: Iterable[int]) -> list[Row]:
+        return self._filled(self._lazy.__getitems__(keys))
 
-    def __deepcopy__(self, memo: object) -> "_Lookup":
-        return self  # `datasets` copies its format in most methods, and with it would copy the tokenizer.
+    def _filled(self, rows: list[Row]) -> list[Row]:
+        if self._lazy._transform:
+            return rows
+        self._later_columns |= {name: None for row in rows for name in row if name not in self._first_columns}
+        return [{name: row.get(name) for name in self.column_names} for row in rows]
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return _made_real(self)[key]
+        if not isinstance(key, slice | Iterable) or getattr(key, "ndim", None) == 0:
+            return self.__getitems__([operator.index(key)])[0]
+        if self._lazy._transform:
+            return self._lazy[key]
+        return as_columns(
+            self.__getitems__(range(len(self))[key] if isinstance(key, slice) else key), self.column_names
+        )
+
+    def __iter__(self) -> Iterator[Row]:
+        view = LazyDataset(self._lazy, self._fingerprint)  # This one may turn real meanwhile.
+        return (view._filled([row])[0] for row in view._lazy)
+
+    @_lazily
+    def select(self, indices: Iterable[int]) -> Any:
+        return self._lazy.select(indices)
+
+    @_lazily
+    def shuffle(self, seed: int | None = None, generator: Any = None) -> Any:
+        return self._lazy.select((generator or np.random.default_rng(_seed(seed))).permutation(len(self)))
+
+    @_lazily
+    def train_test_split(
+        self, test_size: Any = None, train_size: Any = None, shuffle: bool = True, *, seed: int | None = None
+    ) -> Any:
+        return self._lazy.train_test_split(test_size, train_size, shuffle, seed=_seed(seed))
+
+    @_lazily
+    def shard(self, num_shards: int, index: int, contiguous: bool = True) -> Any:
+        return self._lazy.shard(num_shards, index, contiguous)
+
+    @_lazily
+    def take(self, n: int) -> Any:
+        return self._lazy.take(n)
+
+    @_lazily
+    def skip(self, n: int) -> Any:
+        return self._lazy.skip(n)
+
+    @_lazily
+    def remove_columns(self, column_names: Any) -> Any:
+        return self._lazy.remove_columns(column_names)
+
+    @_lazily
+    def select_columns(self, column_names: Any) -> Any:
+        return self._lazy.select_columns(column_names)
+
+    @_lazily
+    def rename_column(self, original_column_name: str, new_column_name: str) -> Any:
+        return self._lazy.rename_column(original_column_name, new_column_name)
+
+    @_lazily
+    def rename_columns(self, column_mapping: Any) -> Any:
+        return self._lazy.rename_columns(column_mapping)
+
+    @_lazily
+    def with_transform(self, transform: Any, columns: Any = None, output_all_columns: bool = False) -> Any:
+        return self._lazy.with_transform(transform, columns, output_all_columns)
 
 
-def to_hf(dataset: "Dataset") -> Any:
-    datasets = import_extra("datasets", "datasets", "to_hf")
-    _fingerprint_by_identity()
-    lookup = _Lookup(dataset)
-    numbers = pa.array(np.arange(len(dataset), dtype=np.int64))
-    table = pa.table({name: pa.StructArray.from_arrays([numbers], [field]) for field, name in lookup.columns.items()})
-    return datasets.Dataset(table, fingerprint=lookup.identity).with_transform(lookup)
+def _seed(seed: int | None) -> int:
+    """As `datasets` takes one, from the state that `set_seed` gives numpy."""
+    if seed is None:
+        _, words, position, *_ = np.random.get_state()
+        seed = int(words[position if position < len(words) else 0])  # type: ignore[operator, index]
+        np.random.random()
+    return seed
 
 
-def _fingerprint_by_identity() -> None:
-    """`datasets` hashes the transform at each `select`. Only its hashing uses this; workers get the whole."""
-    with contextlib.suppress(ImportError):  # The module is private. Without it, hashing is merely slow.
-        from datasets.utils._dill import pklregister
+def _on_the_values(name: str) -> Callable[..., Any]:
+    return lambda self, *arguments, **options: getattr(_made_real(self), name)(*arguments, **options)
 
-        pklregister(_Lookup)(lambda pickler, lookup: pickler.save(lookup.identity))
+
+# Before they begin, since they first make a fingerprint of their own from the dataset's.
+for _name, _ in inspect.getmembers(datasets.Dataset, inspect.isfunction):
+    _is_method = inspect.isfunction(inspect.getattr_static(datasets.Dataset, _name))
+    if _is_method and not _name.startswith("__") and _name not in vars(LazyDataset):
+        setattr(LazyDataset, _name, _on_the_values(_name))

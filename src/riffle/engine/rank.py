@@ -3,10 +3,13 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from riffle.errors import RefusedError
 
 _ARRAY = tuple(f"SLURM_ARRAY_TASK_{name}" for name in ("ID", "COUNT", "MIN", "MAX", "STEP"))
+# That of the shell which `salloc` opens.
+_INTERACTIVE_STEP = str(0xFFFFFFFA)
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,11 @@ def find_rank(variables: Mapping[str, str]) -> Rank:
         return Rank(*_pair(variables, "RANK", "WORLD_SIZE"), *here)
     task, tasks = _array(variables)
     # Without a step, these variables describe the allocation, and only one process runs.
-    if not variables.get("SLURM_STEP_ID", "").isdecimal() or not variables.get("SLURM_PROCID"):
+    if (
+        not variables.get("SLURM_STEP_ID", "").isdecimal()
+        or not variables.get("SLURM_PROCID")
+        or is_in_interactive_shell(variables)
+    ):
         return Rank(task, tasks)
     size = "SLURM_STEP_NUM_TASKS" if variables.get("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
     process, processes = _pair(variables, "SLURM_PROCID", size)
@@ -34,6 +41,19 @@ def find_rank(variables: Mapping[str, str]) -> Rank:
     return Rank(
         task * processes + process, tasks * processes, local, max(int(per_node[0]) if per_node else 1, local + 1)
     )
+
+
+def is_in_interactive_shell(variables: Mapping[str, str]) -> bool:
+    """Under `srun -n8 --pty bash` the variables tell of eight tasks, but only what is typed into that shell runs."""
+    if variables.get("SLURM_STEP_ID") == _INTERACTIVE_STEP:
+        return True
+    if "SLURM_PTY_PORT" not in variables or variables.get("SLURM_PROCID") != "0":
+        return False
+    try:  # A step that is started from such a shell inherits its port, but has a task of its own.
+        program, *words = Path(f"/proc/{variables['SLURM_TASK_PID']}/cmdline").read_bytes().rstrip(b"\0").split(b"\0")
+    except (KeyError, OSError):
+        return True
+    return program.endswith(b"sh") and all(word.startswith(b"-") for word in words)
 
 
 def _array(variables: Mapping[str, str]) -> tuple[int, int]:

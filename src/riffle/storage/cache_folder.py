@@ -10,7 +10,7 @@ import platformdirs
 
 from riffle.errors import RefusedError
 
-ENTRY_NAME = re.compile(r"(?P<kind>source|map|filter)-(?P<key>[0-9a-f]{32})")
+ENTRY_NAME = re.compile(r"(?P<kind>source|map|filter|types|arrow)-(?P<key>[0-9a-f]{32})")
 """Of the folders in a dataset cache, which may lie among the user's files."""
 
 _FOLDERS = ("checksums", "downloads", "fasttext", "hub", "kernels", "tokenizers")

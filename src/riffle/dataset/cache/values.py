@@ -215,7 +215,7 @@ class Values:
 
     def _note_changes(self) -> None:
         """For `riffle cache why`."""
-        store, since = self._session.store, self._functions[-1].reads.since
+        store, since = self._session.store, max((f.reads.since for f in self._functions), default=0)
         changes = [f"{read} changed" for read in self._session.changed_reads]
         new = [segment.title for segment, span in zip(self.segments, self._spans, strict=True) if not span.is_stored]
         with contextlib.suppress(OSError):  # In a first launch all is new, whatever other ranks have stored.

@@ -146,6 +146,9 @@ class _Finder:
         self._refuse_reading(kind)
         if datasets and isinstance(source, datasets.DatasetDict):
             return _Offer("This", {str(k): partial(DatasetsSource, rows, self.root) for k, rows in source.items()})
+        if hasattr(type(source), "_riffle_identity"):  # Or the lazy result of `to_hf`.
+            own = getattr(source, "_lazy", source)
+            return _Offer("This", {TRAIN: lambda: own._shown})
         if datasets and isinstance(source, datasets.Dataset):
             name = str(source.split) if re.fullmatch(r"[\w.]+", str(source.split or "")) else TRAIN
             return _Offer("This", {name: partial(DatasetsSource, source, self.root)})
