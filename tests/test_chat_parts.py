@@ -190,9 +190,38 @@ def test_inline_reasoning_is_not_doubled_by_a_template_that_writes_its_own():
         ("gemma", {"tools": [{"name": "tides"}]}, "the definition of the tool 'tides'"),
         ("chatml", {"messages": [said("user", "Q"), said("assistant", "A", thinking="hm")]}, "reasoning of message 1"),
         ("mistral", {"messages": [said("user", "Q"), said("system", "S")]}, "the system's text in message 1"),
+        ("chatml", {"messages": [said("user", "Q"), said("assistant", "A", function_calls="f()")]}, "the calls in"),
         ("chatml", {"messages": [said("user", "Q"), said("assistant", "A", weight=0.5)]}, "weight 0.5"),
     ],
 )
 def test_a_part_that_would_be_lost_is_named(family, more, named):
     with pytest.raises(riffle.RiffleError, match=named):
         sft.chat(tokenizer_of(family))({"messages": [said("user", "Q"), said("assistant", "A")], **more})
+
+
+@pytest.mark.parametrize("family", sorted(HAVE_REASONING))
+@pytest.mark.parametrize("text", ["It uses <think> and </think> tags.", "Close it with </think> at last."])
+def test_an_answer_that_mentions_tags_for_reasoning_stays_whole(family, text):
+    row = {"messages": [said("user", "Q"), said("assistant", text)] * 2}
+    assert [text in run for run in text_and_runs(tokenizer_of(family), row)[1]] == [True, True]
+
+
+def test_nulls_are_left_out_also_where_a_function_joins_two_columns():
+    calling = [said("assistant", "", tool_calls=[call({key: 1})]) for key in "ab"]
+    row = pa.Table.from_pylist([{"prompt": [said("user", "Q")], "chosen": [one]} for one in calling]).to_pylist()[0]
+    tokenizer = tokenizer_of("chatml")
+    made = sft.chat(tokenizer, messages=lambda row: row["prompt"] + row["chosen"])(row)
+    assert '{"a": 1}' in tokenizer.decode(made["input_ids"])
+
+
+def test_a_long_chat_is_rendered_in_short_stretches_also_with_empty_results(monkeypatch):
+    tokenizer, rendered = tokenizer_of("qwen with reasoning"), []
+    apply = type(tokenizer).apply_chat_template
+    monkeypatch.setattr(
+        type(tokenizer),
+        "apply_chat_template",
+        lambda self, chat, **more: rendered.extend(chat) or apply(self, chat, **more),
+    )
+    steps = [said("assistant", "", tool_calls=[call({"port": "a"})]), said("tool", "")] * 200
+    assert len(text_and_runs(tokenizer, {"messages": [said("user", "Q"), *steps]})[1]) == 200
+    assert len(rendered) < 10 * len(steps)

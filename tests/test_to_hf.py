@@ -140,3 +140,8 @@ def test_ranks_have_one_fingerprint_and_one_copy(cache, tmp_path):
     before, total, after, files = first.split(maxsplit=3)
     assert (before, int(total)) == (after, -sum(range(9000)))
     assert sorted(map(str, cache.rglob("*.arrow"))) == sorted(file["filename"] for file in ast.literal_eval(files))
+
+
+def test_a_column_of_mixed_types_keeps_its_values(cache):
+    values = ["42", 7, "null", 1e-15, None, {"a": [1]}]
+    assert list(riffle.load([{"v": value} for value in values]).to_hf(lazy=False)["v"]) == values

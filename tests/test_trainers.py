@@ -59,9 +59,9 @@ def at_two_ranks(tokenizer, tmp_path_factory):
 @pytest.mark.parametrize("trainer", ["plain", "stateful", "accelerated", "trainer", "lit"])
 def test_each_row_comes_once_an_epoch_also_across_a_resume(at_two_ranks, trainer):
     first, second = (rank[trainer]["whole"] for rank in at_two_ranks)
-    epochs = [first[:12] + second[:12], first[12:] + second[12:]]
-    assert [sorted(epoch) for epoch in epochs] == [list(range(24))] * 2
-    assert epochs[0] != epochs[1]
+    epochs = [first[at : at + 12] + second[at : at + 12] for at in range(0, len(first), 12)]
+    assert [sorted(epoch) for epoch in epochs] == [list(range(24))] * 3
+    assert len(set(map(tuple, epochs))) == 3
     assert [rank[trainer]["resumed"] for rank in at_two_ranks] == [first, second]
 
 

@@ -16,7 +16,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import riffle
 
-ROWS, BATCH, EPOCHS, STOP = 24, 2, 2, 2
+ROWS, BATCH, EPOCHS = 24, 2, 3
+STOP = 8  # Steps, of which an epoch has six.
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
 DATASET = riffle.load([{"n": n} for n in range(ROWS)]).map(lambda row: {"x": float(row["n"])})
 
@@ -36,7 +37,7 @@ def loop(model, loader, sampler, save, stops):
         sampler.set_epoch(epoch)
         for step, batch in enumerate(loader, 1):
             model(**batch)["loss"].backward()
-            if stops and step == STOP:
+            if stops and epoch * len(loader) + step == STOP:
                 return save()
 
 
@@ -52,8 +53,10 @@ def stateful(stops, state):
     model, sampler = Model(), riffle.Sampler(DATASET)
     loader = StatefulDataLoader(DATASET, BATCH, sampler=sampler, num_workers=1)
     if state:
-        loader.load_state_dict(state)
-    return model, loop(torch.nn.parallel.DistributedDataParallel(model), loader, sampler, loader.state_dict, stops)
+        loader.load_state_dict(state[0])
+        sampler.set_epoch(state[1])
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    return model, loop(parallel, loader, sampler, lambda: (loader.state_dict(), sampler.epoch), stops)
 
 
 def accelerated(stops, state):

@@ -5,6 +5,7 @@ what the functions read does. The files are then written with one schema, in a f
 """
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -124,11 +125,16 @@ def _common(features: list[Any]) -> Any:
 def _as_arrow(batch: Row, schema: pa.Schema) -> pa.RecordBatch:
     size = len(next(iter(batch.values()), ()))
     columns = {name: batch.get(name, [None] * size) for name in schema.names}
+    features = datasets.Features.from_arrow_schema(schema)
     try:
-        table = datasets.Dataset.from_dict(columns, datasets.Features.from_arrow_schema(schema)).data.table
+        for name in [name for name, feature in features.items() if isinstance(feature, datasets.Json)]:
+            # It would take the string "42" for JSON, and round floats.
+            columns[name] = [None if value is None else json.dumps(value) for value in columns[name]]
+            features[name] = datasets.Value("string")
+        table = datasets.Dataset.from_dict(columns, features).data.table
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise RiffleError(f"Arrow cannot hold these rows ({error}). Remove or convert that column first.") from error
-    return pa.RecordBatch.from_arrays([column.combine_chunks() for column in table.columns], schema=schema)
+    return pa.RecordBatch.from_arrays([column.combine_chunks() for column in table.cast(schema).columns], schema=schema)
 
 
 class _File:

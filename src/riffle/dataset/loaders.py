@@ -20,6 +20,7 @@ class Callers:
     """Its loaders and batch samplers, by the name of their class."""
     is_starting_a_pass: bool = False
     """Whether accelerate's loader is, which sets the epoch to its own count of passes."""
+    lightnings_epoch: int | None = None
     iterator: dict[str, Any] | None = None
     """The attributes of the DataLoader's. The iterator itself is not kept, so that its workers can end."""
 
@@ -29,6 +30,8 @@ class Callers:
         while frame := frame and frame.f_back:
             module = str(frame.f_globals.get("__name__"))
             callers.packages.add(module.partition(".")[0])
+            if module.endswith(".loops.fit_loop") and hasattr(loop := frame.f_locals.get("self"), "epoch_progress"):
+                callers.lightnings_epoch = getattr(loop, "epoch_progress").current.processed  # noqa: B009
             owner = frame.f_locals.get("self") if module in (_ACCELERATE, *_OF_ITERATORS) else None
             if module == _ACCELERATE:
                 callers.of_accelerate.setdefault(type(owner).__name__, owner)
@@ -53,6 +56,11 @@ class Callers:
     def skips(self) -> bool:
         """Whether a resume passes over the first batches already, as `Trainer`'s does."""
         return bool(getattr(self.of_accelerate.get("SkipBatchSampler"), "skip_batches", 0))
+
+    @property
+    def passes_begun(self) -> int:
+        """By accelerate's count."""
+        return max(getattr(loader, "iteration", 0) for loader in self.of_accelerate.values())
 
     @property
     def counts_whole_epochs(self) -> bool:

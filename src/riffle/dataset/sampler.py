@@ -138,10 +138,14 @@ class Sampler:
     def _begin(self, start: int | None) -> _Pass:
         callers = Callers.now()
         start, self._resumed = self._pending_start if start is None else start, None
-        if callers.skips:
-            start = 0
+        if callers.skips:  # What does the skipping hides this sampler from accelerate's `set_epoch`.
+            start, self.epoch = 0, callers.passes_begun + self._epochs_ahead
+        elif callers.lightnings_epoch and not start:  # Workers read ahead before it sets the epoch.
+            self.epoch = callers.lightnings_epoch
         elif start >= self._size > 0 and callers.counts_whole_epochs:  # It has gone on to the next epoch.
             start, self.epoch = 0, self.epoch + 1
+        elif start >= self._size > 0 and callers.of_accelerate:  # It does not count an empty pass.
+            self._epochs_ahead += 1
         if not (self.pad or self.drop_last) and callers.would_repeat(self._size - start):
             raise RefusedError(
                 "pad=False asks for each row once, but accelerate would fill the last batches with repeats. Give it "

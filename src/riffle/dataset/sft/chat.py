@@ -56,7 +56,10 @@ class Chat:
             text, turns = assistant_spans(template.render, messages, self.turn_end)
         pieces, spans, done, added = [], list[Span](), 0, 0
         for turn, own in turns.items():
-            end, stop = self._ending(text, own[-1], template, messages, turn)
+            following = turns.get(turn + 1) or turns.get(turn + 2)
+            # A template may join an assistant's messages into one turn.
+            goes_on = following and not text[own[-1][1] : following[0][0]].strip()
+            end, stop = (own[-1][1], "") if goes_on else self._ending(text, own[-1], template, messages, turn)
             if WEIGHT not in messages[turn]:
                 spans += [(start + added, end + added) for start, end in own[:-1]]
                 spans.append((own[-1][0] + added, end + added + len(stop)))

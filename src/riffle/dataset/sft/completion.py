@@ -25,7 +25,7 @@ class Completion:
     def __call__(self, row: Mapping[str, Any]) -> dict[str, list[int]]:
         prompt, completion = fill(self.prompt, row), fill(self.completion, row)
         # One that was cut from a rendered chat ends in EOS already, and perhaps in a line break after it.
-        while (end := self.tokenizer.eos_token) and completion.rstrip().endswith(end):
+        while (end := self.tokenizer.convert_ids_to_tokens(self.end_id)) and completion.rstrip().endswith(end):
             completion = completion.rstrip().removesuffix(end)
         opens = not prompt and (start := self.tokenizer.bos_token) and completion.startswith(start)
         prompt, completion = (start, completion.removeprefix(start)) if opens else (prompt, completion)

@@ -13,6 +13,8 @@ Message = dict[str, Any]
 MessageSource = str | Sequence[Mapping[str, Any]] | Callable[[Any], Any] | None
 
 REASONING, WEIGHT = "reasoning_content", "weight"
+CALLS_AS_TEXT = "function_calls"
+"""OLMo's, which only its own template writes."""
 REASONING_KEYS = (REASONING, "reasoning", "thinking")
 
 _USUAL_COLUMNS = ("messages", "conversations")
@@ -24,6 +26,7 @@ _OTHER_ROLES = {
     **dict.fromkeys(("observation", "function_response", "function"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_TOOL_KEYS = ("tools", "functions")
 _NULL_IN_SCHEMAS = ("default", "const")
 
 
@@ -50,17 +53,18 @@ def require_source(source: object) -> None:
 
 def read_conversation(row: Mapping[str, Any], source: MessageSource) -> Conversation:
     """In new dicts, so the row stays as it is."""
-    listed = _parsed(_select(row, source))
+    listed = _parsed(selected := _select(row, source))
     if not isinstance(listed, list | tuple) or not listed:
         raise RiffleError(f"Expected a list of messages, not {reprlib.repr(listed)}. Mend the row or filter it out.")
     if isinstance(listed[0], list):
         raise RiffleError("Expected one chat, not a list of them. Map this function without batched=True.")
-    is_filled = _is_filled_by_arrow(listed)
+    # Arrow gives each object of a list the keys of all others, as nulls.
+    lists = [one for one in row.values() if isinstance(one, list) and one and isinstance(one[0], Mapping)]
+    is_filled = selected is listed and all(map(_have_same_keys, lists or [listed]))
     messages = [_message(message, is_filled) for message in listed]
     system = _text(row["system"], "system") if row.get("system") else ""
-    given = (message["content"] for message in messages if message["role"] != "assistant")
     # A function or format strings may have put it in already.
-    is_placed = any(system.strip() in text for text in given) if not isinstance(source, str | None) else False
+    is_placed = not isinstance(source, str | None) and any(_holds(message, system.strip()) for message in messages)
     if system.strip() and not is_placed and (messages[0]["content"] or "").strip() != system.strip():
         messages.insert(0, {"role": "system", "content": system})
     options = _parsed(row.get("chat_template_kwargs") or {})
@@ -71,7 +75,9 @@ def read_conversation(row: Mapping[str, Any], source: MessageSource) -> Conversa
         "tools": row.get("tools"),
         "functions": row.get("functions"),
         "chat_template_kwargs": options.pop("tools", None),
+        **{f"{key} of message {at}": m.pop(key) for at, m in enumerate(messages) for key in _TOOL_KEYS if key in m},
     }
+    is_filled &= any("tool_calls" in message for message in listed)  # Any plain chat has the same keys throughout.
     tools = [tool for column, value in columns.items() for tool in _tools(column, value, is_filled)]
     return Conversation(messages, [tool for at, tool in enumerate(tools) if tool not in tools[:at]] or None, options)
 
@@ -84,15 +90,18 @@ def _tools(column: str, value: Any, is_filled: bool) -> list[dict[str, Any]]:
     tools = [_parsed(tool) for tool in tools] if isinstance(tools, list | tuple) else [tools]
     if not all(isinstance(tool, Mapping) for tool in tools):
         raise RiffleError(f"The column {column} must hold a list of JSON schemas, not {reprlib.repr(value)}.")
+    tools = [{"parameters" if key == "input_schema" else key: item for key, item in tool.items()} for tool in tools]
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
 
 
-def _is_filled_by_arrow(listed: Sequence[Any]) -> bool:
-    """Arrow gives each object the keys of all others, as nulls. So even a user's message then has a key for calls."""
-    others = [
-        m for m in listed if isinstance(m, Mapping) and m.get("role", m.get("from")) in ("user", "human", "system")
-    ]
-    return any(key in message for message in others for key in ("tool_calls", "function_call"))
+def _have_same_keys(listed: Sequence[Any]) -> bool:
+    return len({frozenset(item) for item in listed if isinstance(item, Mapping)}) == 1
+
+
+def _holds(message: Message, system: str) -> bool:
+    text = message["content"] or ""
+    is_telling = message["role"] != "user" or len(system.split()) > 2 or text.startswith(system)
+    return message["role"] != "assistant" and system in text and is_telling
 
 
 def _without_nulls(value: Any, kept: Sequence[str] = ()) -> Any:
@@ -133,7 +142,15 @@ def _message(given: Any, is_filled: bool) -> Message:
             f"The message {reprlib.repr(given)} needs a role out of {', '.join(_ROLES)}. "
             "Pass messages= with a function that converts the row."
         )
-    thoughts = [message.pop(key) for key in REASONING_KEYS if isinstance(message.get(key), str)]
+    thoughts = [
+        _text(message.pop(key), "assistant") for key in REASONING_KEYS if isinstance(message.get(key), str | list)
+    ]
+    if not isinstance(message.get(CALLS_AS_TEXT, ""), str):
+        calls += _listed(message.pop(CALLS_AS_TEXT))
+    elif not message.get(CALLS_AS_TEXT):
+        message.pop(CALLS_AS_TEXT, None)
+    else:
+        message.setdefault("content", "")
     if message["role"] == "assistant" and isinstance(message.get("content"), list):
         parts = message["content"] = list(message["content"])
         calls += [call for part in _taken(parts, "tool_call") for call in _listed(part)]

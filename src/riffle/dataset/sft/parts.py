@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from riffle.dataset.sft.conversation import REASONING, Message
+from riffle.dataset.sft.conversation import CALLS_AS_TEXT, REASONING, Message
 from riffle.dataset.sft.tokens import HIDDEN, MARK
 from riffle.errors import RiffleError
 
@@ -17,7 +17,7 @@ OPENS_THOUGHT, CLOSES_THOUGHT = "<think>", "</think>"
 HIDDEN_OPENING, _HIDDEN_CLOSING = f"<think{HIDDEN}>", f"</think{HIDDEN}>"
 
 _CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
-_PART = re.compile(MARK.format(r"(?:(\d+)-\w+|tool\d+)"))
+_PART = re.compile(MARK.format(r"(?:(\d+)-\w+|tool\d+p?)"))
 # A template may act on what a text ends with.
 _END = re.compile(r"(</tool_response>|/(no_)?think)?\s*\Z")
 _REMEDY = "Change or filter out such rows, or use another chat template"
@@ -97,6 +97,10 @@ def _with_marks(messages: list[Message], tools: Any) -> tuple[list[Message], Any
                 else f"the {role}'s text in message {at}"
             )
             answer = at_end(answer, f"{at}-text", what)
+            if at == last and (space := re.search(r"(?<=\S)\s+\S", answer)):  # A template may cut its start.
+                answer = answer[: space.end()] + mark(f"{at}-start", f"the start of {what}") + answer[space.end() :]
+        if CALLS_AS_TEXT in message:
+            message[CALLS_AS_TEXT] = at_end(message[CALLS_AS_TEXT], f"{at}-calls", f"the calls in message {at}")
         message["content"] = message["content"] if message["content"] is None else thought + closing + answer
         calls = []
         for number, call in enumerate(message.get("tool_calls", ())):
@@ -109,10 +113,26 @@ def _with_marks(messages: list[Message], tools: Any) -> tuple[list[Message], Any
     for number, tool in enumerate(tools or ()):
         function = tool["function"] if isinstance(tool["function"], Mapping) else {}
         own = mark(f"tool{number}", f"the definition of the tool {function.get('name')!r}")
-        marked_tools.append(
-            {**tool, "function": {**function, "description": f"{function.get('description', '')}{own}"}}
-        )
+        function = {**function, "description": f"{function.get('description', '')}{own}"}
+        # Where they are no JSON schema, as in xLAM, a template that looks for `properties` finds none.
+        if isinstance(flat := function.get("parameters"), Mapping) and flat and not {"type", "properties"} & set(flat):
+            own = mark(f"tool{number}p", f"the parameters of the tool {function.get('name')!r}")
+            function["parameters"] = {**flat, own: {"type": "string"}}
+        marked_tools.append({**tool, "function": function})
     return marked, marked_tools or None, parts
+
+
+def with_mentions_hidden(message: Message) -> Message:
+    """A template cuts at any tag for reasoning, but only a block that opens the answer is that."""
+    content = message["content"] or ""
+    if message["role"] != "assistant" or "think>" not in content:
+        return message
+    before, closing, after = content.partition(CLOSES_THOUGHT)
+    # Where the prompt opens the block, as DeepSeek-R1's does, an answer has only its end.
+    is_unopened = OPENS_THOUGHT not in before and REASONING not in message and (before[-1:], after[:1]) != (" ", " ")
+    is_block = closing and (before.lstrip().startswith(OPENS_THOUGHT) or is_unopened)
+    start = len(before + closing) if is_block else 0
+    return {**message, "content": content[:start] + re.sub("(</?)(?=think>)", rf"\1{HIDDEN}", content[start:])}
 
 
 def split_thought(content: str) -> tuple[str, str, str]:

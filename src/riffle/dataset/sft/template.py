@@ -22,7 +22,9 @@ _THOUGHT = {"role": "assistant", "content": f"{parts.OPENS_THOUGHT}.{parts.CLOSE
 _CALL = {"id": "abcdef123", "type": "function", "function": {"name": "f", "arguments": _PROBE}}
 _OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 # Those around calls and results, which a chat without any does not show.
-_OF_TURNS = re.compile(r"^\W+(eom_id|observation|tool|ipython|call|return|system|developer)\W+$", re.IGNORECASE)
+_OF_TURNS = re.compile(
+    r"^\W+(eom(_id)?|observation|tool(_results|▁outputs?▁\w+)?|ipython|call|return|system|developer)\W+$", re.IGNORECASE
+)
 _READS_REASONING = re.compile(rf"[.'\"]({'|'.join(REASONING_KEYS)})\b")
 _EMPTY_THOUGHT = re.compile(rf"(<think>\s*)?(</think>\s*)?(?={re.escape(parts.HIDDEN_OPENING)})")
 _NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -70,6 +72,7 @@ class Template:
             role: usual for role, usual in (("developer", "system"), ("ipython", "tool")) if role not in self._source
         }
         messages = [{**message, "role": roles.get(message["role"], message["role"])} for message in messages]
+        messages = list(map(parts.with_mentions_hidden, messages))
         has_tags_for_thought = parts.CLOSES_THOUGHT in self._source
         apart = list(map(parts.thought_as_field, messages)) if _READS_REASONING.search(self._source) else messages
         if apart != messages and (not has_tags_for_thought or self._doubles_thought()):
@@ -84,7 +87,7 @@ class Template:
             )
             messages = list(map(_calls_in_content, messages))
         repairs: list[parts.Repair] = [parts.with_last_thought_as_field]
-        if has_tags_for_thought or parts.CLOSES_THOUGHT in self._tokenizer.get_added_vocab():
+        if "think>" in self._source or parts.CLOSES_THOUGHT in self._tokenizer.get_added_vocab():
             repairs.append(parts.with_last_thought_hidden)
         repairs.append(_with_call_ids_if_possible)
         return parts.checked(messages, self._tools, lambda m, tools: self.render(m, False, tools), self.name, repairs)

@@ -11,7 +11,6 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 
 from riffle.dataset.sft.conversation import Message
 from riffle.dataset.sft.labels import Span
@@ -67,9 +66,10 @@ class _MarkedChat:
         unmarked, self._ends = _without_marks(render(self._messages, False))
         if unmarked != self.text:  # The template looks at how a message ends. Shorter chats must then agree.
             self._messages, self._ends = messages, {}
-        # A system prompt that the template moves to a later question anchors nothing.
-        by_place = sorted(self._ends, key=self._ends.__getitem__)
-        self._marked = sorted(set(accumulate(by_place, max)))
+        # A system prompt that the template moves anchors nothing.
+        said = [index for index in sorted(self._ends) if messages[index]["role"] not in ("system", "developer")]
+        places = [self._ends[index] for index in said]
+        self._marked = [i for i in sorted(self._ends) if bisect_left(said, i) == bisect_left(places, self._ends[i])]
         self._of_others = sorted(end for index, end in self._ends.items() if messages[index]["role"] != "assistant")
         self._frames: dict[tuple[str, bool], list[_Frame]] = {}
 
@@ -168,7 +168,7 @@ def _marked(message: Message, index: int) -> Message:
     content = message["content"] or ""
     kept = content.rstrip()
     # A mark would make an empty message, or one with only reasoning, look as if it had an answer.
-    if not kept or kept.endswith(("</think>", "</tool_response>")):
+    if (not kept and message["role"] not in ("tool", "ipython")) or kept.endswith(("</think>", "</tool_response>")):
         return message
     return {**message, "content": kept + MARK.format(index) + content[len(kept) :]}
 
