@@ -41,13 +41,13 @@ class CacheWarning(UserWarning):
 
 
 def explain_os_error(error: OSError, work: str | None = None) -> RiffleError:
-    place = work or error.filename or "the output"
+    place = error.filename or "the output"
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RiffleError(
             f"The disk is full, or its quota is used up (writing {place}). Free some space, or move the shuffle's "
             "temporary files with --scratch; then run again to continue."
         )
-    return RiffleError(f"Failed on {place}: {error}. Mend that, then run again.")
+    return RiffleError(f"Failed on {work or place}: {error}. Mend that, then run again.")
 
 
 def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:

@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from riffle.annotators.models.files import ModelFile, as_planned
+
 Column = tuple[pa.Field, pa.Array]
 Scorer = Callable[[pa.Array], list[Column]]
 """Takes large strings without nulls, and gives one column for each annotator that it was loaded for."""
@@ -42,6 +44,15 @@ class Annotator(ABC):
         """If it is slow, the text that it gets through in about a minute."""
         return None
 
+    @property
+    def files(self) -> list[ModelFile]:
+        """Those that a worker loads, and so must find as they were planned."""
+        return []
+
+    def observed(self) -> list[list[str]]:
+        """In a worker: what else its values so far depend on."""
+        return []
+
     @abstractmethod
     def describe(self) -> dict[str, Any]:
         """Everything that affects the column's values, for the plan."""
@@ -62,7 +73,8 @@ class Annotator(ABC):
 def load_starter(annotators: tuple[Annotator, ...]) -> Starter:
     """One for all the annotators. A worker loads it once and keeps it."""
     kinds = dict.fromkeys(type(annotator) for annotator in annotators)
-    starters = [kind.load_starter([a for a in annotators if type(a) is kind]) for kind in kinds]
+    with as_planned(*(file for annotator in annotators for file in annotator.files)):
+        starters = [kind.load_starter([a for a in annotators if type(a) is kind]) for kind in kinds]
 
     def start(texts: pa.Array, fields: Mapping[str, list[str]]) -> Callable[[], list[Column]]:
         waits = [starter(texts, fields) for starter in starters]

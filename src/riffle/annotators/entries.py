@@ -15,10 +15,11 @@ from riffle.annotators.lite import model as lite_model
 from riffle.annotators.lite.annotator import LiteAnnotator
 from riffle.annotators.models.lock import Kind
 from riffle.annotators.models.source import ModelSource, find_model, open_model
-from riffle.annotators.python import PythonAnnotator, describe_function
+from riffle.annotators.python import PythonAnnotator
 from riffle.annotators.thresholds import Thresholds
 from riffle.annotators.tokens.annotator import TokensAnnotator
 from riffle.annotators.tokens.reference import load_reference
+from riffle.functions.planned import PlannedFunction
 
 
 class Entry(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, tag_field="kind"):
@@ -96,13 +97,13 @@ class TokensEntry(ModelEntry, tag="tokens", kw_only=True):
 
 class PythonEntry(Entry, tag="python", kw_only=True):
     function: str
+    depends: str | tuple[str, ...] = ()
 
     def prepare(self, folder: Path) -> Annotator:
-        folders = (str(folder.absolute()), os.getcwd())
-        source = describe_function(self.function, folders)
-        return PythonAnnotator(
-            column=self.column, thresholds=self.thresholds, function=self.function, folders=folders, source=source
-        )
+        depends = [self.depends] if isinstance(self.depends, str) else self.depends
+        paths = (str(folder.absolute() / os.path.expanduser(path)) for path in depends)
+        function = PlannedFunction.of(self.function, (str(folder.absolute()), os.getcwd()), paths)
+        return PythonAnnotator(column=self.column, thresholds=self.thresholds, function=function)
 
 
 KINDS: dict[str, type[Entry]] = {

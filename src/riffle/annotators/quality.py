@@ -16,6 +16,8 @@ from riffle.formats.reader import Peek
 
 CATEGORIES = ("High", "Medium-High", "Medium", "Medium-Low", "Low")
 
+UNSCORED = "Unscored"
+ALL_CATEGORIES = (*CATEGORIES, UNSCORED)
 _CATEGORY_OF_BUCKET = np.array([4] * 7 + [3] * 5 + [2] * 6 + [1, 0])
 
 

@@ -7,11 +7,12 @@ BUILT_IN_PROFILES = ("lite", "fast", "full")
 
 _PROFILES = "|".join([*BUILT_IN_PROFILES, "FILE.toml"])
 _WEIGHT = "what each bucket gets 5%% of (default: rows)"
+_DTYPES = ("auto", "float32", "float16", "bfloat16")
 _TOKEN_FORMATS = ("megatron", "datatrove")
 
 
 def source(parser: argparse.ArgumentParser) -> None:
-    forms = "a file, a folder (searched recursively) or a quoted glob, of JSONL, Parquet or CSV"
+    forms = "a file, a folder (searched recursively) or a quoted glob, of JSONL, Parquet, Arrow or CSV"
     parser.add_argument("input", metavar="INPUT", help=forms)
 
 
@@ -32,7 +33,9 @@ def normalize(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--normalize", action="store_true", help="ignore case and white space when finding repeats")
 
 
-def eos(parser: argparse._ActionsContainer) -> None:
+def document_ends(parser: argparse._ActionsContainer) -> None:
+    leaving = "leave out the token that the tokenizer puts before each document"
+    parser.add_argument("--no-bos", dest="bos", action="store_false", help=leaving)
     parser.add_argument(
         "--eos", metavar="TOKEN", help="ends each document in token files (default: the tokenizer's own)"
     )
@@ -44,14 +47,15 @@ def extra_steps(parser: argparse.ArgumentParser) -> None:
     normalize(group)
     group.add_argument("--calibrate", action="store_true", help="take the thresholds from this corpus")
     group.add_argument("--weight", metavar="rows|COLUMN", help=f"with --calibrate: {_WEIGHT}")
+    group.add_argument("--scores", metavar="A,B,...", help="with --calibrate: the columns that mean quality")
     group.add_argument("--tokenize", choices=_TOKEN_FORMATS, help="write the shards as token files, with --tokenizer")
-    eos(group)
+    document_ends(group)
 
 
 def tokenizing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="NAME", required=True, help="a Hub id, a folder or a tokenizer.json")
     parser.add_argument("--format", choices=_TOKEN_FORMATS, help="of the files (default: megatron)")
-    eos(parser)
+    document_ends(parser)
 
 
 def annotating(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +66,7 @@ def annotating(parser: argparse.ArgumentParser) -> None:
     text_field(group)
     add("--flatten", action="store_true", help="turn objects into columns such as meta.url, one level deep")
     add("--device", choices=["auto", "cpu", "cuda"], help="for transformers (default: auto, the GPUs if there are any)")
-    add("--dtype", choices=["auto", "float32", "bfloat16"], help="for transformers (default: auto, the faster one)")
+    add("--dtype", choices=_DTYPES, help="for transformers (default: auto, float32 on a CPU and float16 on a GPU)")
 
 
 def calibrating(parser: argparse.ArgumentParser) -> None:
@@ -118,6 +122,7 @@ def reading(parser: argparse.ArgumentParser) -> None:
         choices=["fail", "skip"],
         help="skip goes on; a stage keeps bad records in _rejected/ (default: fail)",
     )
+    group.add_argument("--split", metavar="NAME", help="read only this split of a folder, such as train; or all")
     files(group)
 
 
@@ -125,7 +130,10 @@ def files(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
     add("--include", action="append", metavar="GLOB", help="read only the files or folders named so; may be repeated")
     add("--exclude", action="append", metavar="GLOB", help="leave out the files or folders named so; may be repeated")
-    add("--encoding", metavar="NAME", help="the code page of CSV files that are not UTF-8 (default: cp1252)")
+    add("--encoding", metavar="NAME", help="the code page of CSV files that are not UTF-8 (default: detected)")
+    add("--header", metavar="first|none|A,B,...", help="a table's first row is its header, or it has none, or this one")
+    add("--quotes", choices=["text", "csv"], help="quotes in a TSV are text, or enclose cells (default: detected)")
+    add("--rows-key", metavar="KEY", help="a JSON file's rows are the list under this key; with . the file is one row")
     add("--max-record", metavar="SIZE", help="the largest record to accept (default: 256MB)")
 
 

@@ -42,6 +42,7 @@ sampling:
   A large JSONL file then gives the line after a random byte, and a large file
   that cannot seek gives a record from its first 32 MB of text.
 """
+_READ_BY = ("include", "exclude", "encoding", "max_record", "header", "quotes", "rows_key")
 
 
 def build_parser(prog: str = "party") -> Parser:
@@ -116,7 +117,7 @@ def _run(options: argparse.Namespace) -> None:
             _say(f"Note: {text}")
 
     selector = Selector.parse(options.selector)
-    reading = parse_reading("fail", options.include, options.exclude, options.encoding, options.max_record)
+    reading = parse_reading(**{name: getattr(options, name) for name in _READ_BY})
     catalog = Catalog(options.path, reading, tokenizer=options.tokenizer, note=note)
     viewer = Viewer(catalog, selector, None if options.json else _display(options))
     if options.verbose:

@@ -12,12 +12,11 @@ _REPAIRS = {
     "non_finite_numbers": "NaN or Infinity, which JSON lacks, became null",
     "lone_surrogates": "half a surrogate pair became U+FFFD",
     "title_lines": "a line above a table's header was passed over",
-    "tables_read_as_cp1252": "a table that is not UTF-8 was read as Windows-1252 (--encoding names another)",
 }
 
 
 def input_notes(summary: _Summary) -> list[str]:
-    notes = [f"{_REPAIRS[kind]}, {many(times, 'time')}." for kind, times in summary.get("repairs", {}).items()]
+    notes = [f"{_repair(kind)}, {many(times, 'time')}." for kind, times in summary.get("repairs", {}).items()]
     if rejected := summary.get("rows_rejected"):
         reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in summary.get("rejected", {}).items())
         where = f" into {os.path.join(summary['output'], '_rejected')} ({reasons})" if reasons else ""
@@ -30,8 +29,13 @@ def input_notes(summary: _Summary) -> list[str]:
         notes.append(f"these have no bytes, as after a failed download: {', '.join(empty)}")
     if ignored := summary["files_ignored"]:
         examples = _some(summary["ignored_examples"])
-        notes.append(f"passed over {many(ignored, 'file')} of a type that riffle does not read: {examples}")
+        notes.append(f"passed over {many(ignored, 'file')} of documentation, code or the like: {examples}")
     return notes
+
+
+def _repair(kind: str) -> str:
+    encoding = kind.removeprefix("tables_read_as_")
+    return _REPAIRS.get(kind) or f"a table that is not UTF-8 was read as {encoding} (--encoding names another)"
 
 
 def _some(names: list[str]) -> str:

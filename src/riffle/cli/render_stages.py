@@ -19,7 +19,7 @@ _VERBS = {
 
 def _run(summary: _Summary) -> list[str]:
     stages = summary["stages"]
-    *verbs, last = (_VERBS[name] for name in stages)
+    *verbs, last = (_VERBS[name] for name in stages if name in _VERBS)
     warnings = len(summary["report"]["warnings"])
     return [
         _headline(f"{', '.join(verbs)} and {last}".capitalize(), summary, "rows_in"),
@@ -30,6 +30,7 @@ def _run(summary: _Summary) -> list[str]:
         *([_written(stages["shuffle"]["categories"]["blend"], "shard")] if "sources" in summary else ()),
         *_held_out(summary),
         *(_tokens(stages["tokenize"]) if "tokenize" in stages else ()),
+        *(_tokens(stages["holdout_tokens"]) if "holdout_tokens" in stages else ()),
         f"Report: {summary['report']['file']}" + f" ({many(warnings, 'warning')})" * bool(warnings),
     ]
 

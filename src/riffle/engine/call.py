@@ -1,7 +1,7 @@
 """A command as plain data, so that other processes can recognize it or repeat it."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class Call:
     """As JSON, without the options of running."""
     output: Path
     bookkeeping: Path
+    planned: dict[str, Any] = field(default_factory=dict)
+    """What the files that its arguments name held: code, models and thresholds."""
 
     @classmethod
     def of(cls, function: str, parameters: dict[str, Any], output: Path, bookkeeping: Path | None = None) -> "Call":
@@ -40,10 +42,13 @@ class Call:
         arguments = {name: _plain(value) for name, value in parameters.items() if name != "running"}
         return cls(function, arguments, output, bookkeeping or output / ".riffle")
 
+    def with_planned(self, planned: dict[str, Any]) -> "Call":
+        return replace(self, planned=_plain(planned))
+
     def identity(self, options: Options) -> str:
         """Processes for which this is equal can do each other's work."""
         shared = [options.update, options.until, options.reads()]
-        return hash_value([__version__, os.getuid(), self.function, self.arguments, shared])[:16]
+        return hash_value([__version__, os.getuid(), self.function, self.arguments, self.planned, shared])[:16]
 
 
 def _plain(value: Any) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from riffle.engine.activity import ActivityWriter
 from riffle.engine.call import Step
 from riffle.engine.executors.base import Executor, Task, Work
-from riffle.engine.ledger import Ledger
+from riffle.engine.ledger import Ledger, require_one_state
 from riffle.engine.output import (
     is_finished,
     load_manifest,
@@ -17,16 +17,18 @@ from riffle.engine.output import (
     mark_unfinished,
     open_output,
     require_finished,
+    require_no_leftovers,
     sweep_temporaries,
 )
-from riffle.engine.plan import Plan, refusal, setting_changes
-from riffle.engine.records import Record
+from riffle.engine.plan import Plan, plan_id, plan_path, refusal, require_standing, setting_changes
+from riffle.engine.records import Record, Written
 from riffle.engine.spills import place_spills
 from riffle.engine.stage import Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, describe_forecast
 from riffle.engine.workspace import UnitTask
 from riffle.errors import DamagedSpillError, DataError, RefusedError, RiffleError, explain_os_error
 from riffle.formats.estimate import estimate_volume
+from riffle.storage.atomic import PendingFile
 
 _MOST_UNREAD_NAMES = 1000
 
@@ -55,20 +57,21 @@ class Job:
         output: Path,
         executor: Executor,
         *,
-        part_of: Path | None = None,
+        part_of: tuple[Path, str] | None = None,
         title: str | None = None,
         update: bool = False,
     ) -> None:
-        """`part_of` is an output around this one, which is unfinished whenever this one is."""
-        self._stage, self._output, self._executor, self._part_of = stage, output, executor, part_of
+        """`part_of` is an output around this one, with its plan's id. That is unfinished whenever this one is."""
+        self._stage, self._output, self._executor, self._part_of = stage, output, executor, part_of and part_of[0]
         self._options = options = executor.options
         self._units: dict[str, int | None] = dict.fromkeys(phase.name for phase in stage.phases)
         self._title = title or stage.name
         self._started = time.monotonic()
         self._units_run: set[tuple[str, str]] = set()
         self._plan = Plan.of(stage.name, stage.settings | stage.input.reading.describe(), stage.input.files)
-        self._ledger = Ledger(output, stage.input.files, executor)
-        require_finished(stage.input, within=part_of)
+        self._around = (part_of,) if part_of else ()
+        self._ledger = Ledger(output, stage.input.files, executor, self._require_charge)
+        self._checksums = require_finished(stage.input, within=self._part_of)
         self._stored = open_output(output, stage.name, stage.input)
         # After a false start, such as a wrong --text-field, there is nothing to protect.
         self.is_false_start = self._stored is not None and self._ledger.is_blank()
@@ -82,10 +85,11 @@ class Job:
         old, new = ({k: v for k, v in plan.inputs.items() if k not in mended} for plan in (stored, self._plan))
         kept = old.keys() & new.keys()
         resized = {name for name in kept if old[name][0] != new[name][0]}
-        changed = resized | self._ledger.changed_files({name for name in kept - resized if old[name] != new[name]})
+        changed = resized | self._ledger.changed_files(kept - resized)
         return [
             *setting_changes(stored.settings, self._plan.settings),
             *(f"--on-error was skip, now fail, and {name} has bad rows" for name in self._unwanted_skips(stored)),
+            *(f"the {read}, which a function read, changed" for read in self._ledger.changed_reads()),
             *(f"input file {name} changed" for name in sorted(changed)),
             *(f"input file {name} is new" for name in sorted(new.keys() - kept)),
             *(f"input file {name} is gone" for name in sorted(old.keys() - kept)),
@@ -102,8 +106,9 @@ class Job:
         if self._options.dry_run:
             return self._preview()
         if self._stored != self._plan:
-            self._mark_unfinished()
-            begin(self._output, self._plan, of_run=self._part_of is not None)
+            self._executor.require_lead()
+            require_standing(self._around)
+            self._begin()
         try:
             summary = self._finish(self._run_with_one_retry())
         except Paused:
@@ -111,7 +116,7 @@ class Job:
         except BaseException as error:
             self._executor.stop_workers()
             sweep_temporaries(self._output)
-            if isinstance(error, RiffleError):
+            if isinstance(error, RiffleError) and plan_id(self._output) == self._plan.id:
                 paths = error.paths if isinstance(error, DataError) else ()
                 self._ledger.note_failure({f.name for f in self._stage.input.files if str(f.path) in paths}, str(error))
             if getattr(error, "can_be_skipped", False) and self._could_skip:
@@ -119,6 +124,17 @@ class Job:
             raise
         self._pause_after(self._stage.phases[-1])
         return summary
+
+    def _begin(self) -> None:
+        manifest = self._stored and load_manifest(self._output, self._stored)
+        begin(self._output, self._plan, self._stored, of_run=bool(self._around), origin=self._stage.input.root)
+        self._ledger.remove_unrecorded(Written(**file) for file in (manifest or {}).get("files", ()))
+        self._mark_unfinished()
+
+    def _require_charge(self) -> None:
+        """Before anything is deleted or declared: that no other run or leader has taken this one's place."""
+        self._executor.require_lead()
+        require_standing([*self._around, (self._output, self._plan.id)])
 
     @property
     def _could_skip(self) -> bool:
@@ -167,6 +183,9 @@ class Job:
             raise Paused
 
     def _mark_unfinished(self) -> None:
+        self._require_charge()
+        if manifest := load_manifest(self._output, self._plan):
+            self._ledger.remove_unrecorded(Written(**file) for file in manifest["files"])
         for output in filter(None, (self._part_of, self._output)):
             mark_unfinished(output)
 
@@ -192,11 +211,12 @@ class Job:
     def _task(self, phase: Phase, unit: Unit) -> UnitTask:
         return UnitTask(
             output=self._output,
-            plan_id=self._plan.id,
+            plans=(*self._around, (self._output, self._plan.id)),
             phase=phase.name,
             key=unit.key,
             work=unit.work,
             inputs=unit.inputs,
+            checksums={file.name: self._checksums[file.name] for file in unit.inputs if file.name in self._checksums},
             memory=self._options.memory,
             durable=not phase.spills,
             top="../" * len(self._output.relative_to(self._part_of or self._output).parts),
@@ -204,11 +224,20 @@ class Job:
 
     def _finish(self, records: Records) -> Summary:
         counts, units = self._stage.summarize(records), sum(filter(None, self._units.values()))
+        if counts["rows_rejected"] == counts["rows_in"] > 0:
+            reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in counts["rejected"].items())
+            raise RiffleError(
+                f"No record of {self._stage.input.root} could be used ({reasons}). They are in "
+                f"{(self._part_of or self._output) / '_rejected'}. Mend the input or the options, then run again."
+            )
         empty = self._stage.input.empty_files[:_MOST_UNREAD_NAMES]
         stored = counts | {"files_unread": self._stage.input.ignored[:_MOST_UNREAD_NAMES], "files_empty": empty}
         manifest = load_manifest(self._output, self._plan)
+        self._require_charge()
         if manifest is None or manifest["summary"].get("files_unread") != stored["files_unread"]:
             files = [dataclasses.asdict(file) for done in records.values() for r in done for file in r.written]
+            require_one_state(record for done in records.values() for record in done)
+            require_no_leftovers(self._output, {file["name"] for file in files})
             mark_finished(
                 self._output,
                 self._plan,
@@ -223,6 +252,7 @@ class Job:
         return [phase.name for phase in self._stage.phases if phase.spills]
 
     def _remove_spills(self, only: str | None = None) -> None:
+        self._require_charge()
         self._ledger.remove_spills(self._spill_phases, only)
 
     def _preview(self) -> Summary:
@@ -255,11 +285,17 @@ class Job:
         return Summary.of(self._stage.name, self._stage.input, self._output, self._started, **fields)
 
 
-def begin(output: Path, plan: Plan, *, of_run: bool = False) -> None:
-    """Make `plan` the output's plan. From here on, units of any other plan cannot publish."""
+def begin(output: Path, plan: Plan, before: Plan | None, *, of_run: bool = False, origin: Path | None = None) -> None:
+    """Make `plan` the output's plan, in place of `before`. From here on, units of any other plan cannot publish."""
     try:
-        mark_unfinished(output)
-        plan.save(output, of_run=of_run)
+        with PendingFile(plan_path(output)) as file:
+            file.write(plan.encode(of_run=of_run, origin=origin))
+            file.seal()
+            if before and plan_id(output) == before.id:
+                mark_unfinished(output)
+                file.replace()
+            elif not file.publish():
+                require_standing([(output, plan.id)])
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise explain_os_error(error, str(output)) from error

@@ -13,6 +13,7 @@ from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.job import Paused
 from riffle.engine.options import Options
 from riffle.engine.output import nearest_existing
+from riffle.engine.plan import setting_changes
 from riffle.engine.summary import Summary, with_units_run
 from riffle.errors import RefusedError, explain_os_error
 
@@ -21,6 +22,9 @@ Lead = Callable[[Executor], Summary]
 
 def launch(call: Call, options: Options, steps: list[Step], lead: Lead) -> Summary:
     """`lead` plans the job and has the executor run it. Of several ranks, only one calls it."""
+    if options.planned is not None and (changes := list(setting_changes(options.planned, call.planned))):
+        named = "; ".join(changes[:3])
+        raise RefusedError(f"Since this job was submitted, {named}. Undo that, or submit it again.")
     try:
         if options.executor == "slurm" and not options.dry_run:
             return _through_slurm(call, options, steps, lead)

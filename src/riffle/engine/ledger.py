@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from riffle.engine.activity import remove_activity
 from riffle.engine.executors.base import Advance, Executor, Task, Work
 from riffle.engine.output import mark_unfinished, sweep_temporaries
 from riffle.engine.plan import BOOKKEEPING
-from riffle.engine.records import FORMAT, Read, Record, Written, load_record
+from riffle.engine.records import FORMAT, Read, Record, Written, load_record, place_in
 from riffle.engine.spills import remove_spill_folder
+from riffle.errors import RiffleError
 from riffle.formats.discovery import InputFile
+from riffle.functions.reads import VARIABLE, Reads
 from riffle.storage.atomic import replace_file
 from riffle.storage.identity import hash_file
 
@@ -29,9 +31,16 @@ def records_folder(output: Path, phase: str) -> Path:
 
 
 class Ledger:
-    def __init__(self, output: Path, inputs: Iterable[InputFile], executor: Executor | None = None) -> None:
-        """The executor hashes inputs that were touched."""
-        self._output, self._executor = output, executor
+    def __init__(
+        self,
+        output: Path,
+        inputs: Iterable[InputFile],
+        executor: Executor | None = None,
+        guard: Callable[[], None] = lambda: None,
+    ) -> None:
+        """The executor hashes inputs that were touched. `guard` raises if this run may no longer delete."""
+        self._output, self._executor, self._guard = output, executor, guard
+        self._reads = Reads()
         self._inputs = {file.name: file for file in inputs}
         self._outdating = "unread" if any(file.reading.skip for file in self._inputs.values()) else "rejected"
         """What in a unit's result shows that it would differ under this --on-error."""
@@ -60,7 +69,14 @@ class Ledger:
             if not record or not still_wanted:
                 self._remove(path, record)
             elif path.suffix == ".json" and not all(map(self._is_there, record.written)):
+                self._guard()
                 _void(path)
+
+    def remove_unrecorded(self, files: Iterable[Written]) -> None:
+        """Those of a manifest's files whose record is lost. Nothing else would tell that they are riffle's."""
+        recorded = {file.name for record in self._records() for file in record.written}
+        lost = Record([file for file in files if file.name not in recorded], [], {})
+        self._remove(records_folder(self._output, "") / "none.intent", lost)
 
     def flag(self, names: set[str], units: dict[str, int] | None) -> None:
         """Have the units that wrote these files run again. `units` is from the manifest, which is about to go."""
@@ -83,23 +99,29 @@ class Ledger:
 
     def changed_files(self, names: set[str]) -> set[str]:
         """Those of the named inputs whose bytes differ from what finished units read."""
-        records = filter(None, map(load_record, self._paths("*"))) if names else ()
-        reads = [read for record in records for read in record.read if read.name in names]
+        reads = [read for record in self._records() for read in record.read if read.name in names]
         self._compare(reads)
         return {read.name for read in reads if not self._is_unchanged(read)}
 
+    def changed_reads(self) -> list[str]:
+        """What users' functions read for finished units, and would now find otherwise."""
+        return sorted({" ".join(read) for record in self._records() for read in _changed_reads(record, self._reads)})
+
+    def _records(self) -> Iterator[Record]:
+        return filter(None, map(load_record, self._paths("*")))
+
     def skipped_in(self) -> set[str]:
         """The inputs in which finished units skipped rows, and that have not been mended since."""
-        records = [r for r in filter(None, map(load_record, self._paths("*"))) if "rejected" in r.result]
+        records = [r for r in self._records() if "rejected" in r.result]
         reads = (read for r in records for read in r.read if read.name in r.result.get("rejected_in", [read.name]))
         return {read.name for read in reads if self._is_unchanged(read)}
 
     def has_files_aside(self) -> bool:
-        return any(file.aside for record in filter(None, map(load_record, self._paths("*"))) for file in record.written)
+        return any(file.aside for record in self._records() for file in record.written)
 
     def is_blank(self) -> bool:
         """Whether the last run failed before it wrote anything."""
-        records = filter(None, map(load_record, self._paths("*")))
+        records = self._records()
         return self._failure.exists() and not any(record.written or record.read for record in records)
 
     def note_failure(self, blamed: set[str], message: str, units: dict[str, int] | None = None) -> None:
@@ -161,11 +183,12 @@ class Ledger:
         return all(map(self._is_there, record.written)) and self._is_current(record)
 
     def _is_current(self, record: Record) -> bool:
-        return all(map(self._is_unchanged, record.read)) and self._outdating not in record.result
+        is_alike = self._outdating not in record.result and not _changed_reads(record, self._reads)
+        return is_alike and all(map(self._is_unchanged, record.read))
 
     def _is_there(self, file: Written) -> bool:
         try:
-            return (self._output / file.name).stat().st_size == file.size
+            return file.path_in(self._output).stat().st_size == file.size
         except (FileNotFoundError, NotADirectoryError):
             return False
 
@@ -194,24 +217,37 @@ class Ledger:
 
     def _note_new_times(self, path: Path, record: Record) -> None:
         """Spare the next run from hashing an input that was only touched or copied."""
-        files = [self._inputs[read.name] for read in record.read]
-        reads = [
-            dataclasses.replace(read, size=file.size, mtime_ns=file.mtime_ns)
-            for read, file in zip(record.read, files, strict=True)
-        ]
+        reads = [read.with_times_of(self._inputs[read.name]) for read in record.read]
         if reads != record.read:
-            replace_file(path, dataclasses.replace(record, read=reads).encode())
+            self._guard()
+            with contextlib.suppress(OSError):  # A finished output may be read-only.
+                replace_file(path, dataclasses.replace(record, read=reads).encode(), durable=False)
 
     def _remove(self, path: Path, record: Record | None) -> None:
         for file in record.written if record else ():
-            target = self._output / file.name
+            target = file.path_in(self._output)
             # An intent does not prove that its writer got the name.
             if path.name.endswith((".json", _LOST)) or (self._is_there(file) and hash_file(target) == file.checksum):
+                self._guard()
                 target.unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 for folder in Path(file.name).parents[:-1]:
-                    (self._output / folder).rmdir()
+                    place_in(self._output, f"{folder}/").rmdir()
+        self._guard()
         path.unlink(missing_ok=True)
+
+
+def _changed_reads(record: Record, now: Reads) -> list[tuple[str, str]]:
+    return [
+        (kind, name) for kind, name, state in record.result.get("observed", ()) if not now.agrees((kind, name), state)
+    ]
+
+
+def require_one_state(records: Iterable[Record]) -> None:
+    """Of each file that users' functions read, so that an output never mixes the values of two."""
+    now = Reads()
+    if changed := [read for record in records for read in _changed_reads(record, now) if read[0] != VARIABLE]:
+        raise RiffleError(f"The {' '.join(changed[0])} changed while the job ran. Run again with --update.")
 
 
 def _void(record: Path) -> None:

@@ -16,6 +16,7 @@ from riffle.formats.reading import STRICT, Reading, parse_reading, parse_size
 EXECUTORS = ("local", "slurm", "ray")
 
 _SMALLEST_MEMORY = 1 << 20
+_PRIVATE = ("until", "tally", "keep_going", "planned")
 _FOR_SLURM = ("tasks", "partition", "time", "gpus", "account", "sbatch", "detach")
 # Each would break the chain of arrays, or hide its logs.
 _SBATCH_OF_OUR_OWN = re.compile(r"--(array|dependency|output|error|wrap|wait|test-only|clusters)(=.*)?|-[adoeWM].*")
@@ -29,6 +30,10 @@ class Reads(TypedDict, total=False):
     exclude: str | Sequence[str] | None
     encoding: str | None
     max_record: int | str
+    header: str | Sequence[str] | None
+    quotes: str | None
+    rows_key: str | None
+    split: str | None
 
 
 class Running(Reads, total=False):
@@ -74,11 +79,13 @@ class Options:
     """In a SLURM task: the step after which it stops."""
     tally: Counter[str] | None = None
     """In a SLURM task: gets the units that it ran, by output."""
+    planned: dict[str, Any] | None = None
+    """In a SLURM task: that of the call that was submitted."""
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
         """From the keywords of `Running`."""
-        private = {name: given.pop(f"_{name}") for name in ("until", "tally", "keep_going") if f"_{name}" in given}
+        private = {name: given.pop(f"_{name}") for name in _PRIVATE if f"_{name}" in given}
         if unknown := given.keys() - Running.__annotations__.keys():
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
         given = {name: value for name, value in given.items() if value is not None}
@@ -114,6 +121,10 @@ class Options:
             exclude=list(reading.exclude),
             encoding=reading.encoding,
             max_record=reading.max_record,
+            header=reading.header,
+            quotes=reading.quotes,
+            rows_key=reading.rows_key,
+            split=reading.split,
         )
 
 

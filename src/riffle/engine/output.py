@@ -1,6 +1,5 @@
 """An output folder: whether it may be used, and whether it is finished."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
@@ -8,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from riffle._version import __version__
-from riffle.engine.plan import BOOKKEEPING, Plan, has_plan, load_plan, stage_of
+from riffle.engine.plan import BOOKKEEPING, Plan, has_plan, is_of_run, load_plan, stage_of
 from riffle.engine.records import FORMAT
 from riffle.engine.spills import SPILLS
-from riffle.errors import RefusedError
+from riffle.errors import RefusedError, RiffleError
 from riffle.formats.discovery import Input, is_passed_over
 from riffle.storage.atomic import remove_temporaries, replace_file
 from riffle.storage.identity import hash_value
+from riffle.storage.sealed import seal, unseal
 
 _PART_NAME = re.compile(r"part-[-0-9a-f]+(-text)?\.(parquet|jsonl(\.gz|\.zst)?|bin|idx|ds(\.index|\.metadata)?)")
 
@@ -45,14 +45,16 @@ def open_output(output: Path, stage: str, source: Input) -> Plan | None:
     return stored
 
 
-def require_finished(source: Input, *, within: Path | None = None) -> None:
+def require_finished(source: Input, *, within: Path | None = None) -> dict[str, str]:
     """Refuse input that lies in an output of riffle's which is unfinished, or has lost a file.
 
-    `within` is the output of the run that is asking, and so is not finished yet.
+    `within` is the output of the run that is asking, and so is not finished yet. Gives the checksums that the
+    manifests have of the input's files, by name.
     """
     root = Path(os.path.abspath(source.root))
     starts = {root, *(root / name for name in {file.name.rpartition("/")[0] for file in source.files})}
     sizes = {root / file.name: file.size for file in source.files}
+    checksums = {}
     for folder in sorted({folder for start in starts for folder in (start, *start.parents)}):
         plan = load_plan(folder) if os.path.exists(folder / BOOKKEEPING) else None
         if plan is None or (within and folder == Path(os.path.abspath(within))):
@@ -61,18 +63,23 @@ def require_finished(source: Input, *, within: Path | None = None) -> None:
         if sizes and not any(_PART_NAME.fullmatch(path.name) and path.is_relative_to(folder) for path in sizes):
             continue
         manifest = load_manifest(folder, plan)
+        if manifest is None and within and folder.is_relative_to(os.path.abspath(within)) and is_of_run(folder):
+            continue  # This run has just finished it, and a twin that is behind has yet to see that.
         if manifest is None:
             raise RefusedError(
                 f"{folder} is an unfinished output of `riffle {plan.stage}`, so rows may be missing. "
                 "Run that command again first."
             )
-        for file in manifest.get("files", ()) if source.pattern == ("**",) else ():
+        for file in manifest.get("files", ()):
             path = Path(os.path.normpath(folder / file["name"]))
-            if _is_searched(path, root, source) and sizes.get(path) != file["size"]:
+            if sizes.get(path) == file["size"]:
+                checksums[path.relative_to(root).as_posix()] = file["checksum"]
+            elif source.pattern == ("**",) and _is_searched(path, root, source):
                 raise RefusedError(
                     f"{path} is missing or has another size than `riffle {plan.stage}` wrote. Run that command "
                     "again to restore it, or choose the files to read with a glob."
                 )
+    return checksums
 
 
 def require_one_copy(source: Input) -> None:
@@ -92,7 +99,8 @@ def _is_searched(path: Path, root: Path, source: Input) -> bool:
     if not path.is_relative_to(root):
         return False
     name = path.relative_to(root)
-    return not any(map(is_passed_over, name.parts)) and source.reading.wants(name.as_posix())
+    is_wanted = source.reading.wants(name.as_posix()) and source.reading.split in (None, "all")
+    return is_wanted and not any(map(is_passed_over, name.parts))
 
 
 def _manifest_path(output: Path) -> Path:
@@ -101,7 +109,7 @@ def _manifest_path(output: Path) -> Path:
 
 def load_manifest(output: Path, plan: Plan) -> dict[str, Any] | None:
     try:
-        manifest = json.loads(_manifest_path(output).read_bytes())
+        manifest = unseal(_manifest_path(output).read_bytes())
         return manifest if manifest["plan"] == plan.id else None
     except (FileNotFoundError, ValueError, KeyError):
         return None
@@ -123,7 +131,7 @@ def mark_unfinished(output: Path) -> None:
 
 def mark_finished(output: Path, plan: Plan, contents: dict[str, Any]) -> None:
     manifest = {"format": FORMAT, "plan": plan.id, "riffle": __version__, **contents}
-    replace_file(_manifest_path(output), json.dumps(manifest).encode())
+    replace_file(_manifest_path(output), seal(manifest))
 
 
 def sweep_temporaries(output: Path, *, even_if_live: bool = False) -> None:
@@ -137,6 +145,15 @@ def sweep_temporaries(output: Path, *, even_if_live: bool = False) -> None:
 def part_files(folder: Path) -> Iterator[Path]:
     """The files below it that are named as riffle names its data."""
     return (path for path in _files_below(folder) if _PART_NAME.fullmatch(path.name))
+
+
+def require_no_leftovers(output: Path, names: set[str]) -> None:
+    """A part that no record lists would be read with the others."""
+    for parent, folders, files in os.walk(output):
+        folders[:] = [name for name in folders if name[0] != "." and not has_plan(Path(parent, name))]
+        for path in (Path(parent, name) for name in files if _PART_NAME.fullmatch(name)):
+            if path.relative_to(output).as_posix() not in names:
+                raise RiffleError(f"{path} is in the way, and riffle has no record of it. Move it, then run again.")
 
 
 def outputs_within(folder: Path, depth: int = 2) -> list[Path]:

@@ -1,6 +1,7 @@
 """The plan of an output: the settings that affect its results, and the identity of each input."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from riffle.engine.records import FORMAT
-from riffle.errors import RefusedError
+from riffle.errors import RefusedError, RiffleError
 from riffle.formats.discovery import InputFile
-from riffle.storage.atomic import replace_file
 from riffle.storage.identity import hash_value
 
 BOOKKEEPING = ".riffle"
@@ -35,35 +35,57 @@ class Plan:
     def id(self) -> str:
         return hash_value([self.stage, self.settings, self.inputs])
 
-    def save(self, output: Path, *, of_run: bool = False) -> None:
-        # The id comes first, so that `plan_stands` need not read a long list of inputs.
+    def encode(self, *, of_run: bool, origin: Path | None) -> bytes:
+        # The id comes first, so that `plan_id` need not read a long list of inputs.
         stored = {"format": FORMAT, "id": self.id, "stage": self.stage, "of_run": of_run, "settings": self.settings}
-        replace_file(_plan_path(output), json.dumps({**stored, "inputs": self.inputs}).encode())
+        return json.dumps({**stored, "origin": origin and _origin(origin), "inputs": self.inputs}).encode()
 
 
-def _plan_path(output: Path) -> Path:
+def _origin(folder: Path) -> str:
+    return hash_value(os.path.realpath(folder))
+
+
+def was_made_from(output: Path, folder: Path) -> bool:
+    return json.loads(plan_path(output).read_bytes()).get("origin") == _origin(folder)
+
+
+def plan_path(output: Path) -> Path:
     return output / BOOKKEEPING / "plan.json"
 
 
 def has_plan(output: Path) -> bool:
-    return _plan_path(output).exists()
+    return plan_path(output).exists()
 
 
 def load_plan(output: Path) -> Plan | None:
-    path = _plan_path(output)
+    path = plan_path(output)
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:
             raise RefusedError(f"{output} was written by a newer riffle. Upgrade riffle to use it.")
-        return Plan(stored["stage"], stored["settings"], stored["inputs"])
+        if (plan := Plan(stored["stage"], stored["settings"], stored["inputs"])).id != stored["id"]:
+            raise ValueError("its checksum is wrong")
+        return plan
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, KeyError, TypeError) as error:
         raise RefusedError(f"{path} is damaged. Restore it, or use a new output folder.") from error
 
 
-def plan_stands(output: Path, plan_id: str) -> bool:
-    return plan_id.encode() in _plan_head(output)
+def plan_id(output: Path) -> str | None:
+    found = re.search(rb'"id": "(\w+)"', _plan_head(output))
+    return found[1].decode() if found else None
+
+
+def require_standing(plans: Iterable[tuple[Path, str]]) -> None:
+    """Of each output, that it still has the plan of that id."""
+    for output, planned in plans:
+        if plan_id(output) != planned:
+            raise taken_over(output)
+
+
+def taken_over(output: Path) -> RiffleError:
+    return RiffleError(f"Another run has taken over {output} with other settings or inputs.")
 
 
 def stage_of(output: Path) -> str | None:
@@ -78,9 +100,9 @@ def is_of_run(output: Path) -> bool:
 
 def _plan_head(output: Path) -> bytes:
     try:
-        with open(_plan_path(output), "rb") as file:
+        with open(plan_path(output), "rb") as file:
             return file.read(128)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return b""
 
 

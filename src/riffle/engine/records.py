@@ -1,7 +1,7 @@
 """The record of a finished unit. The record, not the file, means done."""
 
 import dataclasses
-import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -9,8 +9,9 @@ from typing import Any
 
 from riffle.formats.discovery import SET_ASIDE, InputFile
 from riffle.storage.identity import Span, hash_spans
+from riffle.storage.sealed import seal, unseal
 
-FORMAT = 1
+FORMAT = 2
 """The version of everything under `.riffle/`."""
 
 # A stage of `riffle run` sets rows aside at the top of that run's output.
@@ -31,6 +32,14 @@ class Written:
         found = _ASIDE.match(self.name)
         return found[2] if found else None
 
+    def path_in(self, output: Path) -> Path:
+        return place_in(output, self.name)
+
+
+def place_in(output: Path, name: str) -> Path:
+    """`..` is taken by name, since a stage's folder may be a link to another disk."""
+    return Path(os.path.abspath(output / name)) if name.startswith("../") else output / name
+
 
 @dataclass(frozen=True)
 class Read:
@@ -41,9 +50,17 @@ class Read:
     mtime_ns: int
     spans: list[Span]
     checksum: str
+    ctime_ns: int = 0
+
+    @classmethod
+    def of(cls, file: InputFile, spans: list[Span]) -> "Read":
+        return cls(file.name, file.size, file.mtime_ns, spans, hash_spans(file.path, spans), file.ctime_ns)
 
     def is_untouched(self, file: InputFile) -> bool:
-        return (self.size, self.mtime_ns) == (file.size, file.mtime_ns)
+        return self == self.with_times_of(file)
+
+    def with_times_of(self, file: InputFile) -> "Read":
+        return dataclasses.replace(self, size=file.size, mtime_ns=file.mtime_ns, ctime_ns=file.ctime_ns)
 
     def has_same_bytes(self, file: InputFile) -> bool:
         try:
@@ -59,13 +76,13 @@ class Record:
     result: dict[str, Any]
 
     def encode(self) -> bytes:
-        return json.dumps({"format": FORMAT, **dataclasses.asdict(self)}).encode()
+        return seal({"format": FORMAT, **dataclasses.asdict(self)})
 
 
 def load_record(path: Path) -> Record | None:
-    """None if there is no such record, or a power cut left it incomplete."""
+    """None if there is no such record, or it is damaged."""
     try:
-        stored = json.loads(path.read_bytes())
+        stored = unseal(path.read_bytes())
         written = [Written(**file) for file in stored["written"]]
         record = Record(written, [Read(**read) for read in stored["read"]], stored["result"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):

@@ -1,6 +1,7 @@
 """What a running unit writes through, and the steps that publish its files."""
 
 import dataclasses
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -9,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from riffle.engine.ledger import records_folder
-from riffle.engine.plan import plan_stands
-from riffle.engine.records import Read, Record, Written, load_record
+from riffle.engine.plan import require_standing
+from riffle.engine.records import Read, Record, Written, load_record, place_in
 from riffle.engine.spills import require_spills_in_reach
 from riffle.errors import DataError, RiffleError
-from riffle.formats.discovery import InputFile
+from riffle.formats.discovery import InputFile, changed_while_read
 from riffle.storage.atomic import PendingFile, replace_file
-from riffle.storage.identity import Span, hash_file, hash_spans
+from riffle.storage.identity import Span, hash_file
+from riffle.storage.stamps import stamp
 
 _REPORT_SECONDS = 0.2
+_TRIES_WHILE_TOUCHED = 3
+_PARQUET_MARK = 4
 
 
 class Workspace:
@@ -37,7 +41,7 @@ class Workspace:
 
     def create(self, name: str) -> PendingFile:
         """A file for this name in the output. It is deleted when the unit ends, unless it is kept."""
-        self.created.append(PendingFile(self.output / name, durable=self._durable))
+        self.created.append(PendingFile(place_in(self.output, name), durable=self._durable))
         return self.created[-1]
 
     def create_aside(self, name: str) -> PendingFile:
@@ -47,12 +51,12 @@ class Workspace:
     def keep(self, file: PendingFile, rows: int) -> None:
         """Have this finished file published along with the unit's record."""
         file.seal()
-        name = file.target.relative_to(self.output).as_posix()
+        name = Path(os.path.relpath(file.target, self.output)).as_posix()
         self.kept.append((file, Written(name, rows, file.size, file.checksum)))
 
     def note_read(self, file: InputFile, spans: list[Span]) -> None:
         """Tie the unit's record to these bytes, so that a change to them outdates it."""
-        self.reads.append(Read(file.name, file.size, file.mtime_ns, spans, hash_spans(file.path, spans)))
+        self.reads.append(Read.of(file, spans))
 
 
 class _Seldom:
@@ -73,34 +77,53 @@ class UnitTask:
     """Runs one unit and publishes it, wherever an executor puts it. Running it twice is harmless."""
 
     output: Path
-    plan_id: str
+    plans: tuple[tuple[Path, str], ...]
+    """The output's own, and that of a run around it."""
     phase: str
     key: str
     work: Callable[[Workspace], dict[str, Any]]
     inputs: tuple[InputFile, ...]
+    checksums: dict[str, str]
+    """Of those inputs that a manifest lists."""
     memory: int
     durable: bool
     top: str
 
     def __call__(self, advance: Callable[[int], None]) -> Record:
-        workspace = Workspace(self.output, self.memory, _Seldom(advance), durable=self.durable, top=self.top)
         require_spills_in_reach(self.output)
-        try:
-            result = self.work(workspace)
-            self._check_plan()
-            return self._publish(workspace, result)
-        finally:
-            for file in workspace.created:
-                file.discard()
+        for _ in range(_TRIES_WHILE_TOUCHED):
+            workspace = Workspace(self.output, self.memory, _Seldom(advance), durable=self.durable, top=self.top)
+            stamps = {file: stamp(file.path) for file in self.inputs}
+            try:
+                result = self.work(workspace)
+                # A new link or mode changes the stamp as a hidden edit does, so the work is done again.
+                if not (touched := [file for file in stamps if self._stamp_if_planned(file) != stamps[file]]):
+                    self._check_against_manifest(workspace.reads)
+                    require_standing(self.plans)
+                    return self._publish(workspace, result)
+            finally:
+                for file in workspace.created:
+                    file.discard()
+        raise changed_while_read(touched[0])
 
-    def _check_plan(self) -> None:
-        for file in self.inputs:
-            status = file.path.stat()
-            if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
-                message = f"{file.path}: changed while it was being read. Run again when it is complete."
-                raise DataError(message, str(file.path))
-        if not plan_stands(self.output, self.plan_id):
-            raise RiffleError(f"Another run has taken over {self.output} with other settings or inputs.")
+    def _stamp_if_planned(self, file: InputFile) -> str:
+        status = file.path.stat()
+        if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
+            raise changed_while_read(file)
+        return stamp(file.path)
+
+    def _check_against_manifest(self, reads: list[Read]) -> None:
+        """The unit that reads the start of a file answers for all of it."""
+        files = {file.name: file for file in self.inputs}
+        for read in (read for read in reads if read.name in self.checksums and read.spans):
+            (start, end), path = read.spans[0], files[read.name].path
+            is_whole = start == 0 and end >= read.size
+            if start <= _PARQUET_MARK and (read.checksum if is_whole else hash_file(path)) != self.checksums[read.name]:
+                raise DataError(
+                    f"{path}: has changed since riffle wrote it. Run `riffle verify` on that output, and then its "
+                    "command again.",
+                    str(path),
+                )
 
     def _publish(self, workspace: Workspace, result: dict[str, Any]) -> Record:
         folder = records_folder(self.output, self.phase)

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
@@ -19,9 +18,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_ASCII = bytes(range(128))
-# In Western text, letters beyond ASCII come singly or in pairs.
-_RUN_BEYOND_ASCII = re.compile(rb"[\x80-\xff]{3,}")
 
 
 class UnreadableError(Exception):
@@ -120,9 +116,9 @@ def table_chunks(chunks: Iterator[bytes], encoding: str | None, repairs: Counter
             yield from rest
             return
         if encoding is None:
-            _require_western(stretch)
-            repairs["tables_read_as_cp1252"] += 1
-        yield from _transcoded(_never_utf8(rest), encoding or "cp1252", "surrogateescape")
+            encoding = _detected(stretch)
+            repairs[f"tables_read_as_{encoding}"] += 1
+        yield from _transcoded(_never_utf8(rest), encoding, "surrogateescape")
 
 
 def _stretches(chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -141,9 +137,14 @@ def _utf8_evidence(data: bytes) -> tuple[int, int]:
     return len(text) - len(text.encode("ascii", "ignore")), len(data) - len(text.encode())
 
 
-def _require_western(data: bytes) -> None:
-    if 2 * sum(map(len, _RUN_BEYOND_ASCII.findall(data))) > len(data.translate(None, _ASCII)):
-        raise EncodingError("is neither UTF-8 nor Western text. Name its code page, as in --encoding cp1251")
+def _detected(data: bytes) -> str:
+    import chardet
+
+    # With DOS's and the old Mac's code pages among the candidates, it is wrong twice as often on short tables.
+    telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
+    if not (name := chardet.detect(telling, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]):
+        raise EncodingError("is not UTF-8. Name its code page, as in --encoding cp1251")
+    return codecs.lookup(name).name
 
 
 def _never_utf8(stretches: Iterator[bytes]) -> Iterator[bytes]:

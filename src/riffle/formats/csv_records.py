@@ -9,15 +9,21 @@ from itertools import chain, islice
 
 import msgspec
 
-from riffle.formats.bare_quotes import BareQuotes
+from riffle.formats.bare_quotes import with_quoting
 from riffle.formats.content import Content
 from riffle.formats.csv_cells import read_cells
 from riffle.formats.reading import Reading
 from riffle.formats.records import Record, RefusedRecordError
-from riffle.formats.table_header import LINES_AHEAD, find_header, has_spaced_cells
+from riffle.formats.table_header import LINES_AHEAD, find_header, has_spaced_cells, is_like_a_row
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _LARGEST_FIELD_LIMIT = 2**31 - 1
+_NO_HEADER = (
+    "the table seems to have no header, as its first row is like the others. Name its columns, as in "
+    "--header label,text, or pass --header none. If that row is the header, pass --header first"
+)
+# Decoded text never holds it. It stands for a carriage return within a line.
+_FOR_CR = "\ud801"
 _ZEROS = "the table ends in zero bytes (as after a crash or an unfinished download). Copy or download the file again"
 
 
@@ -30,13 +36,16 @@ def csv_records(stream: Content, reading: Reading, repairs: Counter[str], *, tab
         blank += 1
     ahead = [first, *islice(lines, LINES_AHEAD)]
     # No title or header is long, and a cell that is cut here changes no row's width by much.
-    header = find_header([line if len(line) < 1 << 16 else line[:256] for line in ahead], tabs=tabs)
+    heads = [line if len(line) < 1 << 16 else line[:256] for line in ahead]
+    header = find_header(heads, tabs=tabs, may_have_titles=reading.header is None)
     if header:
         repairs.update({"title_lines": header.titles} if header.titles else {})
         source.line = blank + header.line + 1
         is_spaced = has_spaced_cells(ahead[header.line :], header.delimiter)
         try:
-            yield from _rows(source, chain(ahead[header.line :], lines), header.delimiter, is_spaced)
+            if reading.header is None and is_like_a_row(heads[header.line :], header.delimiter):
+                raise RefusedRecordError(source.line, _NO_HEADER)
+            yield from _rows(source, chain(ahead[header.line :], lines), header.delimiter, is_spaced, reading)
         except _HeaderError as error:
             yield source.bad_row(error.args[0], is_cut=True)
             return
@@ -64,9 +73,17 @@ class _Source:
             io.TextIOWrapper(self._stream, "utf-8-sig", "surrogateescape", newline=""),
             self._reading.max_record,
         )
-        number = 0
+        number, ends_in_lf = 0, False
         while line := text.readline(limit + 2):
-            number += 1
+            number, ends_in_lf = number + 1, ends_in_lf or (not number and line.endswith("\n"))
+            # Where lines end in LF, a lone CR is part of a cell, which some writers leave without quotes.
+            parts, size = [line], len(line)
+            while ends_in_lf and parts[-1].endswith("\r") and size <= limit and (more := text.readline(limit + 2)):
+                parts.append(more)
+                size += len(more)
+            if len(parts) > 1:
+                body = (line := "".join(parts)).rstrip("\r\n")
+                line = body.replace("\r", _FOR_CR) + line[len(body) :]
             if len(line) > limit + 1:
                 raise RefusedRecordError(number, self._reading.too_long())
             self._ends_in_zeros = line[-1] == "\0"
@@ -75,13 +92,14 @@ class _Source:
                 return
             yield line
 
-    def noting(self, lines: Iterator[str], quotes: BareQuotes | None) -> Iterator[str]:
-        for line in lines:
+    def noting(self, lines: Iterator[tuple[str, str]]) -> Iterator[str]:
+        """Takes each as it stands and as it is to be parsed."""
+        for line, parsed in lines:
             self._row.append(line)
             self._size += len(line)
             if self._size > self._reading.max_record + 2:
                 raise RefusedRecordError(self.line, self._reading.too_long())
-            yield quotes.quoted(line) if quotes and len(self._row) == 1 else line
+            yield parsed
         self.has_ended = True
 
     @property
@@ -96,25 +114,31 @@ class _Source:
         self.line, self._row, self._size = self.line + len(self._row), [], 0
 
     def bad_row(self, problem: str, *, is_cut: bool = False) -> Record:
-        original = "".join(self._row) + self._torn * is_cut
+        original = ("".join(self._row) + self._torn * is_cut).replace(_FOR_CR, "\r")
         return Record(self.line, original.rstrip("\r\n").encode(errors="surrogateescape"), problem, is_cut)
 
 
-def _rows(source: _Source, lines: Iterator[str], delimiter: str, is_spaced: bool) -> Iterator[Record]:
-    quotes = BareQuotes() if delimiter == "\t" else None
-    reader = read_cells(source.noting(lines, quotes), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+def _rows(source: _Source, lines: Iterator[str], delimiter: str, is_spaced: bool, reading: Reading) -> Iterator[Record]:
+    is_bare = {"text": True, "csv": False}.get(str(reading.quotes)) if delimiter == "\t" else False
+    noted = source.noting(with_quoting(lines, is_bare))
+    reader = read_cells(noted, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     header: list[str] = []
     width = 0
     while True:
         try:
-            cells = next(reader)
-            problem = _problem(cells, delimiter)
+            cells = [cell.replace(_FOR_CR, "\r") for cell in next(reader)]
+            problem = _problem(cells, delimiter if is_bare is None else "")
         except StopIteration:
             return
         except csv.Error as error:
             if source.is_cut:
                 return
             problem = f"not valid CSV ({error}). Check the quotes in that row"
+            problem += ", or pass --quotes text" * (delimiter == "\t")
+        if not header and not problem and reading.header not in (None, "first"):
+            numbered = [f"column{number + 1}" for number in range(len(cells))]
+            header = _checked_header(numbered if reading.header == "none" else reading.header.split(","))
+            width = len(header)
         if not header:
             header, width = _checked_header(problem or cells), len(cells)
         elif problem:
@@ -136,7 +160,7 @@ def _problem(cells: list[str], delimiter: str) -> str | None:
         return "not valid UTF-8. Save the file as UTF-8, or name its code page with --encoding"
     # TSV is often written without quoting, and then a stray quote would swallow the rows after it.
     if delimiter == "\t" and any(_holds_rows(cell, len(cells)) for cell in cells if "\t" in cell and '"' not in cell):
-        return "a quote that encloses what may be whole rows. Save the file as CSV or JSONL"
+        return "a quote that encloses what may be whole rows. Pass --quotes text if they are rows, else --quotes csv"
     return None
 
 

@@ -5,20 +5,20 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from riffle.errors import RefusedError
-from riffle.formats.compression import container_of
-from riffle.formats.content import Content, unicode_chunks
+from riffle.errors import DataError, RefusedError
 from riffle.formats.faults import unreadable
+from riffle.formats.folder_layouts import Partition, hive_partitions, is_saved_dataset, saved_files
 from riffle.formats.reading import STRICT, Reading
 from riffle.storage.cache_folder import ENTRY_NAME, cache_folders
 from riffle.storage.stamps import is_folder, status_of
 
 _PACKED = r"(\.(gz|gzip|zst|zstd|bz2|xz|snappy))?"
-_DATA_NAME = re.compile(rf"\.(parquet|jsonl|ndjson|json|csv|tsv){_PACKED}$", re.IGNORECASE)
-_SILENT_NAME = re.compile(rf"[^.]*{_PACKED}", re.IGNORECASE)
+_DATA_NAME = re.compile(
+    rf"\.(parquet|arrow|feather|jsonl|jsonlines|ndjson|json|csv|tsv)(\.\d+)?{_PACKED}(\.\d+)?$", re.IGNORECASE
+)
 SET_ASIDE = ("_rejected", "_dropped", "_holdout")
 _PASSED_OVER = {
     *SET_ASIDE,
@@ -26,8 +26,20 @@ _PASSED_OVER = {
     "document_counts.json",
     "dataset_info.json",
     "dataset_infos.json",
+    "dataset_dict.json",
+    "__pycache__",
+    "__MACOSX",
 }
 _NEVER_DATA = re.compile(r"_SUCCESS|README(\..*)?", re.IGNORECASE)
+_BESIDE_DATA = re.compile(
+    r"""(licen[sc]e|copying|notice|authors|citation|changelog|changes|notes?|todo|requirements|makefile|dockerfile
+        |manifest|version|data_path|checksums?|\w*sums)([-_]\w+)?(\.txt)?
+    | _(common_)?metadata | _(committed|started)_\w+ | thumbs\.db
+    | .*\.(md|rst|html?|pdf|bib|cff|py|pyc|ipynb|sh|sbatch|slurm|r|sql|ya?ml|toml|cfg|conf|ini|lock|log|out|err
+        |png|jpe?g|gif|svg|webp|ico|md5|sha\d*|crc|sig|asc|bin|idx|ds|index|metadata)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+"""Documentation, code, logs, pictures, checksums, weights and token files."""
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -41,6 +53,8 @@ class InputFile:
     reading: Reading = STRICT
     is_stray: bool = False
     """It seems to describe the other files, rather than to be one of them."""
+    partition: Partition = ()
+    ctime_ns: int = 0
 
     @property
     def subfolder(self) -> str:
@@ -61,7 +75,7 @@ class Input:
     """The parts of the glob that select files below `root`; empty for a single file."""
     files: list[InputFile]
     ignored: list[str]
-    """Names of files of a type that riffle does not read."""
+    """Names of files that are plainly not data."""
     reading: Reading = STRICT
 
     @property
@@ -90,8 +104,12 @@ class Input:
         """Whether a file written under this name would be taken for data."""
         if any(file.name == own.path.name and file.resolve() == own.path.resolve() for own in self.files):
             return True
-        named = self.pattern and fnmatch.fnmatchcase(file.name, self.pattern[-1]) and _DATA_NAME.search(file.name)
+        named = self.pattern and fnmatch.fnmatchcase(file.name, self.pattern[-1]) and not _is_beside_data(file)
         return bool(named) and not is_passed_over(file.name) and self.would_search(file.parent)
+
+
+def changed_while_read(file: InputFile) -> DataError:
+    return DataError(f"{file.path}: changed while it was being read. Run again when it is complete.", str(file.path))
 
 
 def is_data_name(name: str) -> bool:
@@ -121,7 +139,7 @@ def find_input(source: str | os.PathLike[str], reading: Reading = STRICT, *, all
         if is_folder(path):
             return _sort_out(path, path, ("**",), list(_walk(path, cache_folders())), reading, allow_empty)
         if status_of(path):
-            return Input(path.parent, (), [_describe(path.name, path, reading)], [], reading)
+            return Input(path.parent, (), [describe_file(path.name, path, reading)], [], reading)
         if not _WILDCARD.search(str(path)):
             raise RefusedError(f"The input {path} does not exist. Give a file, a folder or a quoted glob.")
         fixed = next(i for i, part in enumerate(path.parts) if _WILDCARD.search(part))
@@ -177,7 +195,10 @@ def _walk(folder: Path, visited: set[str]) -> Iterator[Path]:
     """Files below `folder`. Links are followed, and each real folder is read once."""
     if (real := os.path.realpath(folder)) not in visited:
         visited.add(real)
-        for path, is_inner in _entries(folder):
+        entries = _entries(folder)
+        if is_saved_dataset([path.name for path, _ in entries]):
+            entries = [(path, False) for path in saved_files(folder)]
+        for path, is_inner in entries:
             if not is_passed_over(path.name):
                 yield from _walk(path, visited) if is_inner else [path]
 
@@ -188,38 +209,34 @@ def _sort_out(
     files, ignored = [], []
     named = sorted((path.relative_to(root).as_posix(), path) for path in paths)
     for name, path in (pair for pair in named if not (reading.include or reading.exclude) or reading.wants(pair[0])):
-        if _DATA_NAME.search(name) or reading.asks_for(name):
-            files.append(_describe(name, path, reading))
+        if reading.asks_for(name) or not _is_beside_data(path):
+            files.append(describe_file(name, path, reading))
         elif not _NEVER_DATA.fullmatch(path.name):
-            if _SILENT_NAME.fullmatch(path.name) and _opens_as_data(path):
-                files.append(_describe(name, path, reading))
-            else:
-                ignored.append(name)
+            ignored.append(name)
     if named and not files and not ignored and (reading.include or reading.exclude):
         raise RefusedError(f"--include and --exclude leave none of the files in {source}, such as {named[0][0]}.")
     if not files and not allow_empty:
         others = f" It has {len(ignored):,} of other types, such as {ignored[0]}." if ignored else ""
         raise RefusedError(
-            f"Found no data files in {source}.{others} riffle reads .parquet, and .jsonl, .ndjson, .json, .csv or "
-            ".tsv, plain or compressed (.gz, .zst, .bz2, .xz). For such data under other names, pass --include."
+            f"Found no data files in {source}.{others} riffle reads Parquet and Arrow; and JSONL, JSON, CSV and TSV, "
+            "plain or compressed. For such data under the name of something else, pass --include."
         )
-    return Input(root, pattern, files, ignored, reading)
+    partitions = zip(files, hive_partitions([file.name for file in files]), strict=True)
+    return Input(root, pattern, [replace(f, partition=own) if own else f for f, own in partitions], ignored, reading)
 
 
-def _opens_as_data(path: Path) -> bool:
-    """For names that tell no format, such as Spark's `part-00000`. Its `_metadata` has no rows."""
-    if path.name.startswith("_") or not ((status := status_of(path)) and stat.S_ISREG(status.st_mode)):
+def _is_beside_data(path: Path) -> bool:
+    """Whether it is plainly something else. Any other file is read, or refused, by its content."""
+    if _DATA_NAME.search(path.name):
         return False
-    with open(path, "rb") as file:
-        container = container_of(file.read(8))
-        file.seek(0)
-        content = Content(unicode_chunks(file, container))
-        # One that cannot be opened may be data too, and its reader will say what is wrong.
-        return container == "parquet" or content.read(2) == b'{"' or content.cut is not None
+    if _NEVER_DATA.fullmatch(path.name) or _BESIDE_DATA.fullmatch(path.name):
+        return True
+    status = status_of(path)
+    return status is not None and not (stat.S_ISREG(status.st_mode) and status.st_size)
 
 
-def _describe(name: str, path: Path, reading: Reading) -> InputFile:
+def describe_file(name: str, path: Path, reading: Reading = STRICT) -> InputFile:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise RefusedError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    return InputFile(name, path, status.st_size, status.st_mtime_ns, reading)
+    return InputFile(name, path, status.st_size, status.st_mtime_ns, reading, ctime_ns=status.st_ctime_ns)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.formats.batch import Batch
+from riffle.formats.chats import ChatToText, is_chat, whole_chat
 from riffle.formats.faults import Reject, fail
 from riffle.formats.names import holders, spellings
 from riffle.formats.schema import column_from_values, is_json, is_number, is_string
@@ -23,24 +24,23 @@ _MOST_ROWS_WITH_OWN_KEYS = 16
 
 
 def texts(batch: Batch, name: str) -> pa.Array:
-    """The text of each row, as large strings. `messages` means the first message's content."""
+    """The text of each row, as large strings."""
     return with_texts(batch, name, fail)[1]
 
 
-def with_texts(batch: Batch, name: str, reject: Reject) -> tuple[Batch, pa.Array]:
+def with_texts(batch: Batch, name: str, reject: Reject, of_chat: ChatToText = whole_chat) -> tuple[Batch, pa.Array]:
     """The rows that have a text, and their texts."""
-    found, bad = find_texts(batch, name, reject)
+    found, bad = find_texts(batch, name, reject, of_chat)
     return batch.without(bad) if bad else batch, found
 
 
-def find_texts(batch: Batch, name: str, reject: Reject) -> tuple[pa.Array, list[int]]:
+def find_texts(batch: Batch, name: str, reject: Reject, of_chat: ChatToText = whole_chat) -> tuple[pa.Array, list[int]]:
     """The texts, and the rows without one. `Text` serves as `text` in a row that has no other."""
     column = _typed_column(batch.rows, name, loosely=True)
     if column is not None and is_string(column.type) and not column.null_count:
         return column.cast(pa.large_string()), []
     values = _python_values(batch.rows, name, loosely=True)
-    if name == "messages":
-        values = [_first_message(value) for value in values]
+    values = [of_chat(value) if is_chat(value) else value for value in values]
     bad = [row for row, value in enumerate(values) if not isinstance(value, str)]
     for row in bad:
         reject(batch.error(row, _text_problem(name, values[row], batch.rows.schema)))
@@ -52,6 +52,8 @@ def _text_problem(name: str, value: Any, schema: pa.Schema) -> str:
         return no_text_field(name, names_within(schema))
     if value is _AMBIGUOUS:
         return f"several fields that could be {name!r}. Give the exact name with --text-field"
+    if is_chat(value):
+        return f"the text field {name!r} holds a chat. Its tokens need a template, so use riffle.sft.chat"
     if value is None:
         listed = list_names(names_within(schema))
         return f"the text field {name!r} is missing or null (the fields are {listed}). Fix or remove that row"
@@ -208,9 +210,3 @@ def _member(value: Any, key: str, loosely: bool) -> Any:
         return value.get(key)
     found = [value[name] for name in spellings(key, value) if value[name] is not None]
     return _AMBIGUOUS if len(found) > 1 else next(iter(found), None)
-
-
-def _first_message(messages: Any) -> Any:
-    if isinstance(messages, list) and messages and isinstance(messages[0], dict):
-        return messages[0].get("content")
-    return messages

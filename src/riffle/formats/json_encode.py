@@ -71,6 +71,8 @@ def _spell(field: pa.Field, array: pa.Array) -> tuple[pa.Array, bool]:
         return _spell(field, array.dictionary_decode())
     if isinstance(kind, pa.UuidType):
         return _each(array.storage, lambda value: str(uuid.UUID(bytes=value))), True
+    if isinstance(kind, pa.JsonType):  # In JSON, a raw line break can only be white space.
+        return pc.replace_substring_regex(array.storage.cast(_TEXT), "[\r\n]", " "), False
     if isinstance(kind, pa.BaseExtensionType):
         return _spell(field, array.storage)
     return _as_strings(array), True

@@ -4,24 +4,34 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
 from riffle.formats.faults import Reject, fail
 from riffle.formats.lines import Lines
 from riffle.formats.nesting import TOO_DEEP, crowded_lines, is_too_deep
-from riffle.formats.schema import MAX_KEYS, column_from_values, contains_json, count_leaves, has_exact_floats, unify
+from riffle.formats.schema import (
+    MAX_KEYS,
+    column_from_values,
+    contains_json,
+    count_leaves,
+    has_exact_floats,
+    unify,
+    widest_item,
+)
 
 REPAIRS_OF_VALUES = ("non_finite_numbers", "lone_surrogates")
 
 _SAMPLE_ROWS = 32
 # In a batch every row has a cell for every key, its own or not.
 _MOST_CELLS = 1 << 21
+_FEW_KEYS = 8
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON_NAMES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 _REMEDY = "Fix or remove that record"
@@ -52,6 +62,16 @@ def sound_lines(lines: Lines, reject: Reject) -> Lines:
             reject(lines.error(index, row))
             bad.add(index)
     return lines.without(bad) if bad else lines
+
+
+def with_fields(lines: Lines, fields: Sequence[tuple[str, Any]]) -> Lines:
+    """Added to each object that lacks them."""
+    members = {key: msgspec.json.encode({key: value})[1:-1] for key, value in fields}
+    longer = []
+    for line, row in zip(lines, _skim(lines, _split_objects) or _decode_each(lines, Counter()), strict=True):
+        added = [] if isinstance(row, str) else [member for key, member in members.items() if key not in row]
+        longer.append(bytes(line[:-2]) + b"," * bool(row) + b",".join(added) + b"}" if added else bytes(line[:-1]))
+    return Lines.joined(longer, lines.error, None, lines.numbers)
 
 
 def decode_line(line: bytes) -> dict[str, Any]:
@@ -110,7 +130,7 @@ class JsonParser:
             self._schema = _to_batch(_decode_rows(lines, Counter(), _SAMPLE_ROWS), lines).schema
         start = 0
         while start < len(lines):
-            part = lines.part(start, start + _MOST_CELLS // count_leaves(self._schema) + 1)
+            part = _first_lines(lines.part(start, len(lines)), self._schema)
             batch = _parse_with_arrow(part, self._schema)
             if batch is None:
                 part = part.part(0, _MOST_CELLS // max(len(line_keys(part)), 1) + 1)
@@ -120,6 +140,15 @@ class JsonParser:
                     raise part.error(len(part) - 1, _TOO_MANY_KEYS)
             yield batch, part
             start += len(part)
+
+
+def _first_lines(lines: Lines, schema: pa.Schema) -> Lines:
+    """As many as make a batch of bounded size. An object in a list has a cell for every key too."""
+    lines = lines.part(0, _MOST_CELLS // count_leaves(schema) + 1)
+    if (keys := widest_item(schema)) > _FEW_KEYS:
+        braces = np.flatnonzero(np.frombuffer(lines.data, np.uint8) == ord("{"))[_MOST_CELLS // keys :][:1]
+        return lines.part(0, int(np.searchsorted(lines.offsets, braces[0], side="right"))) if len(braces) else lines
+    return lines
 
 
 _TOO_MANY_KEYS = f"the rows up to here have over {MAX_KEYS:,} distinct keys. Move keys that vary into an object"

@@ -6,10 +6,14 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
+import msgspec
+
+from riffle.formats.chats import is_chat
 from riffle.formats.content import Content
 from riffle.formats.lines import count_line_ends, is_json
+from riffle.formats.names import loose_name
 from riffle.formats.nesting import MAX_DEPTH, TOO_DEEP, Nesting
-from riffle.formats.reading import Reading
+from riffle.formats.reading import WHOLE_OBJECT, Reading
 from riffle.formats.records import Record, RefusedRecordError
 
 _READ_BYTES = 1 << 18
@@ -26,15 +30,61 @@ class _Broken(Exception):
     """The text at the cursor is not a record. Its argument is the problem."""
 
 
-def json_records(stream: Content, reading: Reading, *, is_array: bool) -> Iterator[Record]:
+def json_records(stream: Content, reading: Reading, layout: str) -> Iterator[Record]:
     """Each record's own text, on one line."""
     text = _Text(stream, reading)
-    for record in _items(text) if is_array else (text.record() for _ in iter(text.peek, b"")):
+    records = (text.record() for _ in iter(text.peek, b""))
+    for record in {"array": _array(text), "keyed": _keyed(text, str(reading.rows_key))}.get(layout, records):
         yield record
         if record.is_cut:
             return
     if stream.cut:
         yield Record(text.line, b"", stream.cut, is_cut=True)
+
+
+def rows_within(line: bytes | memoryview) -> str | None:
+    """If a file's only object seems to hold its rows, the problem."""
+    try:
+        members = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return None
+    whole = f"If the file is one row, pass --rows-key {WHOLE_OBJECT}"
+    heads = {key: b"".join(bytes(memoryview(value)[:200]).split())[:2] for key, value in members.items()}
+    if any(head[:1] == b'"' for key, head in heads.items() if loose_name(key) == "text"):
+        return None
+    key = max(members, key=lambda key: len(members[key]), default="")
+    if key and heads[key] == b"[{" and 2 * len(members[key]) > len(line):
+        items = msgspec.json.decode(members[key], type=list[msgspec.Raw])
+        if not is_chat([json.loads(bytes(items[0]))]):
+            return f"has {len(items):,} rows under the key {key!r}. Read them with --rows-key {key}. {whole}"
+    kinds = {head[:1] for head in heads.values()}
+    if (kinds == {b"{"} and len(heads) > 1) or (kinds <= {b"[", b"{"} and "text" in heads):
+        return f"is one object that seems to hold a table, by keys or by columns. Save it as JSONL. {whole}"
+    return None
+
+
+def _keyed(text: "_Text", key: str) -> Iterator[Record]:
+    """It must not be resumed after a cut."""
+    text.take(b"{")
+    keys = []
+    while text.peek() == b'"' and not (name := text.record()).problem and text.take(b":"):
+        keys.append(json.loads(name.data))
+        text.begin_records()
+        if keys[-1] == key and text.peek() == b"[":
+            yield from _items(text)
+        elif keys[-1] == key or text.record().problem:
+            yield text.rest(f"the value of {keys[-1]!r} is not {'a list' if keys[-1] == key else 'valid'}. {_FIX}")
+        text.take(b",")
+    if not text.take(b"}") or text.peek():
+        yield text.rest(f"not one whole JSON object, which --rows-key needs. {_FIX}")
+    if key not in keys:
+        raise RefusedRecordError(1, f"there is no key {key!r}, only {', '.join(map(repr, keys[:30]))}. Mend --rows-key")
+
+
+def _array(text: "_Text") -> Iterator[Record]:
+    yield from _items(text)
+    if text.peek():
+        yield text.rest("more after the end of the JSON array. Give one array, or one object a line")
 
 
 def _items(text: "_Text") -> Iterator[Record]:
@@ -52,8 +102,6 @@ def _items(text: "_Text") -> Iterator[Record]:
             yield (record := text.record())
             due = not record.problem
     text.take(b"]")
-    if text.peek():
-        yield text.rest("more after the end of the JSON array. Give one array, or one object a line")
 
 
 class _Text:

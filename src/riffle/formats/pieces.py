@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from riffle.errors import DataError
-from riffle.formats.discovery import InputFile
+from riffle.formats.discovery import InputFile, named_format
 from riffle.formats.faults import unreadable
 from riffle.formats.form import identify
 
@@ -13,6 +13,8 @@ PIECE_BYTES = 32 << 20
 # Pieces of a large file grow, so that a large corpus does not turn into many small parts.
 _PIECES_BEFORE_GROWING = 16
 _MOST_GROWTH = 8
+_TABLE_RULES = "tables 2"
+"""Raised when the same table may give other rows."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,10 @@ class Piece:
     def identity(self) -> tuple[object, ...]:
         """All that decides its rows, but for the file's bytes."""
         file = self.file
-        return file.name, self.index, self.start, self.end, *filter(None, (file.reading.encoding, file.is_stray))
+        options = {option: value for option, value in file.reading.describe().items() if option != "--encoding"}
+        rules = _TABLE_RULES if named_format(file.name) in ("csv", "tsv") else None
+        rare = (file.reading.encoding, file.is_stray, options, file.partition, rules)
+        return file.name, self.index, self.start, self.end, *filter(None, rare)
 
     def changed_since_counted(self) -> DataError:
         path = str(self.file.path)

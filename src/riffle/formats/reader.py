@@ -5,6 +5,8 @@ import errno
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, islice
 from typing import IO, Any, TypeVar
 
 import numpy as np
@@ -13,6 +15,8 @@ from numpy.typing import NDArray
 
 from riffle.errors import DataError
 from riffle.formats.batch import Batch
+from riffle.formats.chats import ChatToText, whole_chat
+from riffle.formats.columnar import COLUMNAR, ColumnarPiece
 from riffle.formats.content import Content, EncodingError, table_chunks, unicode_chunks
 from riffle.formats.csv_records import csv_records
 from riffle.formats.damage import find_damage
@@ -20,11 +24,10 @@ from riffle.formats.discovery import InputFile, named_format
 from riffle.formats.faults import BadInputError, ReadFailedError, Reject, bad_input, fail, unreadable
 from riffle.formats.fields import find_texts, with_texts
 from riffle.formats.form import identify
-from riffle.formats.json_parse import JsonParser, check_lines, sound_lines
-from riffle.formats.json_records import json_records
+from riffle.formats.json_parse import JsonParser, check_lines, sound_lines, with_fields
+from riffle.formats.json_records import json_records, rows_within
 from riffle.formats.lines import BATCH_BYTES, LineReader, Lines, Scan, control_bytes
 from riffle.formats.names import loose_name
-from riffle.formats.parquet_read import ParquetPiece
 from riffle.formats.pieces import Piece
 from riffle.formats.records import batch_records
 from riffle.storage.identity import Span
@@ -74,7 +77,7 @@ class PieceReader:
         self._reject = reject if self._reading.skip else fail
         with self._naming_the_file():
             self._form = identify(piece.file)
-        self.is_parquet = self._form.layout == "parquet"
+        self.is_columnar = self._form.layout in COLUMNAR
         self.is_sequential = not self._form.can_seek
         """Whether the file can only be read from its start, and so is one piece however large."""
 
@@ -83,16 +86,20 @@ class PieceReader:
 
         `rows` selects among the rows of the piece.
         """
-        if self.is_parquet:
+        if self.is_columnar:
             # Damage to any column decides which rows are skipped.
-            yield from _within(self._parquet_batches(None if self._reading.skip else columns), rows)
+            yield from _within(self._columnar_batches(None if self._reading.skip else columns), rows)
             return
         parser = JsonParser(self.repairs)
         for lines in _within(self.lines(), rows):
             yield from (Batch(parsed, part.error) for parsed, part in parser.parse(lines))
 
     def documents(
-        self, text_field: str, columns: Sequence[str] | None = None, rows: range | None = None
+        self,
+        text_field: str,
+        columns: Sequence[str] | None = None,
+        rows: range | None = None,
+        of_chat: ChatToText = whole_chat,
     ) -> Iterator[tuple[Batch, pa.Array]]:
         """As `batches`, each with its texts. A row without one is bad; `rows` counts it all the same.
 
@@ -101,21 +108,22 @@ class PieceReader:
         reject = self._reject
         if rows is not None and self._reading.skip:
             self._reject = lambda error: None
-        if self.is_parquet:
-            found = (with_texts(batch, text_field, reject) for batch in self.batches(columns, rows))
+        if self.is_columnar:
+            found = (with_texts(batch, text_field, reject, of_chat) for batch in self.batches(columns, rows))
             yield from ((batch, texts) for batch, texts in found if len(texts))
             return
         parser = JsonParser(self.repairs)
+        find = partial(find_texts, name=text_field, reject=reject, of_chat=of_chat)
         for lines in _within(self.lines(), rows):
-            yield from _parse_documents(parser, lines, text_field, reject)
+            yield from _parse_documents(parser, lines, find)
 
     def labels(self) -> dict[str, Any]:
         """The names of classes that the file stores, as a note for another file."""
-        notes = PieceReader(self.piece).peek().notes if self.is_parquet else {}
+        notes = PieceReader(self.piece).peek().notes if self.is_columnar else {}
         return {"labels": notes["labels"]} if "labels" in notes else {}
 
-    def _parquet_batches(self, columns: Sequence[str] | None) -> Iterator[Batch]:
-        for source in self._parquet():
+    def _columnar_batches(self, columns: Sequence[str] | None) -> Iterator[Batch]:
+        for source in self._columnar():
             done, wanted = 0, set(map(loose_name, columns or ()))
             present = [name for name in source.schema.names if loose_name(name) in wanted]
             for batch in source.batches(present or None):
@@ -125,7 +133,7 @@ class PieceReader:
 
     def json_lines(self) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.int64]]]:
         """Each row as one line: the bytes and the offsets. JSONL is passed on unparsed and unchecked."""
-        if not self.is_parquet:
+        if not self.is_columnar:
             yield from ((np.frombuffer(lines.data, np.uint8), lines.offsets) for lines in self.lines())
             return
         yield from map(self.encode, self.batches())
@@ -141,28 +149,28 @@ class PieceReader:
     def count(self) -> tuple[int, int]:
         """The number of rows, and about how many bytes they make. Each line of JSONL is checked."""
         rows = size = 0
-        for source in self._parquet() if self.is_parquet else ():
+        for source in self._columnar() if self.is_columnar else ():
             rows = sum(map(len, source.batches())) if self._reading.skip else source.rows
             size = source.decoded_bytes
-        for lines in () if self.is_parquet else self.lines():
+        for lines in () if self.is_columnar else self.lines():
             if not self._reading.skip:
                 check_lines(lines)
             rows, size = rows + len(lines), size + len(lines.data)
         return rows, size
 
     def peek(self) -> Peek:
-        if self.is_parquet:
-            peeks = [Peek(source.schema, True, source.notes) for source in self._parquet()]
+        if self.is_columnar:
+            peeks = [Peek(source.schema, True, source.notes) for source in self._columnar()]
             return peeks[0] if peeks else Peek(pa.schema([]), True)
         with contextlib.closing(self.lines(_PEEK_BYTES)) as batches:  # type: ignore[type-var]
             lines = next(batches, None)
         return Peek(next(JsonParser(Counter()).parse(lines))[0].schema if lines else pa.schema([]), False)
 
-    def _parquet(self) -> Iterator[ParquetPiece]:
+    def _columnar(self) -> Iterator[ColumnarPiece]:
         """The open file; or nothing, if it is skipped as a whole."""
         try:
             with self._naming_the_file():
-                source = ParquetPiece(self.piece, self._reject)
+                source = COLUMNAR[self._form.layout](self.piece, self._reject)
         except BadInputError as error:
             if not self.piece.index or not self._reading.skip:
                 self._reject(error)
@@ -173,15 +181,27 @@ class PieceReader:
         self._report(self.piece.size)
 
     def lines(self, batch_bytes: int = BATCH_BYTES, scan: Scan = control_bytes) -> Iterator[Lines]:
-        """The rows of any format but Parquet. They are unchecked, unless bad ones are skipped."""
+        """The rows of any format but Parquet and Arrow. They are unchecked, unless bad ones are skipped."""
         piece = self.piece
         with self._naming_the_file(), open(self._path, "rb", buffering=_BUFFER_BYTES) as file:
-            for lines in (self._sequential_lines if self.is_sequential else self._own_lines)(file, batch_bytes, scan):
+            batches = (self._sequential_lines if self.is_sequential else self._own_lines)(file, batch_bytes, scan)
+            if named_format(piece.file.name) == "json" and self._form.layout != "array" and not self._reading.rows_key:
+                batches = self._unless_one_holds_all(batches, file)
+            for lines in batches:
                 if len(lines := sound_lines(lines, self._reject) if self._reading.skip else lines):
                     self._has_given_lines = True
-                    yield lines
+                    yield with_fields(lines, piece.file.partition) if piece.file.partition else lines
                 self._report(min(file.tell(), piece.end) - piece.start)
         self._report(piece.size)
+
+    def _unless_one_holds_all(self, batches: Iterator[Lines], file: IO[bytes]) -> Iterator[Lines]:
+        first = list(islice(batches, 1))
+        if list(map(len, first)) == [1] and not self.piece.start:
+            first += islice(batches, 1)
+            is_all = len(first) == 1 and (self.is_sequential or not file.peek().strip())  # type: ignore[attr-defined]
+            if is_all and (problem := rows_within(first[0].data)):
+                raise DataError(f"{self._path}: {problem}.", str(self._path))
+        yield from chain(first, batches)
 
     def _own_lines(self, file: Any, batch_bytes: int, scan: Scan) -> Iterator[Lines]:
         """The lines that begin in this piece."""
@@ -209,7 +229,7 @@ class PieceReader:
             stream = Content(table_chunks(chunks, reading.encoding, self.repairs))
             records = csv_records(stream, reading, self.repairs, tabs=named_format(self.piece.file.name) == "tsv")
         else:
-            records = json_records(Content(chunks), reading, is_array=layout == "array")
+            records = json_records(Content(chunks), reading, layout)
         yield from batch_records(records, self._path, self._reject_in_stream, batch_bytes)
 
     def _reject_in_stream(self, error: BadInputError) -> None:
@@ -232,11 +252,13 @@ class PieceReader:
             raise unreadable(self._path, error) from error
 
 
-def _parse_documents(parser: JsonParser, lines: Lines, text_field: str, reject: Reject) -> list[tuple[Batch, pa.Array]]:
+def _parse_documents(
+    parser: JsonParser, lines: Lines, find: Callable[[Batch], tuple[pa.Array, list[int]]]
+) -> list[tuple[Batch, pa.Array]]:
     before, found, bad, passed = parser.save(), [], set[int](), 0
     for parsed, part in parser.parse(lines):
         batch = Batch(parsed, part.error)
-        texts, without = find_texts(batch, text_field, reject)
+        texts, without = find(batch)
         found.append((batch, texts))
         bad.update(passed + row for row in without)
         passed += len(part)
@@ -244,7 +266,7 @@ def _parse_documents(parser: JsonParser, lines: Lines, text_field: str, reject: 
         return found
     # Parsed again, so that the keys and types of bad rows leave no trace in the others.
     parser.restore(before)
-    return _parse_documents(parser, lines.without(bad), text_field, reject) if len(bad) < len(lines) else []
+    return _parse_documents(parser, lines.without(bad), find) if len(bad) < len(lines) else []
 
 
 def _within(batches: Iterator[_Rows], rows: range | None) -> Iterator[_Rows]:

@@ -11,6 +11,8 @@ from pathlib import PurePath, PurePosixPath
 from riffle.errors import RefusedError
 
 MAX_RECORD_BYTES = 256 << 20
+WHOLE_OBJECT = "."
+VALUE_OPTIONS = {"--encoding": "encoding", "--header": "header", "--quotes": "quotes", "--rows-key": "rows_key"}
 
 _ASCII_WITH_SHIFTS = "a,\n\x1b$BF|\x1b(B ~{F|~} +AOk-"
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *((?P<prefix>[KMGT])I?)?B?", re.IGNORECASE)
@@ -25,6 +27,12 @@ class Reading:
     encoding: str | None = None
     """The code page of tables that are not Unicode."""
     max_record: int = MAX_RECORD_BYTES
+    header: str | None = None
+    """Of tables: "first", "none", or the names of the columns with commas between."""
+    quotes: str | None = None
+    """In a TSV: "text" or "csv"."""
+    rows_key: str | None = None
+    split: str | None = None
 
     def wants(self, name: str) -> bool:
         return (not self.include or _matches(name, self.include)) and not _matches(name, self.exclude)
@@ -36,7 +44,7 @@ class Reading:
 
     def describe(self) -> dict[str, str]:
         """For a plan or a cache key: what makes the same bytes give other values."""
-        return {"--encoding": self.encoding} if self.encoding else {}
+        return {option: value for option, name in VALUE_OPTIONS.items() if (value := getattr(self, name))}
 
     def too_long(self) -> str:
         return f"the record is over the limit of {self.max_record >> 20} MB. Split it, or raise --max-record"
@@ -51,7 +59,13 @@ def parse_reading(
     exclude: str | Sequence[str] | None = None,
     encoding: str | None = None,
     max_record: int | str | None = None,
+    header: str | Sequence[str] | None = None,
+    quotes: str | None = None,
+    rows_key: str | None = None,
+    split: str | None = None,
 ) -> Reading:
+    if quotes not in (None, "text", "csv"):
+        raise RefusedError(f"--quotes must be text or csv, not {quotes!r}.")
     if on_error not in ("fail", "skip"):
         raise RefusedError(f"--on-error must be fail or skip, not {on_error!r}.")
     return Reading(
@@ -60,6 +74,10 @@ def parse_reading(
         exclude=_patterns(exclude),
         encoding=None if encoding is None else _code_page(encoding),
         max_record=MAX_RECORD_BYTES if max_record is None else parse_size("--max-record", max_record, 1 << 20),
+        header=header if isinstance(header, str | None) else ",".join(header),
+        quotes=quotes,
+        rows_key=rows_key,
+        split=split,
     )
 
 

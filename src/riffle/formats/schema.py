@@ -4,7 +4,7 @@ A field whose values no Arrow type can hold is stored as JSON text and marked, s
 the values back.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -19,6 +19,7 @@ _JSON_MARK = {b"riffle.json": b"1"}
 _EXACT_FLOAT_LIMIT = 2**53
 # Each key of a struct is a column for every row. Past these, an object is data, not a record.
 _MOST_STRUCT_LEAVES = 256
+_MOST_CELLS_FOR_A_VALUE = 32
 _DEEPEST_STRUCT = 12
 
 _SCALARS = {str: pa.large_string(), bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
@@ -88,6 +89,9 @@ def _typed_array(values: Sequence[Any], depth: int) -> pa.Array | None:
         return None if items is None else pa.ListArray.from_arrays(offsets, items, mask=nulls)
     keys = dict.fromkeys(chain.from_iterable(filter(None, values)))
     if len(keys) > _MOST_STRUCT_LEAVES or any("\0" in key for key in keys):
+        return None
+    sizes = list(map(len, filter(None, values)))
+    if len(keys) * len(sizes) > _MOST_CELLS_FOR_A_VALUE * sum(sizes):
         return None
     if not keys:
         return pa.array(values, pa.struct([]))
@@ -164,6 +168,12 @@ def cast_leaves(batch: pa.RecordBatch, change: Callable[[pa.DataType], pa.DataTy
 
 def count_leaves(schema: pa.Schema) -> int:
     return _leaves(pa.struct(schema))
+
+
+def widest_item(fields: Iterable[pa.Field]) -> int:
+    """The most leaves that an item of any list has."""
+    inner = (_leaves(f.type) if pa.types.is_list(f.type) else widest_item(_children(f.type)) for f in fields)
+    return max(inner, default=0)
 
 
 def _children(kind: pa.DataType) -> list[pa.Field]:

@@ -22,7 +22,7 @@ def read_documents(
     reader: PieceReader, text_field: str, reject: Reject, *, only_texts: bool = False
 ) -> Iterator[tuple[Rows, pa.Array]]:
     """The rows and texts of `PieceReader.documents`. With `only_texts`, Parquet rows may lack other columns."""
-    if reader.is_parquet:
+    if reader.is_columnar:
         yield from reader.documents(text_field, holders(text_field) if only_texts else None)
         return
     from riffle.formats.json_texts import texts_under  # Loads numba, which a run with nothing to do is spared.

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 from riffle.formats.csv_cells import read_cells
 from riffle.formats.names import spellings
@@ -15,6 +16,9 @@ _MOST_TITLE_LINES = 12
 _QUOTED = re.compile(r'"[^"]*"')
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _IDENTIFIER = re.compile(r"[^\W\d][\w.]*")
+_NUMBER = re.compile(r"\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*")
+_DATE_OR_ADDRESS = re.compile(r"\s*(\d{4}-\d\d-\d\d|https?://).*")
+_SENTENCE = re.compile(r"\s*((\S+\s+){7}.*|(\S+\s+){2}.*[.!?]\W*|.*[。！？].*)", re.DOTALL)
 _COLUMN_NAME = re.compile(r"\s*[^\W\d][\w .()/%#:-]{0,48}")
 
 
@@ -27,7 +31,7 @@ class Header:
     """The lines above it that say something."""
 
 
-def find_header(lines: list[str], *, tabs: bool) -> Header | None:
+def find_header(lines: list[str], *, tabs: bool, may_have_titles: bool) -> Header | None:
     """The first line with a name on it, unless it is plainly a title above a row of names."""
     filled = [number for number, line in enumerate(lines) if line.strip(f'{_DELIMITERS}" \r\n')]
     declared = _SEPARATOR_LINE.fullmatch(lines[filled[0]]) if filled else None
@@ -38,7 +42,7 @@ def find_header(lines: list[str], *, tabs: bool) -> Header | None:
         Header(number, declared[1] if declared else _delimiter(lines[number:], tabs), titles)
         for titles, number in enumerate(filled[: _MOST_TITLE_LINES + 1])
     ]
-    for header in candidates:
+    for header in candidates if may_have_titles else ():
         number, delimiter, titles = header.line, header.delimiter, header.titles
         if "".join(lines[:number]).count('"') % 2:  # Inside a quoted cell.
             continue
@@ -51,6 +55,26 @@ def find_header(lines: list[str], *, tabs: bool) -> Header | None:
             if titles or is_plain:
                 return header
     return candidates[0]
+
+
+def is_like_a_row(lines: list[str], delimiter: str) -> bool:
+    """Whether the first line holds values of the kinds that stand below it, and not names."""
+    try:
+        first, *rows = (cells for cells in read_cells([*lines, "\n"], delimiter=delimiter) if any(cells))
+    except (csv.Error, ValueError):
+        return False
+    rows = [row for row in rows if len(row) == len(first) and row != first and not row[0].startswith("\ufeff")]
+    if spellings("text", first):
+        return False
+    numbers = [cell for cell in first if _NUMBER.fullmatch(cell)]
+    # Columns may be named by years, or counted.
+    is_series = len(numbers) > 1 and all(a.isdecimal() and str(int(a) + 1) == b for a, b in pairwise(numbers))
+    for name, *below in zip(first, *rows, strict=True):
+        filled = list(filter(None, below))
+        kinds = [kind for kind in (*[_NUMBER] * (not is_series), _DATE_OR_ADDRESS, _SENTENCE) if kind.fullmatch(name)]
+        if (name and name in filled) or any(2 * sum(map(bool, map(k.fullmatch, filled))) >= len(filled) for k in kinds):
+            return True
+    return False
 
 
 def has_spaced_cells(lines: list[str], delimiter: str) -> bool:
@@ -109,7 +133,8 @@ def _stands_apart(lines: list[str], numbers: list[int], header: Header) -> bool:
     above, width = [_cells(lines[number], delimiter) for number in numbers], len(_cells(line, delimiter))
     if width == 1:  # Or it is a row of one word.
         return len(numbers) == 1 and len(above[0]) == 1 and len(above[0][0].split()) > 2
-    if not _fits_rows(lines[header.line :], delimiter):
+    is_below_names = len(above[0]) > 1 and all(_IDENTIFIER.fullmatch(cell.strip()) for cell in above[0])
+    if (is_below_names and numbers[-1] == header.line - 1) or not _fits_rows(lines[header.line :], delimiter):
         return False
     return all(len(cells) != width for cells in above) or _are_titles(lines, numbers, header)
 

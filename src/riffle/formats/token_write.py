@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from riffle.formats.token_files import MEGATRON_HEADER, MEGATRON_MAGIC
 from riffle.storage.atomic import PendingFile
+from riffle.storage.identity import hash_value
 
 MOST_TOKENS_IN_A_DOCUMENT = 2**31 - 1
 
@@ -33,7 +34,7 @@ class TokenWriter(ABC):
     index_suffix: str
 
     def __init__(self, create: Callable[[str], PendingFile], prefix: str, width: int) -> None:
-        self._create, self._prefix, self._width = create, prefix, width
+        self._create, self.prefix, self._width = create, prefix, width
         self._ids, self._index = create(prefix + self.ids_suffix), create(prefix + self.index_suffix)
         self.documents = self.tokens = 0
 
@@ -84,6 +85,10 @@ class MegatronWriter(TokenWriter):
         for start in range(0, count + 1, _ENTRIES_AT_ONCE):
             _write(index, np.arange(start, min(start + _ENTRIES_AT_ONCE, count + 1)), "<i8")
         self._lengths.discard()
+        # Megatron caches its sample indices by the prefix, and would read new files by old offsets.
+        self.prefix += f"-{hash_value([self._ids.checksum, index.checksum])[:12]}"
+        for file, suffix in ((self._ids, self.ids_suffix), (index, self.index_suffix)):
+            file.target = file.target.with_name(self.prefix.rpartition("/")[2] + suffix)
         return super().finish()
 
     def _read_lengths(self) -> Iterator[NDArray[np.int32]]:
@@ -111,6 +116,11 @@ def megatron_data_path(prefixes: Iterable[tuple[Path, int]]) -> bytes:
     """Each weight, then its prefix, on one line."""
     words = (f"{weight} {shlex.quote(str(path)) if needs_quotes(path) else path}" for path, weight in prefixes)
     return os.fsencode(" ".join(words) + "\n")
+
+
+def listed_prefixes(data_path: bytes) -> list[Path]:
+    text = os.fsdecode(data_path)
+    return list(map(Path, (shlex.split(text) if " '" in text else text.split())[1::2]))
 
 
 def needs_quotes(prefix: Path) -> bool:

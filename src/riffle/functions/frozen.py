@@ -41,13 +41,16 @@ class Frozen:
         is_cached: bool = True,
         version: object = None,
         depends: Iterable[str | os.PathLike[str]] = (),
+        is_of_stage: bool = False,
     ) -> None:
         self.name, self.is_cached, self.reads = name, is_cached, Reads()
+        self.reads.may_wait_for_files = self._is_of_stage = is_of_stage
         checksums: Checksums = {}
         walk = Walk(checksums if is_cached else None)
         for title, value in named.items():
             walk.part(title, value)
         walk.finish()
+        self.has_unhashed = bool(walk.unhashed)
         if is_cached and walk.unhashed and version is None:
             raise RefusedError(
                 f'Cannot make a cache key: {walk.unhashed[0]}, which cannot be hashed. Pass version="1", and change '
@@ -93,14 +96,20 @@ class Frozen:
     def _changed(self, what: str) -> RiffleError:
         return RiffleError(
             f"{what} has changed since {self.name} was handed to riffle, so later results would not match earlier "
-            "ones. Undo the change, or start again to use it throughout. If it is meant to change, pass cache=False."
+            "ones. Undo the change, or start again to use it throughout."
+            + " If it is meant to change, pass cache=False."
+            * (not self._is_of_stage)
         )
 
     def _random(self, source: str) -> RefusedError:
         return RefusedError(
-            f"{self.name} draws on {source}, so its results would depend on the order in which rows are read, and the "
-            "cache would keep them whatever the seed. Pass cache=False; or give each row a generator of its own, as "
-            "in random.Random(index) with with_indices=True."
+            f"{self.name} draws on {source}, so its results would depend on the order in which rows are read. "
+            + (
+                "Give each text a generator of its own, as in random.Random(text)."
+                if self._is_of_stage
+                else "The cache would keep them whatever the seed. Pass cache=False; or give each row a generator of "
+                "its own, as in random.Random(index) with with_indices=True."
+            )
         )
 
     def call(self, work: Callable[[], _Result]) -> _Result:
@@ -154,8 +163,12 @@ class Frozen:
             if not is_same:
                 raise RefusedError(
                     f"{self.name} keeps state, and its result for a row depends on the rows that it saw before. riffle "
-                    "computes rows in any order, in many processes. For a filter pass cache=False, which makes one "
-                    "pass in order; in a map, use with_indices=True, or build the state beforehand."
+                    "computes rows in any order, in many processes. Build the state beforehand"
+                    + (
+                        "."
+                        if self._is_of_stage
+                        else "; in a map, use with_indices=True; for a filter, pass cache=False for one pass in order."
+                    )
                 )
             self._own_state.note_trial(changed)
         return results
@@ -202,7 +215,7 @@ class Frozen:
         from riffle.functions.pickling import loads
 
         pickled, (mutable, shared), places, expected = map(state.pop, ("pickled", "counts", "places", "expected"))
-        vars(self).update(state, _originals=[])
+        vars(self).update(state, _originals=[], _is_of_stage=False)
         loaded, differing = [], []
         try:  # An object may load its file again when it is unpickled.
             self.reads.for_another_process(os.environ).during(lambda: loaded.append(loads(pickled)))

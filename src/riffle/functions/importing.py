@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.machinery
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ def import_function(function: str, folders: tuple[str, ...]) -> tuple[object, Ca
         raise RefusedError(
             f'The function {function!r} must be given as "module:name", in a module that can be imported.'
         )
-    _search_first(folders, module_name.partition(".")[0])
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
     try:
         with contextlib.redirect_stdout(sys.stderr):
             target = module = importlib.import_module(module_name)
@@ -31,13 +30,3 @@ def import_function(function: str, folders: tuple[str, ...]) -> tuple[object, Ca
     if not callable(target):
         raise RefusedError(f"{function!r} is not a function. Name one.")
     return module, target
-
-
-def _search_first(folders: tuple[str, ...], top: str) -> None:
-    sys.path[:] = dict.fromkeys([*folders, *sys.path])
-    importlib.invalidate_caches()
-    spec = importlib.machinery.PathFinder.find_spec(top, folders)
-    # An earlier call may have imported a module of this name from another folder.
-    if spec and spec.origin and getattr(sys.modules.get(top), "__file__", spec.origin) != spec.origin:
-        for name in [name for name in sys.modules if name.partition(".")[0] == top]:
-            del sys.modules[name]

@@ -56,6 +56,8 @@ class Reads:
         """Each with a checksum of what was found."""
         self.named_files: list[str] = []
         """Those that compiled code may open. Whichever exist count too, but a change to one stops nothing."""
+        self.may_wait_for_files = False
+        """Whether a path that it only looks for may come or go. That path then counts for nothing."""
         self._variables: dict[str, str | None] = dict(os.environ)
         self._folder, self._arguments = _working_folder(), sys.argv[:]
         self._found: dict[Read, tuple[str | None, str | None]] = {}
@@ -145,7 +147,11 @@ class Reads:
         # A file may have been kept open, or mapped.
         for read in list(self.seen if len(self.seen) <= _MOST_FILES_CHECKED else recent):
             if read[0] in (FILE, STATUS, FOLDER) and read in self.seen and not self._is_as_found(read):
-                self._has_changed = read
+                if read[0] == STATUS and self.may_wait_for_files:
+                    self._written.add(read[1])
+                    del self.seen[read]
+                else:
+                    self._has_changed = read
         if changed := self._has_changed:
             self._has_changed = None
             raise ChangedError(" ".join(filter(None, ("The", *changed))))
@@ -170,7 +176,7 @@ class Reads:
     def _state(self, read: Read) -> str | None:
         if read not in self._found:
             kind, name = read
-            path = _module_file(name) if kind == MODULE else name if kind == FILE else None
+            path = module_file(name) if kind == MODULE else name if kind == FILE else None
             found = _stamp(read), self._look(read)
             self._found[read] = (None, None) if path and self._is_newer(path) else found
         return self._found[read][1]
@@ -189,7 +195,7 @@ class Reads:
         if kind == _ARGUMENT:
             return hash_value(self._arguments if name == _ALL else self._arguments[int(name) :][:1])
         if kind == MODULE:
-            file = _module_file(name)
+            file = module_file(name)
             return library_version(name) or (remembered_checksum(Path(file)) if file else _ABSENT)
         if read == _WORKING_FOLDER:
             return hash_value(_working_folder())
@@ -243,7 +249,7 @@ def _module_spec(name: str) -> importlib.machinery.ModuleSpec | None:
     return importlib.machinery.PathFinder.find_spec(name, list(folders)) if folders else None
 
 
-def _module_file(name: str) -> str | None:
+def module_file(name: str) -> str | None:
     spec = None if library_version(name) else _module_spec(name)
     return spec.origin if spec and spec.has_location else None
 

@@ -14,6 +14,7 @@ from riffle.engine.output import mark_unfinished, part_files
 from riffle.engine.records import Written
 from riffle.engine.spills import SPILLS
 from riffle.engine.summary import Summary
+from riffle.formats.token_write import listed_prefixes
 from riffle.inspect.outputs import CHANGED_SINCE_RUN, Part, find_parts, lacks_categories, not_an_output
 from riffle.storage.identity import hash_file
 
@@ -27,7 +28,7 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
     if not (parts := find_parts(root)):
         raise not_an_output(root)
     files = [(part, file) for part in parts for file in _expected(part)]
-    tasks = [Task(str(p.folder / f.name), f.size, partial(_problem, p.folder / f.name, f)) for p, f in files]
+    tasks = [Task(str(p.folder / f.name), f.size, partial(_problem, f.path_in(p.folder), f)) for p, f in files]
     with LocalExecutor(Options.checked(workers=workers, memory="16MB", progress=progress)) as executor:
         found = [(*pair, why) for pair, why in zip(files, executor.map(Work("verify", tasks)), strict=True) if why]
     problems = [{"file": os.path.normpath(part.folder / file.name), "problem": why} for part, file, why in found]
@@ -45,6 +46,7 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
                 part.ledger.flag(names, (part.manifest or {}).get("units"))
         flagged = bool(problems)
     problems += [{"file": str(path), "problem": "not riffle's"} for path in strays]
+    problems += [problem for part in parts if not found for problem in _lists_another_folder(part)]
     return Summary(
         stage="verify",
         output=str(root),
@@ -56,6 +58,14 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
         problems=problems,
         seconds=round(time.monotonic() - started, 3),
     )
+
+
+def _lists_another_folder(part: Part) -> Iterator[dict[str, str]]:
+    """As in a copy, from which training would read the original's files, whatever has become of those."""
+    if part.manifest and part.plan.stage == "tokenize" and (listing := part.folder / "data_path.txt").exists():
+        folders = {prefix.parent for prefix in listed_prefixes(listing.read_bytes())}
+        if others := [f for f in folders if f.is_dir() and not f.resolve().is_relative_to(part.folder.resolve())]:
+            yield {"file": str(listing), "problem": f"lists the files in {min(others)}; run the command again here"}
 
 
 def _expected(part: Part) -> Iterator[Written]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from riffle.annotators.quality import CATEGORIES, read_thresholds
+from riffle.annotators.quality import ALL_CATEGORIES, read_thresholds
 from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job, Paused, begin
 from riffle.engine.ledger import Ledger
@@ -19,9 +19,9 @@ from riffle.engine.output import (
     open_output,
     sweep_temporaries,
 )
-from riffle.engine.plan import Plan, has_plan, is_of_run, load_plan, refusal, setting_changes
+from riffle.engine.plan import Plan, has_plan, is_of_run, load_plan, refusal, require_standing, setting_changes
 from riffle.engine.stage import Stage
-from riffle.engine.summary import ROW_COUNTS, Summary, describe_forecast
+from riffle.engine.summary import ROW_COUNTS, UNIT_COUNTS, Summary, describe_forecast
 from riffle.errors import RefusedError
 from riffle.formats.discovery import Input, find_input
 from riffle.formats.reading import Reading
@@ -36,34 +36,35 @@ from riffle.stages.dedup.stage import dedup_stage
 from riffle.stages.shuffle.stage import shuffle_stage
 from riffle.stages.tokenize.stage import tokenize_stage
 
-_BLEND = "blend"
-_SHUFFLES = [f"shuffled/{name}" for name in (*CATEGORIES, _BLEND)]
+_BLEND, _HOLDOUT_TOKENS = "blend", "holdout_tokens"
+_SHUFFLES = [f"shuffled/{name}" for name in (*ALL_CATEGORIES, _BLEND)]
 
 
 def run_chain(input: str | os.PathLike[str], root: Path, recipe: Recipe, executor: Executor) -> Summary:
     started, options = time.monotonic(), executor.options
     source = open_input(input, options.reading)
     stored = open_output(root, "run", source)
-    written = ["quality", "shuffled", "tokens", *(["deduped", "annotated"] if recipe.dedup else ())]
+    written = ["quality", "shuffled", "tokens", _HOLDOUT_TOKENS, *(["deduped", "annotated"] if recipe.dedup else ())]
     if any(source.root.resolve().is_relative_to((root / name).resolve()) for name in written):
         raise RefusedError(f"The input {input} lies in a folder that this run writes. Choose another output.")
     _require_no_other_shuffle(root, recipe)
     peeked = peek_columns(source, recipe.annotate, executor)
     recipe.check_columns(peeked)
-    chain, annotation = _Chain(root, recipe, executor), annotate_stage(source, recipe.annotate, peeked)
+    plan = Plan.of("run", recipe.describe())
+    chain, annotation = _Chain(root, plan, recipe, executor), annotate_stage(source, recipe.annotate, peeked)
     leading = dedup_stage(source, recipe.dedup, executor) if recipe.dedup else annotation
     first = chain.job(leading, "deduped" if recipe.dedup else "annotated")
 
-    plan = Plan.of("run", recipe.describe())
     changes = _changes(root, recipe, stored, plan, first)
     if changes and not options.update:
         raise refusal(root, changes)
     if not options.dry_run and stored != plan:
-        begin(root, plan)
+        executor.require_lead()
+        begin(root, plan, stored)
 
     stages = {}
     for summary in chain.summaries(first, source):
-        stages[summary["stage"]] = summary
+        stages[_HOLDOUT_TOKENS if summary["stage"] in stages else summary["stage"]] = summary
         if totals.is_pending(summary):  # In a dry run, a stage is left out if its input is not ready.
             break
     if options.dry_run:
@@ -71,16 +72,21 @@ def run_chain(input: str | os.PathLike[str], root: Path, recipe: Recipe, executo
         counts |= describe_forecast(totals.forecasts(recipe, source, leading, annotation), root, options.scratch)
         counts["up_to_date"] = counts["next_phase"] is None and is_finished(root, plan)
         return Summary.of("run", source, root, started, **counts, stages=stages)
-    counts = totals.reconcile(stages) | {"report": write_run_report(root, executor)}
+    chain.require_charge()
+    counts = totals.reconcile({name: stages[name] for name in stages if name != _HOLDOUT_TOKENS})
+    for name in UNIT_COUNTS if _HOLDOUT_TOKENS in stages else ():
+        counts[name] += stages[_HOLDOUT_TOKENS][name]
+    counts |= {"report": write_run_report(root, executor)}
     parts = {folder: contents_of(root / folder) for folder in chain.parts}
     if (load_manifest(root, plan) or {}).get("parts") != parts:
+        chain.require_charge()
         sweep_temporaries(root, even_if_live=True)
         mark_finished(root, plan, {"summary": {key: counts[key] for key in ROW_COUNTS}, "parts": parts})
     return Summary.of("run", source, root, started, **counts, stages=stages)
 
 
 def _require_no_other_shuffle(root: Path, recipe: Recipe) -> None:
-    for folder in (root / "shuffled" / name for name in (CATEGORIES if recipe.shuffle.repeat else [_BLEND])):
+    for folder in (root / "shuffled" / name for name in (ALL_CATEGORIES if recipe.shuffle.repeat else [_BLEND])):
         if has_plan(folder) and not is_of_run(folder):
             raise RefusedError(
                 f"{folder} was made by another command, and would stand among this run's shards. "
@@ -102,14 +108,19 @@ def _changes(root: Path, recipe: Recipe, stored: Plan | None, plan: Plan, first:
 
 
 class _Chain:
-    def __init__(self, root: Path, recipe: Recipe, executor: Executor) -> None:
+    def __init__(self, root: Path, plan: Plan, recipe: Recipe, executor: Executor) -> None:
+        self._plan = root, plan.id
         self._root, self._recipe, self._executor, self._options = root, recipe, executor, executor.options
-        self._calibration = Calibration(root)
+        self._calibration = Calibration(root, self.require_charge)
         if recipe.calibrate:
             self._calibration.require_room(update=self._options.update)
         self._last_stage = ""
         self.parts: list[str] = []
         """The folders of the stages so far."""
+
+    def require_charge(self) -> None:
+        self._executor.require_lead()
+        require_standing([self._plan])
 
     def job(self, stage: Stage, folder: str, title: str | None = None) -> Job:
         is_first, output = not self.parts, self._root / folder
@@ -117,7 +128,7 @@ class _Chain:
         if stage.name != self._last_stage:
             self._executor.renew_workers()  # The next are forked with this stage's kernels and models loaded.
         self._last_stage = stage.name
-        job = Job(stage, output, self._executor, part_of=self._root, title=title, update=True)
+        job = Job(stage, output, self._executor, part_of=self._plan, title=title, update=True)
         # The first stage's changes are refused together with those of the run.
         if job.changes and not (is_first or self._options.update or is_of_run(output)):
             raise refusal(output, job.changes)
@@ -138,21 +149,24 @@ class _Chain:
 
         thresholds = recipe.thresholds
         if recipe.calibrate and annotated["rows_out"]:
-            yield self._calibration.run(recipe.calibrate, executor)
+            yield self._calibration.run(recipe.calibrate, recipe.scores, executor)
             thresholds = read_thresholds(self._calibration.file)
         elif not self._options.dry_run:
             self._calibration.remove(keep=recipe.thresholds_file)
         self._pause_in("calibrate")
 
-        stage = bucket_stage(self._input("annotated"), thresholds, recipe.selection, executor)
+        only_given = bool(recipe.scores)
+        stage = bucket_stage(self._input("annotated"), thresholds, recipe.selection, executor, only_given=only_given)
         yield (bucketed := self.job(stage, "quality").run())
         yield (shuffled := self._shuffle([name for name, rows in bucketed["categories"].items() if rows]))
-        if recipe.tokenize and shuffled["rows_out"]:
-            stage = tokenize_stage(self._input("shuffled"), recipe.tokenize, executor, self._root / "tokens")
-            yield self.job(stage, "tokens").run()
-        else:
-            self._remove("tokens")
-            self._pause_in("tokenize")
+        for folder, made, count in (("shuffled", "tokens", "rows_out"), ("_holdout", _HOLDOUT_TOKENS, "rows_held_out")):
+            if recipe.tokenize and shuffled[count]:
+                stage = tokenize_stage(self._input(folder), recipe.tokenize, executor, self._root / made)
+                with contextlib.suppress(Paused):
+                    yield self.job(stage, made).run()
+            else:
+                self._remove(made)
+        self._pause_in("tokenize")
 
     def _shuffle(self, categories: list[str]) -> Summary:
         settings = self._recipe.shuffle
@@ -178,5 +192,6 @@ class _Chain:
 
     def _remove(self, folder: str, *, whoever_made_it: bool = False) -> None:
         if (has_plan if whoever_made_it else is_of_run)(self._root / folder) and not self._options.dry_run:
+            self.require_charge()
             mark_unfinished(self._root)
-            Ledger(self._root / folder, []).remove_output()
+            Ledger(self._root / folder, [], guard=self.require_charge).remove_output()

@@ -1,11 +1,12 @@
 """The settings of all the stages of a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from riffle.annotators.profile import built_in_thresholds
-from riffle.annotators.quality import CATEGORIES
+from riffle.annotators.quality import ALL_CATEGORIES
 from riffle.annotators.thresholds import Thresholds
 from riffle.engine.call import Step
 from riffle.errors import RefusedError
@@ -14,7 +15,7 @@ from riffle.formats.names import holders, spellings
 from riffle.stages.annotate.settings import AnnotateSettings
 from riffle.stages.bucket.columns import Selection
 from riffle.stages.bucket.stage import BUCKET_STEPS, choose_scores, column_clash
-from riffle.stages.calibrate import CALIBRATE_STEPS
+from riffle.stages.calibrate import CALIBRATE_STEPS, scores_to_calibrate
 from riffle.stages.dedup.stage import DEDUP_STEPS, DedupSettings
 from riffle.stages.shuffle.settings import ShuffleSettings
 from riffle.stages.shuffle.stage import SHUFFLE_STEPS
@@ -28,6 +29,7 @@ class Recipe:
     annotate: AnnotateSettings
     calibrate: str | None
     """The weight."""
+    scores: str | Sequence[str] | None
     thresholds: dict[str, Thresholds]
     thresholds_file: Path | None
     selection: Selection
@@ -35,7 +37,7 @@ class Recipe:
     tokenize: TokenizeSettings | None
 
     def __post_init__(self) -> None:
-        self.shuffle.require_sources(CATEGORIES, "the categories")
+        self.shuffle.require_sources(ALL_CATEGORIES, "the categories")
         text = self.shuffle.text_field
         if (self.tokenize or self.shuffle.holdout) and not isinstance(self.selection, str):
             kept = any(spellings(column, self.selection) for column in holders(text))
@@ -57,6 +59,7 @@ class Recipe:
         return {
             "--dedup": bool(self.dedup),
             **({"--calibrate": {"--weight": self.calibrate}} if self.calibrate else {}),
+            **({"--scores": self.scores} if self.scores else {}),
             "--thresholds": self.thresholds,
             "--columns": self.selection,
             **self.shuffle.describe(),
@@ -68,9 +71,11 @@ class Recipe:
         added, given = self.annotate.columns, self.thresholds
         present = dict.fromkeys([*(name for names in peeked.values() for name in names), *added])
         present |= {score: None for score in given if score.partition(".")[0] in present}
-        calibrated = [name for name in added if self.calibrate and name.endswith("_score")]
-        known = dict.fromkeys([*built_in_thresholds(), *self.annotate.notes()["thresholds"], *given, *calibrated])
-        scores = choose_scores(known, given, present)
+        known = [*built_in_thresholds(), *self.annotate.notes()["thresholds"], *given]
+        calibrated = scores_to_calibrate(self.scores, present, known, added) if self.calibrate else []
+        if unknown := [name for name in calibrated if name not in present and name.partition(".")[0] not in present]:
+            raise RefusedError(f"--scores names {unknown[0]!r}, but the columns are {list_names(list(present))}.")
+        scores = choose_scores(dict.fromkeys(calibrated or known), given, [*present, *calibrated])
         for path, names in peeked.items():
             if problem := column_clash([*names, *added], scores, self.selection):
                 raise RefusedError(f"{path}: {problem}.")

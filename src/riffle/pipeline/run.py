@@ -36,6 +36,7 @@ def run(
     dtype: str = "auto",
     calibrate: bool = False,
     weight: str = "rows",
+    scores: str | Sequence[str] | None = None,
     thresholds: str | os.PathLike[str] | None = None,
     columns: str | Sequence[str] = "all",
     seed: int = 42,
@@ -44,18 +45,22 @@ def run(
     repeat: str | Mapping[str, float] | None = None,
     holdout: float | None = None,
     tokenize: str | None = None,
+    bos: bool = True,
     eos: str | None = None,
     **running: Unpack[Running],
 ) -> Summary:
     """Write `annotated/`, `quality/CATEGORY/`, `shuffled/CATEGORY/` and `report.html` into `output`.
 
-    `dedup` adds `deduped/`, `calibrate` adds `thresholds.json`, and `tokenize`, a format, adds `tokens/`. With
+    `dedup` adds `deduped/`, `calibrate` adds `thresholds.json`, and `tokenize`, a format, adds `tokens/` and, with
+    `holdout`, `holdout_tokens/`. With
     `repeat` there is one blend, in `shuffled/blend/`. The other options are those of the stages.
     """
     call, options = Call.of("run", locals(), Path(output)), Options.checked(**running)
     for option, is_given, needed, is_there in (
         ("--normalize", normalize, "--dedup", dedup),
         ("--weight", weight != "rows", "--calibrate", calibrate),
+        ("--scores", scores is not None, "--calibrate", calibrate),
+        ("--no-bos", not bos, "--tokenize", tokenize),
         ("--eos", eos is not None, "--tokenize", tokenize),
         ("--tokenize", tokenize is not None, "--tokenizer", tokenizer),
     ):
@@ -68,11 +73,13 @@ def run(
     recipe = Recipe(
         dedup=DedupSettings(text_field, normalize) if dedup else None,
         calibrate=weight if calibrate else None,
+        scores=scores,
         thresholds={} if thresholds is None else read_thresholds(thresholds),
         thresholds_file=None if thresholds is None else Path(thresholds),
         selection=selection,
         shuffle=ShuffleSettings(seed, lines_per_shard, compression, parse_repeat(repeat), holdout, kept_text),
-        tokenize=settle_tokenizer(tokenizer, tokenize, eos, kept_text) if tokenizer and tokenize is not None else None,
+        tokenize=settle_tokenizer(tokenizer, tokenize, bos, eos, kept_text) if tokenizer and tokenize else None,
         annotate=settle(call.output / "annotated", profile, tokenizer, text_field, flatten, device, dtype, options),
     )
+    call = call.with_planned(recipe.describe() | recipe.annotate.describe_annotators())
     return launch(call, options, recipe.steps(), partial(run_chain, input, call.output, recipe))

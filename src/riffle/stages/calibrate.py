@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -52,7 +52,7 @@ def calibrate(
     """Write to `file` the cuts that put 5% of the rows, or of the column `weight`, in each bucket.
 
     They are exact quantiles of the finite scores. `scores` names the columns; by default they are the
-    quality scores that riffle knows, and the `*_score` columns that `annotate` added.
+    quality scores: those that have thresholds already.
     """
     call = Call.of("calibrate", locals(), Path(file), Path(file).parent / f".riffle-{Path(file).name}")
     options = Options.checked(**running)
@@ -67,7 +67,14 @@ def calibrate(
 
 
 def calibrate_input(
-    source: Input, target: Path, weight: str, scores: str | Sequence[str] | None, executor: Executor, *, replace: bool
+    source: Input,
+    target: Path,
+    weight: str,
+    scores: str | Sequence[str] | None,
+    executor: Executor,
+    *,
+    replace: bool,
+    guard: Callable[[], None] = lambda: None,
 ) -> Summary:
     started = time.monotonic()
     if target.is_dir():
@@ -102,21 +109,34 @@ def calibrate_input(
             searches[name] = searches[name].narrow(histogram)
 
     thresholds = {name: _increasing(search.found or ()) for name, search in searches.items()}
+    guard()
     _write(target, thresholds, replace)
     return summary(units_run=passes * len(pieces), rows_in=rows.total(), **rows, thresholds=thresholds)
 
 
+def scores_to_calibrate(
+    scores: str | Sequence[str] | None, present: Collection[str], known: Collection[str], added: Collection[str]
+) -> list[str]:
+    """`known` are quality scores, and `added` the columns of annotators."""
+    if scores is not None:
+        return [name.strip() for name in scores.split(",")] if isinstance(scores, str) else list(scores)
+    names = [name for name in present if name in known]
+    if doubtful := [name for name in present if name in added and name.endswith("_score") and name not in known]:
+        raise RefusedError(
+            f"Cannot tell whether a high {doubtful[0]!r} means high quality. Name the scores that do with --scores, "
+            f"out of {', '.join([*names, *doubtful])}."
+        )
+    return names
+
+
 def _choose_scores(source: Input, scores: str | Sequence[str] | None, weight: str, executor: Executor) -> list[str]:
     present: dict[str, None] = {}
-    candidates = set(built_in_thresholds())
+    known, added = set(built_in_thresholds()), set[str]()
     for _, peeked in peek_files(source.files, executor):
         present |= dict.fromkeys(fields.names_within(peeked.schema))
-        candidates.update(peeked.notes.get("thresholds", ()))
-        candidates.update(name for name in peeked.notes.get("annotated", ()) if name.endswith("_score"))
-    if scores is None:
-        names = [name for name in present if name in candidates]
-    else:
-        names = [name.strip() for name in scores.split(",")] if isinstance(scores, str) else list(scores)
+        known.update(peeked.notes.get("thresholds", ()))
+        added.update(peeked.notes.get("annotated", ()))
+    names = scores_to_calibrate(scores, present, known, added)
     listed = f"The columns are {fields.list_names(list(present))}."
     if not names:
         raise RefusedError(f"Found no quality score. {listed} Run `riffle annotate` first, or name one with --scores.")

@@ -23,7 +23,7 @@ def count(
 ) -> Summary:
     """Rows under `per_subdir`, by name, and under `TOTAL`. Files in `input` itself count under "."."""
     options = Options.checked(workers=workers, memory="64MB", progress=progress, **reads)
-    source = open_input(input, options.reading)
+    source = open_input(input, options.reading, is_merged=False)
     require_finished(source)
     return count_input(input, source, options)
 

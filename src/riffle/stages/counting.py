@@ -23,7 +23,7 @@ def _count(piece: Piece, workspace: Workspace) -> dict[str, Any]:
     rows, size = reader.count()
     workspace.note_read(piece.file, reader.spans)
     # A footer does not show the bad rows that a later run may be asked to skip.
-    unread = {"unread": True} if reader.is_parquet and not piece.file.reading.skip else {}
+    unread = {"unread": True} if reader.is_columnar and not piece.file.reading.skip else {}
     return {"rows": rows, "bytes": size, "repairs": dict(reader.repairs)} | unread | reader.labels() | rejects.finish()
 
 

@@ -60,7 +60,10 @@ class PendingFile:
         return self._hash.hexdigest()
 
     def write(self, data: Bytes) -> int:
-        written = self._file.write(data)
+        try:
+            written = self._file.write(data)
+        except OSError as error:
+            raise self._named(error) from None
         self._hash.update(data)
         self.size += written
         if self._durable and self.size - self._written_back >= _WRITEBACK_BYTES:
@@ -76,15 +79,22 @@ class PendingFile:
                 os.posix_fadvise(self._file.fileno(), start, self.size - start, os.POSIX_FADV_DONTNEED)
         self._written_back = self.size
 
-    def flush(self) -> None:
-        self._file.flush()
+    def _named(self, error: OSError) -> OSError:
+        error.filename = str(self.target)
+        return error
+
+    def flush(self, *, syncs: bool = False) -> None:
+        try:
+            self._file.flush()
+            if syncs:
+                os.fsync(self._file.fileno())
+        except OSError as error:
+            raise self._named(error) from None
 
     def seal(self) -> None:
         """Finish writing. A full disk may show only now."""
         if not self._file.closed:
-            self._file.flush()
-            if self._durable:
-                os.fsync(self._file.fileno())
+            self.flush(syncs=self._durable)
             self._file.close()
 
     def publish(self) -> bool:
@@ -94,9 +104,11 @@ class PendingFile:
             os.link(self.path, self.target)
             won = True
         except OSError as error:
-            if os.path.lexists(self.target):
+            if error.errno == errno.EEXIST or os.path.lexists(self.target):
                 # NFS can report a failure after linking.
-                won = self.target.exists() and self.path.exists() and self.path.samefile(self.target)
+                won = False
+                with contextlib.suppress(FileNotFoundError):
+                    won = self.path.samefile(self.target)
             elif error.errno in _NO_HARD_LINKS:
                 os.rename(self.path, self.target)
                 won = True

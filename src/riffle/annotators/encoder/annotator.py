@@ -52,6 +52,10 @@ class EncoderAnnotator(Annotator):
     def unit_bytes(self) -> float:
         return _OPERATIONS_IN_UNIT[self.device.kind] * _BYTES_PER_TOKEN / (2 * self.parameters)
 
+    @property
+    def files(self) -> list[ModelFile]:
+        return [self.config, self.tokenizer, *self.weights]
+
     def describe(self) -> dict[str, Any]:
         return {
             "kind": "encoder",

@@ -8,11 +8,9 @@ from pathlib import Path
 from riffle.errors import RefusedError
 
 DEVICES = ("auto", "cpu", "cuda")
-DTYPES = ("auto", "float32", "bfloat16")
+DTYPES = ("auto", "float32", "float16", "bfloat16")
 
-_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16"}
 _CPU_DESCRIPTION = Path("/proc/cpuinfo")
-_FIRST_GPU_WITH_BFLOAT16 = 8
 
 
 @dataclass(frozen=True)
@@ -35,9 +33,8 @@ def choose_device(device: str, dtype: str, gpus_elsewhere: bool | None = None) -
         if gpus_elsewhere is not None:
             cause = "the workers would have none. Ask for them with --gpus, or add them to the cluster"
         raise RefusedError(f"--device cuda needs a GPU, but {cause}; or pass --device cpu.")
-    if dtype == "auto":
-        is_faster = (gpus_elsewhere or _gpu_has_bfloat16()) if has_gpus else cpu_has_bfloat16()
-        dtype = "bfloat16" if is_faster else "float32"
+    if dtype == "auto":  # bfloat16 would move a tenth of the pages to another bucket.
+        dtype = "float16" if has_gpus else "float32"
     return Device("cuda" if has_gpus else "cpu", dtype)
 
 
@@ -48,17 +45,6 @@ def visible_gpus() -> tuple[str, ...]:
     count = torch.cuda.device_count()
     named = os.environ.get("CUDA_VISIBLE_DEVICES")
     return tuple(name.strip() for name in named.split(",")[:count]) if named else tuple(map(str, range(count)))
-
-
-def _gpu_has_bfloat16() -> bool:
-    import torch
-
-    return torch.cuda.get_device_capability()[0] >= _FIRST_GPU_WITH_BFLOAT16
-
-
-def cpu_has_bfloat16(description: Path = _CPU_DESCRIPTION) -> bool:
-    """Without these instructions it is emulated, and slower than float32."""
-    return not _BFLOAT16_FLAGS.isdisjoint(cpu_flags(description))
 
 
 def cpu_flags(description: Path = _CPU_DESCRIPTION) -> set[str]:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -16,6 +17,7 @@ from riffle.annotators.encoder.checkpoint import read_json
 from riffle.annotators.encoder.network import Network
 from riffle.annotators.encoder.others import TransformersNetwork
 from riffle.annotators.encoder.prefixes import Ids, PrefixTokenizer
+from riffle.annotators.models.files import as_planned
 from riffle.errors import RiffleError
 from riffle.storage.identity import hash_value
 
@@ -50,7 +52,7 @@ class Batcher:
                 if end - start == 1:
                     raise RiffleError(
                         f"the GPU ran out of memory on one document of {cost:,} tokens. Free the GPU, "
-                        "or use fewer --workers, --dtype bfloat16 or a lower max_tokens"
+                        "or use fewer --workers, --dtype float16 or a lower max_tokens"
                     ) from None
                 self.budget = cost // 2
                 warnings.warn(f"The GPU ran out of memory; going on with {self.budget:,} tokens at once.", stacklevel=1)
@@ -95,8 +97,19 @@ class Encoders:
             starts = tokenizer.starts(group[0].template.render(values), max(member.max_tokens for member in group))
             for annotator in group:
                 documents = [tokenizer.framed(ids, annotator.max_tokens) for ids in starts]
-                futures.append((annotator, self._thread.submit(self._batchers[annotator].logits, documents)))
+                futures.append((annotator, self._thread.submit(self._logits, annotator, documents)))
         return lambda: [_column(annotator, future.result()) for annotator, future in futures]
+
+    def _logits(self, annotator: EncoderAnnotator, documents: list[Ids]) -> NDArray[np.float32]:
+        logits = self._batchers[annotator].logits(documents)
+        overflowed = [row for row in np.flatnonzero(~np.isfinite(logits).all(axis=1)) if len(documents[row])]
+        if overflowed and annotator.device.dtype == "float16":
+            wide = replace(annotator, device=replace(annotator.device, dtype="float32"))
+            if wide not in self._batchers:
+                with as_planned(*wide.files):
+                    self._batchers[wide] = load_batcher(wide)
+            logits[overflowed] = self._batchers[wide].logits([documents[row] for row in overflowed])
+        return logits
 
 
 def _column(annotator: EncoderAnnotator, logits: NDArray[np.float32]) -> Column:

@@ -25,6 +25,10 @@ class _FastTextAnnotator(Annotator):
     model: ModelFile
     label: str
 
+    @property
+    def files(self) -> list[ModelFile]:
+        return [self.model]
+
     def describe(self) -> dict[str, Any]:
         return {"kind": "fasttext", "model": self.model.describe(), "label": self.label}
 

@@ -1,9 +1,11 @@
 """A model's file, identified by its content."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from riffle.errors import RefusedError
+from riffle.errors import RefusedError, RiffleError
 from riffle.storage.stamps import remembered_checksum
 
 
@@ -24,3 +26,20 @@ class ModelFile:
         """The folder is left out, so that a model may move."""
         revision = f"revision {self.revision}, " if self.revision else ""
         return f"{self.path.name} ({revision}checksum {self.checksum[:16]})"
+
+
+@contextlib.contextmanager
+def as_planned(*files: ModelFile) -> Iterator[None]:
+    """Around loading them. Checked afterwards too, since a file may be replaced at any moment."""
+
+    def check() -> None:
+        for file in files:
+            if ModelFile.at(file.path).checksum != file.checksum:
+                raise RiffleError(
+                    f"{file.path} has changed since the job was planned. Put it back, or run the command again "
+                    "with --update"
+                )
+
+    check()
+    yield
+    check()

@@ -11,6 +11,10 @@ class TokensAnnotator(Annotator):
     model: ModelFile
     extra: int
 
+    @property
+    def files(self) -> list[ModelFile]:
+        return [self.model]
+
     def describe(self) -> dict[str, Any]:
         return {"kind": "tokens", "model": self.model.describe(), "extra": self.extra}
 

@@ -1,6 +1,9 @@
 """Encode with gigatoken where it is known to give the ids of `tokenizers`, and with that elsewhere."""
 
+import re
 import sys
+from collections.abc import Collection
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -12,8 +15,10 @@ from riffle.annotators.tokens.characters import have_other_characters
 from riffle.annotators.tokens.encoded import Encoded, Ids
 from riffle.annotators.tokens.fast import FastTokenizer, load_fast
 from riffle.annotators.tokens.long_texts import LONG_BYTES, parts_of
-from riffle.annotators.tokens.reference import load_batch_encoder, load_reference
+from riffle.annotators.tokens.reference import load_batch_encoder, load_reference, token_ids, vocabulary_size
 
+# Each takes an array of its own for a moment.
+_TEXTS_AT_ONCE = 1 << 14
 _PROBES = [
     "",
     " ",
@@ -30,14 +35,19 @@ class TokenEncoder:
 
     `skips_offsets` makes `tokenizers` a quarter faster, through its batch interface. That starts a thread for each
     core, unless TOKENIZERS_PARALLELISM is false. Making the encoder starts none, so a fork may follow.
+
+    Where a text spells one of `plain`, that is encoded as any other characters are.
     """
 
-    def __init__(self, model: ModelFile, *, skips_offsets: bool = False) -> None:
-        self._reference = load_reference(model)
-        self._batch = load_batch_encoder(model) if skips_offsets else None
+    def __init__(self, model: ModelFile, *, skips_offsets: bool = False, plain: Collection[str] = ()) -> None:
+        self._reference = load_reference(model, spells_special=bool(plain))
+        self._batch = load_batch_encoder(model, spells_special=bool(plain)) if skips_offsets else None
+        self._plain = {token_ids(model)[token]: token for token in plain}
+        self._is_plain = np.zeros(vocabulary_size(model) if plain else 0, np.bool_)
+        self._is_plain[list(self._plain)] = True
         self._fast = load_fast(model)
         if self._fast:
-            added = [f"a{token} {token}\n{token}b" for token in self._fast.added_tokens]
+            added = [f"a{token} {token}\n{token}b" for token in self._fast.added_tokens if token not in plain]
             self._fast = self._fast if all(self._agree(self._fast, _PROBES + added)) else None
         # The two libraries may know different versions of Unicode, and so disagree on what is a letter.
         self._agreed = np.zeros(sys.maxunicode + 1, np.bool_)
@@ -49,6 +59,9 @@ class TokenEncoder:
 
     def encode(self, texts: pa.Array) -> Encoded:
         """`texts` are large strings without nulls."""
+        if len(texts) > _TEXTS_AT_ONCE:
+            some = [self.encode(texts[at : at + _TEXTS_AT_ONCE]) for at in range(0, len(texts), _TEXTS_AT_ONCE)]
+            return Encoded(np.concatenate([one.ids for one in some]), np.concatenate([one.lengths for one in some]))
         is_long = np.diff(text_buffers(texts)[1]) > LONG_BYTES
         if not is_long.any():
             return self._encode_whole(texts)
@@ -65,11 +78,19 @@ class TokenEncoder:
         if self._fast is None:
             return Encoded.of([self._encode_slowly(text) for text in texts.to_pylist()])
         encoded, is_unfit = self._fast.encode(texts)
+        if self._plain and len(spelled := np.flatnonzero(self._is_plain[encoded.ids])):
+            is_unfit[np.searchsorted(np.cumsum(encoded.lengths), spelled, side="right")] = True
         rows = np.union1d(np.flatnonzero(is_unfit), self._disputed(self._fast, texts)).tolist()
         return encoded.replacing({row: self._encode_slowly(texts[row].as_py()) for row in rows})
 
     def _encode_slowly(self, text: str) -> Ids:
-        return np.array(self._batch([text])[0] if self._batch else self._reference_ids(text), np.uint32)
+        ids = np.array(self._batch([text])[0] if self._batch else self._reference_ids(text), np.uint32)
+        # A vocabulary may have the token as an ordinary piece too. The unknown token also comes without being spelled.
+        left = [self._plain[id] for id in set(ids[self._is_plain[ids]].tolist())] if self._plain else []
+        if spelled := [re.escape(token) for token in left if token in text and len(token) > 1]:
+            cuts = [0, *(found.start() + 1 for found in re.finditer("|".join(spelled), text)), len(text)]
+            return np.concatenate([self._encode_slowly(text[start:end]) for start, end in pairwise(cuts)])
+        return ids
 
     def _reference_ids(self, text: str) -> list[int]:
         return list(self._reference(text, False).ids)

@@ -1,19 +1,21 @@
-"""Find the token that ends a document."""
+"""Find the tokens that open and end a document."""
 
+import contextlib
 import difflib
+import re
 from typing import Any
 
 import msgspec
 
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.models.source import ModelSource
-from riffle.annotators.tokens.reference import special_tokens, token_ids
+from riffle.annotators.tokens.reference import special_ids, special_tokens, token_ids
 from riffle.errors import RefusedError
 
 _CONFIGS = ("tokenizer_config.json", "config.json", "special_tokens_map.json")
-_WELL_KNOWN = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<｜end▁of▁sentence｜>")
+_WELL_KNOWN = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS_TOKEN>", "<｜end▁of▁sentence｜>")
 # The config of a chat model may name one of these instead.
-_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<|return|>")
+_ENDS_A_TURN = re.compile(r"im_end|turn|utterance|role_end|^\W+(eo[tm](_id)?|end|end_message|user)\W+$", re.IGNORECASE)
 _MOST_LISTED = 8
 
 
@@ -28,11 +30,26 @@ def end_of_text(source: ModelSource, model: ModelFile, chosen: str | None) -> tu
             raise RefusedError(f"--eos {chosen!r} is not a token of {source.name}. Give a token, not an id.{hint}")
         return chosen, ids[chosen]
     token = _configured(source, ids, special)
-    known = [token] if token else [token for token in special if token in _WELL_KNOWN]
+    known = (
+        [token] if token and not _ENDS_A_TURN.search(token) else [token for token in special if token in _WELL_KNOWN]
+    )
     if len(known) != 1:
         problem = f"could end a text with {' or '.join(known)}" if known else "names no end-of-text token"
         raise RefusedError(f"The tokenizer {source.name} {problem}. Choose one with --eos TOKEN.{listed}")
     return known[0], ids[known[0]]
+
+
+def start_of_text(source: ModelSource, model: ModelFile) -> list[int]:
+    """What the tokenizer puts before a text. An older one has that in its config alone."""
+    if (ids := special_ids(model)[0]) or (source.local and source.local.is_file()):
+        return ids
+    with contextlib.suppress(RefusedError, msgspec.DecodeError):
+        path = source.optional(_CONFIGS[0])
+        config = msgspec.json.decode(path.read_bytes(), type=_Config) if path else _Config()
+        token = config.bos_token.get("content") if isinstance(config.bos_token, dict) else config.bos_token
+        if config.add_bos_token and token in token_ids(model):
+            return [token_ids(model)[str(token)]]
+    return []
 
 
 def _configured(source: ModelSource, ids: dict[str, int], special: list[str]) -> str | None:
@@ -41,7 +58,7 @@ def _configured(source: ModelSource, ids: dict[str, int], special: list[str]) ->
             path = source.optional(name)
         except RefusedError as error:
             # Without a connection, go on only where the file could not change the answer.
-            if any(token in special for token in _ENDS_OF_TURNS):
+            if any(map(_ENDS_A_TURN.search, special)):
                 problem = f"Cannot get {name} of {source.name}, which would name its end-of-text token"
                 raise RefusedError(f"{problem}. Choose one with --eos TOKEN, or run with a connection.") from error
             return None
@@ -57,6 +74,8 @@ def _configured(source: ModelSource, ids: dict[str, int], special: list[str]) ->
 
 
 class _Config(msgspec.Struct):
+    add_bos_token: bool | None = None
+    bos_token: str | dict[str, Any] | None = None
     eos_token: str | dict[str, Any] | None = None
     eos_token_id: int | list[int] | None = None
     """Several ids tell where to stop generating, and not which one ends a document."""

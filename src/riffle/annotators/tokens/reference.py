@@ -14,11 +14,14 @@ Encode = Callable[[str, bool], Any]
 
 
 @lru_cache(maxsize=4)
-def _load(model: ModelFile) -> Any:
+def _load(model: ModelFile, *, spells_special: bool = False) -> Any:
+    """With `spells_special`, a special token in a text is taken for plain text."""
     import tokenizers
 
     try:
         tokenizer: Any = tokenizers.Tokenizer.from_file(str(model.path))
+        if spells_special:
+            tokenizer.encode_special_tokens = True
         # All of a text is encoded, whatever limits the file stores.
         if hasattr(tokenizer, "compile"):  # From version 1.
             tokenizer.truncation = tokenizer.padding = None
@@ -30,14 +33,14 @@ def _load(model: ModelFile) -> Any:
     return tokenizer
 
 
-def load_reference(model: ModelFile) -> Encode:
-    tokenizer = _load(model)
+def load_reference(model: ModelFile, *, spells_special: bool = False) -> Encode:
+    tokenizer = _load(model, spells_special=spells_special)
     return lambda text, special: tokenizer.encode(text, add_special_tokens=special)
 
 
-def load_batch_encoder(model: ModelFile) -> Callable[[list[str]], list[list[int]]]:
+def load_batch_encoder(model: ModelFile, *, spells_special: bool = False) -> Callable[[list[str]], list[list[int]]]:
     """Adds no special tokens. Other threads can run meanwhile."""
-    tokenizer = _load(model)
+    tokenizer = _load(model, spells_special=spells_special)
     encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
     return lambda texts: [encoding.ids for encoding in encode(texts, add_special_tokens=False)]
 
@@ -52,18 +55,17 @@ def special_ids(model: ModelFile) -> tuple[list[int], list[int]]:
 
 def vocabulary_size(model: ModelFile) -> int:
     """One more than the largest id."""
-    stored = _stored(model)
-    vocabulary = stored.model.vocab
-    largest = max(vocabulary.values(), default=0) if isinstance(vocabulary, dict) else len(vocabulary) - 1
-    return max([largest, *(token.id for token in stored.added_tokens or ())]) + 1
+    return max(token_ids(model).values(), default=0) + 1
 
 
+@lru_cache(maxsize=1)
 def token_ids(model: ModelFile) -> dict[str, int]:
-    """Of the vocabulary and the added tokens."""
-    stored = _stored(model)
+    """Of the vocabulary and the added tokens. The library numbers the latter itself, whatever the file says."""
+    stored, encode = _stored(model), load_reference(model)
     vocabulary = stored.model.vocab
     ids = vocabulary if isinstance(vocabulary, dict) else {token: id for id, (token, _) in enumerate(vocabulary)}
-    return ids | {token.content: token.id for token in stored.added_tokens or ()}
+    added = (token.content for token in stored.added_tokens or () if token.content not in ids)
+    return ids | {token: max(encode(token, False).ids) for token in added}
 
 
 def special_tokens(model: ModelFile) -> list[str]:
@@ -71,7 +73,6 @@ def special_tokens(model: ModelFile) -> list[str]:
 
 
 class _AddedToken(msgspec.Struct):
-    id: int
     content: str
     special: bool = False
 
@@ -87,5 +88,5 @@ class _Stored(msgspec.Struct):
 
 @lru_cache(maxsize=1)
 def _stored(model: ModelFile) -> _Stored:
-    _load(model)  # It refuses a file that is no tokenizer.
+    _load(model, spells_special=False)  # It refuses a file that is no tokenizer.
     return msgspec.json.decode(model.path.read_bytes(), type=_Stored)

@@ -1,24 +1,23 @@
 """Local data: find the files of each split, and prepare them for random access."""
 
-import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import yaml
 
 from riffle.dataset.cache.entry import Entry
 from riffle.dataset.sources.prepared import Chunk, Part
 from riffle.dataset.sources.source import PreparedSource
 from riffle.errors import DataError, RefusedError
+from riffle.formats.columnar import COLUMNAR, stored_schema
 from riffle.formats.discovery import InputFile, find_input
-from riffle.formats.faults import unreadable
+from riffle.formats.folder_layouts import read_json, saved_files
 from riffle.formats.form import identify
 from riffle.formats.json_parse import decode_rows, line_keys
 from riffle.formats.pieces import Piece, split
@@ -29,8 +28,6 @@ from riffle.storage.stamps import stamp, status_of
 Patterns = dict[str, list[str]]
 """Paths and globs, by split."""
 
-_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-_ROWS_AT_ONCE = 1000
 _FRONT_MATTER = re.compile(rb"(?:\xef\xbb\xbf)?\s*---[ \t]*\r?\n(.*?)\n---", re.DOTALL)
 _OF_A_SUBSET = {"config_name", "data_files", "data_dir", "default", "description", "version"}
 
@@ -41,24 +38,16 @@ def file_source(title: str, root: Path, files: Sequence[InputFile]) -> PreparedS
         stamped = stamp(file.path)
         # Its size as it is under that stamp.
         file = replace(file, size=file.path.stat().st_size)
-        entry = Entry(
-            root, "source", str(file.path), {"file": stamped + " stray" * file.is_stray, **file.reading.describe()}
-        )
-        pieces = [Piece(file, 0, 0, file.size)] if _is_arrow(file) else split([file])
+        key = {"file": stamped + " stray" * file.is_stray, **file.reading.describe()}
+        entry = Entry(root, "source", str(file.path), key | {f"folder {k}": repr(v) for k, v in file.partition})
+        pieces = split([file])
         parts += [Part(entry, f"{p.start}-{p.end}.rows", partial(_read, p), file.path, stamped) for p in pieces]
     return PreparedSource(title, root, parts, partial(_schemas, files))
 
 
-def _is_arrow(file: InputFile) -> bool:
-    return file.path.suffix == ".arrow"
-
-
 def _read(piece: Piece) -> Iterator[Chunk]:
-    if _is_arrow(piece.file):
-        yield from map(Chunk.of_arrow, _arrow_batches(piece.file.path))
-        return
     reader = PieceReader(piece)
-    if reader.is_parquet:
+    if reader.is_columnar:
         yield from (Chunk.of_arrow(batch.rows) for batch in reader.batches())
         return
     for lines in reader.lines():
@@ -68,28 +57,8 @@ def _read(piece: Piece) -> Iterator[Chunk]:
             yield Chunk.copy_of(decode_rows(lines))
 
 
-def _arrow_batches(path: Path) -> Iterator[pa.RecordBatch]:
-    """Of a stream, as `datasets` writes one."""
-    try:
-        with open(path, "rb") as file:
-            # A stream that is cut between two batches would look whole.
-            if os.pread(file.fileno(), 8, max(os.fstat(file.fileno()).st_size - 8, 0)) != _END_OF_STREAM:
-                raise pa.ArrowInvalid("it lacks the mark of its end")
-            for batch in pa.ipc.open_stream(file):
-                batch.validate(full=True)
-                yield from (batch.slice(start, _ROWS_AT_ONCE) for start in range(0, len(batch), _ROWS_AT_ONCE))
-    except (OSError, pa.ArrowException) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise unreadable(path, error) from error
-        raise DataError(f"{path}: not a whole Arrow stream ({error}). Copy or save it again.", str(path)) from error
-
-
 def _schemas(files: Sequence[InputFile]) -> list[pa.Schema]:
-    return [
-        pa.ipc.open_stream(pa.OSFile(os.fsencode(file.path))).schema if _is_arrow(file) else pq.read_schema(file.path)
-        for file in files
-        if _is_arrow(file) or identify(file).layout == "parquet"
-    ]
+    return [stored_schema(file.path, layout) for file in files if (layout := identify(file).layout) in COLUMNAR]
 
 
 def named_files(paths: Sequence[Path]) -> list[InputFile]:
@@ -108,18 +77,8 @@ def saved_splits(folder: Path) -> dict[str, list[Path]] | None:
 
 
 def _saved_files(folder: Path) -> tuple[str, list[Path]]:
-    def take(state: Any) -> tuple[str, list[Path]]:
-        name = state.get("_split") or TRAIN
-        return name if re.fullmatch(r"[\w.]+", name) else TRAIN, [folder / f["filename"] for f in state["_data_files"]]
-
-    return read_json(folder / "state.json", take)
-
-
-def read_json(path: Path, take: Callable[[Any], Any]) -> Any:
-    try:
-        return take(json.loads(path.read_bytes()))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DataError(f"{path}: is not as `datasets` writes it ({error!r}). Save it again.", str(path)) from error
+    name = read_json(folder / "state.json", lambda state: state.get("_split")) or TRAIN
+    return name if re.fullmatch(r"[\w.]+", name) else TRAIN, saved_files(folder)
 
 
 def as_patterns(data_files: Any) -> Patterns:

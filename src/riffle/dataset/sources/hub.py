@@ -22,10 +22,11 @@ from riffle.dataset.cache.entry import Entry, SharedTask, share
 from riffle.dataset.cache.files import PooledFile
 from riffle.dataset.cache.frames import DamagedFrameError, read_footer, sealed_footer
 from riffle.dataset.rows import Rows
-from riffle.dataset.sources.files import file_source, named_files, read_json
+from riffle.dataset.sources.files import file_source, named_files
 from riffle.dataset.sources.prepared import Chunk, Part
 from riffle.dataset.sources.source import PreparedSource
 from riffle.errors import CacheWarning, RefusedError, RiffleError, import_extra
+from riffle.formats.folder_layouts import read_json
 from riffle.storage.atomic import remove_temporaries, temporary_path
 from riffle.storage.identity import hash_value
 

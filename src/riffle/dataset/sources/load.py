@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -63,18 +62,21 @@ def load(
     exclude: str | Sequence[str] | None = None,
     encoding: str | None = None,
     max_record: int | str | None = None,
+    header: str | Sequence[str] | None = None,
+    quotes: str | None = None,
+    rows_key: str | None = None,
     **others: Any,
 ) -> Any:
     """Open files, a Hub id, a list of rows, a dict of columns or a `datasets.Dataset` for random access.
 
     It gives a `Dataset`. Without `split`, a Hub id or a dict of `data_files` with several splits gives a dict of them.
     `name` is another word for `subset`. The first load of a file reads it once, and ranks that start together divide
-    that work. The last four options are the stages' own, for JSON, CSV and Parquet files.
+    that work. The options from `include` on are the stages' own, for local files.
     """
     refuse_options("load", others)
     if name is not None and subset not in (None, name):
         raise RefusedError(f"name and subset mean the same, but are {name!r} and {subset!r}. Give one.")
-    reading = parse_reading(include=include, exclude=exclude, encoding=encoding, max_record=max_record)
+    reading = parse_reading("fail", include, exclude, encoding, max_record, header, quotes, rows_key)
     finder = _Finder(cache_root(cache_dir), reading, name or subset, revision, data_files, data_dir, token)
     try:
         offer = finder.offer(source)
@@ -166,7 +168,7 @@ class _Finder:
 
     def _refuse_reading(self, source: str) -> None:
         if self.reading != STRICT:
-            raise RefusedError(f"include, exclude, encoding and max_record do not apply to {source}. Leave them out.")
+            raise RefusedError(f"Options for reading files, such as include, do not apply to {source}. Leave them out.")
 
     def _named(self, source: _Path) -> _Offer:
         name = os.fspath(source)
@@ -241,7 +243,7 @@ class _Finder:
             # Its other folders hold the same rows again.
             require_finished(find_input(path, allow_empty=True))
             path /= "shuffled"
-        found = open_input(path, self.reading, allow_empty=True)
+        found = open_input(path, self.reading, allow_empty=True, is_merged=False)
         if ids := next((other for other in found.ignored if is_token_file(found.root / other)), None):
             # A `.json` beside token files says how they were made.
             if data := [file.name for file in found.files if not file.name.lower().endswith(".json")]:
@@ -251,9 +253,6 @@ class _Finder:
             return self._token_files(path)
         found = found if found.files else open_input(path, self.reading)  # This refuses, and says what riffle reads.
         require_finished(found)
-        if found.ignored:
-            others = f"{len(found.ignored):,} of a type that riffle does not read, such as {found.ignored[0]}"
-            warnings.warn(f"Of the files in {path}, passed over {others}.", stacklevel=2)
         return found.files
 
     def _token_files(self, path: Path) -> list[InputFile]:

@@ -75,6 +75,9 @@ class Executor(ABC):
     def _run(self, work: Work[Any], progress: Progress, failures: "Failures") -> Iterator[tuple[int, Any]]:
         """Go on until every task has ended, or `failures` says to stop."""
 
+    def require_lead(self) -> None:  # noqa: B027
+        """Raises if another process has taken this one's place."""
+
     def renew_workers(self) -> None:
         """Between stages: have the next `warm_up` count, where new workers cost less than old ones loading it."""
         self.stop_workers()

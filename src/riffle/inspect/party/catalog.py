@@ -4,6 +4,8 @@ from pathlib import Path
 
 from riffle.errors import RefusedError
 from riffle.formats.discovery import InputFile, find_input
+from riffle.formats.faults import unreadable
+from riffle.formats.form import identify
 from riffle.formats.reading import Reading
 from riffle.formats.token_files import is_token_file, token_file_for
 from riffle.inspect.party.jsonl import JsonlFile, is_plain_jsonl
@@ -33,10 +35,17 @@ class Catalog:
         if is_plain_jsonl(file):
             return JsonlFile(file)
         # These load Arrow.
-        from riffle.inspect.party.parquet import ParquetFile
-        from riffle.inspect.party.streams import StreamFile, whole_reader
+        from riffle.inspect.party.parquet import ArrowFile, ParquetFile
+        from riffle.inspect.party.streams import StreamFile
 
-        return ParquetFile(file) if whole_reader(file).is_parquet else StreamFile(file)
+        return {"parquet": ParquetFile, "arrow": ArrowFile}.get(_layout(file), StreamFile)(file)
+
+
+def _layout(file: InputFile) -> str:
+    try:
+        return identify(file).layout
+    except OSError as error:
+        raise unreadable(file.path, error) from error
 
 
 def _find_files(source: str, reading: Reading) -> list[InputFile]:
@@ -46,13 +55,13 @@ def _find_files(source: str, reading: Reading) -> list[InputFile]:
         return found.files
     files = [file for file in found.files if not file.name.endswith(_UNFINISHED)]
     for name in found.ignored:
-        if name.endswith(".traj") or is_token_file(found.root / name):
+        if is_token_file(found.root / name):
             (file,) = find_input(found.root / name).files
             files.append(InputFile(name, file.path, file.size, file.mtime_ns, reading))
     if not files:
         others = f" It has {len(found.ignored):,} of other types, such as {found.ignored[0]}." if found.ignored else ""
         raise RefusedError(
             f"Found no data files in {source}.{others} party reads JSONL, JSON, CSV and TSV, plain or compressed; "
-            ".parquet, .traj, .ds, and .bin with its .idx."
+            ".parquet, .arrow, .traj, .ds, and .bin with its .idx."
         )
     return sorted(files, key=lambda file: file.name)

@@ -25,7 +25,7 @@ def is_plain_jsonl(file: InputFile) -> bool:
         form = identify(file)
     except OSError:
         return False
-    return form.layout == "lines" and form.can_seek and b"\r" not in first_line[:-2]
+    return form.layout == "lines" and form.can_seek and not file.partition and b"\r" not in first_line[:-2]
 
 
 class JsonlFile(RecordFile):

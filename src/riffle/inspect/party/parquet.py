@@ -1,4 +1,4 @@
-"""Parquet, of which only the row groups that hold a wanted row are read."""
+"""Parquet, of which only the row groups that hold a wanted row are read; and Arrow."""
 
 import os
 from bisect import bisect_left, bisect_right
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from riffle.errors import DataError
+from riffle.formats.columnar import stored_schema
 from riffle.formats.discovery import InputFile
 from riffle.formats.parquet_write import read_notes
 from riffle.formats.pieces import Piece
@@ -68,6 +69,15 @@ class ParquetFile(RecordFile):
         byte = byte_of(firsts[bisect_right(firsts, row) - 1])
         first, end = bisect_left(firsts, byte, key=byte_of), bisect_right(firsts, byte, key=byte_of)
         return Piece(self.file, 0, byte, byte + 1), firsts[first], firsts[end]
+
+
+class ArrowFile(ParquetFile):
+    """As one row group."""
+
+    def __init__(self, file: InputFile) -> None:
+        RecordFile.__init__(self, file)
+        self._first_rows = [0, PieceReader(Piece(file, 0, 0, file.size)).count()[0]]
+        self._labels = class_label_features(stored_schema(file.path, "arrow").metadata or {})
 
 
 def _row(batch: pa.RecordBatch) -> dict[str, Any]:

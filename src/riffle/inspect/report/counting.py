@@ -77,7 +77,7 @@ class _Columns:
 
 def count_piece(piece: Piece, judging: Judging, tally: Tally, advance: Advance) -> None:
     reader = PieceReader(piece, advance, partial(tally.note_skipped, piece.file.name))
-    peek = PieceReader(piece).peek() if reader.is_parquet else None
+    peek = PieceReader(piece).peek() if reader.is_columnar else None
     notes = peek.notes if peek else {}
     stored = {score: (tuple(cuts), "stored") for score, cuts in notes.get("thresholds", {}).items()}
     cuts = {**judging.default_cuts, **stored, **judging.overriding_cuts}
@@ -107,7 +107,7 @@ def _count_batch(batch: Batch, columns: _Columns, judging: Judging, tally: Tally
     lengths = {name: np.where((found >= 0) & (found < _LONGEST), found, np.nan) for name, found in lengths.items()}
     weights = {ROWS: np.ones(len(batch)), **{name: np.nan_to_num(found) for name, found in lengths.items()}}
     buckets = {name: quality.buckets(scores[name], cuts) for name, (cuts, _) in columns.quality.items()}
-    groups = _categorize(batch, columns, buckets, judging, tally)
+    groups = _categorize(batch, columns, buckets, scores, judging, tally)
 
     tally.rows += _count(groups, len(GROUPS))
     for name, found in scores.items():
@@ -126,14 +126,19 @@ def _count_batch(batch: Batch, columns: _Columns, judging: Judging, tally: Tally
 
 
 def _categorize(
-    batch: Batch, columns: _Columns, buckets: dict[str, NDArray[np.int32]], judging: Judging, tally: Tally
+    batch: Batch,
+    columns: _Columns,
+    buckets: dict[str, NDArray[np.int32]],
+    scores: dict[str, Floats],
+    judging: Judging,
+    tally: Tally,
 ) -> Counts:
     stored = values.stored_groups(batch, _CATEGORY) if columns.has_category else np.full(len(batch), UNSCORED)
     if not buckets:
         return stored
     stacked = np.stack(list(buckets.values()))
     final = stacked.max(axis=0)
-    computed = quality.categories(final)
+    computed = np.where(np.isnan([scores[name] for name in buckets]).all(axis=0), UNSCORED, quality.categories(final))
     tally.rows_recategorized += int(((stored != computed) & (stored != UNSCORED)).sum())
     groups = computed if judging.tries_cuts else np.where(stored == UNSCORED, computed, stored)
     is_highest = stacked == final

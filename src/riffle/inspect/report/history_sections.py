@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from typing import Any
 
-from riffle.annotators.quality import CATEGORIES
+from riffle.annotators.quality import ALL_CATEGORIES
 from riffle.inspect.report.history import History, Step
 from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag
 from riffle.inspect.report.wording import count_of, percent, size
@@ -57,7 +57,7 @@ def training_files(history: History) -> Html | None:
 
 def _best_first(step: Step) -> tuple[str, int]:
     name = step.folder.rpartition("/")[2]
-    return step.stage, CATEGORIES.index(name) if name in CATEGORIES else len(CATEGORIES)
+    return step.stage, ALL_CATEGORIES.index(name) if name in ALL_CATEGORIES else len(ALL_CATEGORIES)
 
 
 def _blend(step: Step) -> Html:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from riffle.annotators.profile import built_in_thresholds
-from riffle.annotators.quality import CATEGORIES
+from riffle.annotators.quality import ALL_CATEGORIES
 from riffle.annotators.thresholds import Thresholds
 from riffle.engine.output import require_finished
 from riffle.engine.plan import stage_of
@@ -74,7 +74,8 @@ def find_subject(
         subject = run_subject(path, run_history(path), text_field, given)
         require_finished(subject.source)
         return subject
-    source = open_input(input, reading, allow_empty=is_folder and stage_of(path) not in (None, "tokenize"))
+    may_be_empty = is_folder and stage_of(path) not in (None, "tokenize")
+    source = open_input(input, reading, allow_empty=may_be_empty, is_merged=False)
     require_finished(source)
     history = History.of(path, find_parts(path) if is_folder else [])
     root = Path(os.path.abspath(source.root))
@@ -85,7 +86,7 @@ def find_subject(
         source,
         _judging(around, text_field, given, _cuts_of(around.first("bucket")), {}),
         history,
-        is_selection=root.name in (*CATEGORIES, "blend"),
+        is_selection=root.name in (*ALL_CATEGORIES, "blend"),
         holds_copies=len(history.by_stage().keys() - {"tokenize"}) > 1,
     )
 

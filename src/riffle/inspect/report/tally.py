@@ -6,13 +6,13 @@ from itertools import islice
 
 import numpy as np
 
-from riffle.annotators.quality import CATEGORIES
+from riffle.annotators.quality import ALL_CATEGORIES, CATEGORIES
 from riffle.annotators.thresholds import CUTS, Thresholds
 from riffle.formats.faults import BadInputError
 from riffle.formats.pieces import Piece
 from riffle.inspect.report.sketch import Counts, Sketch
 
-GROUPS = (*CATEGORIES, "Unscored")
+GROUPS = ALL_CATEGORIES
 UNSCORED = len(CATEGORIES)
 BUCKETS = CUTS + 1
 SAMPLES_IN_GROUP = 3

@@ -27,7 +27,7 @@ def annotate_piece(piece: Piece, settings: AnnotateSettings, workspace: Workspac
     rejects = Rejects(workspace, piece.file, piece.index)
     reader = PieceReader(piece, workspace.advance, rejects)
     writer, part, part_bytes, total = None, piece.index, 0, 0
-    for batch, texts in reader.documents(settings.text_field):
+    for batch, texts in reader.documents(settings.text_field, of_chat=settings.of_chat):
         writer = writer or _part_writer(piece, part, settings, workspace)
         writer.write(_start(batch, texts, settings)())
         total, part_bytes = total + batch.rows.num_rows, part_bytes + batch.rows.nbytes
@@ -37,7 +37,7 @@ def annotate_piece(piece: Piece, settings: AnnotateSettings, workspace: Workspac
     if writer:
         workspace.keep(writer.finish(), writer.rows)
     workspace.note_read(piece.file, reader.spans)
-    return {"rows": total, "repairs": dict(reader.repairs), **rejects.finish()}
+    return {"rows": total, "repairs": dict(reader.repairs), **_observed(settings), **rejects.finish()}
 
 
 def annotate_rows(
@@ -49,7 +49,7 @@ def annotate_rows(
     step = -(-len(rows) // _LEAST_STEPS)
     started = (
         _start(batch.part(at, at + step), texts[at : at + step], settings)
-        for batch, texts in reader.documents(settings.text_field, rows=rows)
+        for batch, texts in reader.documents(settings.text_field, rows=rows, of_chat=settings.of_chat)
         for at in range(0, len(batch), step)
     )
     for scored in _one_ahead(started):
@@ -62,7 +62,12 @@ def annotate_rows(
     if rejects.rows:  # So that the record names the file.
         workspace.note_read(piece.file, [])
     repairs = {kind: times for kind, times in reader.repairs.items() if kind in REPAIRS_OF_VALUES}
-    return {"rows": writer.rows, "repairs": repairs, **rejects.finish()}
+    return {"rows": writer.rows, "repairs": repairs, **_observed(settings), **rejects.finish()}
+
+
+def _observed(settings: AnnotateSettings) -> dict[str, Any]:
+    found = [read for annotator in settings.annotators for read in annotator.observed()]
+    return {"observed": found} if found else {}
 
 
 def _one_ahead(started: Iterable[Callable[[], pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:

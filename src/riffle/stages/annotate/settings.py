@@ -19,7 +19,9 @@ from riffle.engine.machine import Needs
 from riffle.engine.options import Options
 from riffle.engine.plan import load_plan
 from riffle.formats import fields
+from riffle.formats.chats import ChatToText, describe_chats, whole_chat
 from riffle.formats.pieces import largest_piece
+from riffle.formats.reading import VALUE_OPTIONS
 from riffle.storage.identity import hash_value
 
 _UNIT_SIZE = "bytes in a unit"
@@ -37,6 +39,7 @@ class AnnotateSettings:
     flatten: bool
     unit_bytes: int | None
     """Set where the annotators are so slow that a piece of input is too much for one unit."""
+    of_chat: ChatToText = whole_chat
 
     @property
     def columns(self) -> list[str]:
@@ -57,12 +60,16 @@ class AnnotateSettings:
     def describe(self) -> dict[str, Any]:
         return {
             "--text-field": self.text_field,
+            **(describe_chats(self.text_field) if self.of_chat is whole_chat else {}),
             "--flatten": self.flatten,
             **({"--dtype": self.device.dtype} if self.device else {}),
             **({_UNIT_SIZE: self.unit_bytes} if self.unit_bytes else {}),
             "columns": self.columns,
-            **{f"annotator {a.column}": {**a.describe(), "thresholds": a.thresholds} for a in self.annotators},
+            **self.describe_annotators(),
         }
+
+    def describe_annotators(self) -> dict[str, Any]:
+        return {f"annotator {a.column}": {**a.describe(), "thresholds": a.thresholds} for a in self.annotators}
 
     def notes(self) -> dict[str, Any]:
         """Stored in each part, so that the cuts and the names of classes go wherever the columns do."""
@@ -95,6 +102,7 @@ def settle(
     device: str,
     dtype: str,
     options: Options,
+    of_chat: ChatToText = whole_chat,
 ) -> AnnotateSettings:
     """What an earlier run chose for `output` is chosen again, so that the job can move to other hardware."""
     check_choices(device, dtype)
@@ -107,8 +115,8 @@ def settle(
         annotators = tuple(
             dataclasses.replace(a, device=chosen) if isinstance(a, EncoderAnnotator) else a for a in annotators
         )
-    settings = AnnotateSettings(annotators, text_field, flatten, _unit_bytes(annotators))
-    earlier = {name: value for name, value in earlier.items() if name != "--encoding"}
+    settings = AnnotateSettings(annotators, text_field, flatten, _unit_bytes(annotators), of_chat)
+    earlier = {name: value for name, value in earlier.items() if name not in VALUE_OPTIONS}
     resumed = dataclasses.replace(settings, unit_bytes=earlier.get(_UNIT_SIZE))
     return resumed if hash_value(resumed.describe()) == hash_value(earlier) else settings
 

@@ -62,7 +62,7 @@ def annotate(
             annotate_stage(source, settings, peek_columns(source, settings, executor)), call.output, executor
         ).run()
 
-    return launch(call, options, settings.steps(), lead)
+    return launch(call.with_planned(settings.describe_annotators()), options, settings.steps(), lead)
 
 
 def peek_columns(source: Input, settings: AnnotateSettings, executor: Executor) -> dict[Path, list[str]]:

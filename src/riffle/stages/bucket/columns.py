@@ -46,18 +46,18 @@ def check_selection(selection: Selection, present: Collection[str]) -> None:
         )
 
 
-def select(batch: Batch, selection: Selection, added: Collection[str], *, allow_absent: bool) -> pa.RecordBatch:
+def select(batch: Batch, selection: Selection, added: Collection[str]) -> pa.RecordBatch:
     rows = batch.rows
     if selection == "all":
         return rows
     if selection == "training":
-        return pa.RecordBatch.from_pydict({name: _training_column(batch, name, allow_absent) for name in _TRAINING})
+        return pa.RecordBatch.from_pydict({name: _training_column(batch, name) for name in _TRAINING})
     # Naming a column that `bucket` adds asks for the new one.
     return rows.select([name for name in selection if name in rows.schema.names and name not in added])
 
 
-def _training_column(batch: Batch, name: str, allow_absent: bool) -> pa.Array:
-    if name == "text" and not allow_absent:  # Nulls in its place would drop every document without a word.
+def _training_column(batch: Batch, name: str) -> pa.Array:
+    if name == "text":  # Nulls in its place would drop every document without a word.
         return fields.texts(batch, name).cast(pa.string())
     field = batch.rows.schema.field(name) if name in batch.rows.schema.names else None
     if name in ("subset", "meta.lang") and field and (is_json(field) or pa.types.is_nested(field.type)):

@@ -63,7 +63,7 @@ def bucket(
             bucket_stage(open_input(input, options.reading), given, selection, executor), call.output, executor
         ).run()
 
-    return launch(call, options, BUCKET_STEPS, lead)
+    return launch(call.with_planned({"--thresholds": given}), options, BUCKET_STEPS, lead)
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,11 @@ class BucketSettings:
     other_scores: frozenset[str]
     """Scores that have cuts, but that the start of no file showed."""
     selection: Selection
-    allow_absent: bool = False
-    """The toolkit's way: a file may lack the text, or every score."""
 
     def describe(self) -> dict[str, Any]:
         return {
             "--columns": self.selection,
             **{f"thresholds of {score}": cuts for score, cuts in self.thresholds.items()},
-            **({"absent columns": "null"} if self.allow_absent else {}),
         }
 
 
@@ -115,9 +112,11 @@ def choose_scores(known: Iterable[str], given: Collection[str], present: Collect
     return scores
 
 
-def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selection, executor: Executor) -> Stage:
+def bucket_stage(
+    source: Input, given: dict[str, Thresholds], selection: Selection, executor: Executor, *, only_given: bool = False
+) -> Stage:
     peeks = [(file, peeked) for file, peeked in peek_files(source.files, executor) if len(peeked.schema)]
-    known = quality.known_thresholds(peeks, given)
+    known = {s: cuts for s, cuts in quality.known_thresholds(peeks, given).items() if s in given or not only_given}
     present = dict.fromkeys(name for _, peeked in peeks for name in fields.names_within(peeked.schema))
     scores = choose_scores(known, given, present) if peeks else []
     for file, peeked in peeks:
@@ -137,7 +136,7 @@ def bucket_stage(source: Input, given: dict[str, Thresholds], selection: Selecti
 
 def settled_stage(source: Input, settings: BucketSettings, origins: dict[str, str]) -> Stage:
     """`origins` says where the cuts of each score came from."""
-    identity = hash_value(settings.describe())
+    identity = hash_value([settings.describe(), quality.ALL_CATEGORIES])
     pieces = split(source.files, _PIECE_BYTES)
     units = [piece_unit(piece, identity, partial(_bucket_piece, piece, settings)) for piece in pieces]
     return Stage(
@@ -156,7 +155,7 @@ def forecast_bucket(pieces: int, volume: Volume) -> Forecast:
 
 def _unscored(place: object, scores: Iterable[str]) -> str:
     return (
-        f"{place} has none of the scores {fields.list_names(list(scores))}, so all its rows would count as Low. "
+        f"{place} has none of the scores {fields.list_names(list(scores))}, so none of its rows could be ranked. "
         "Annotate it first, or leave it out."
     )
 
@@ -167,20 +166,20 @@ def _summarize(records: list[Record]) -> dict[str, Any]:
         rows[file.name.partition("/")[0]] += file.rows
     return {
         **count_rows(records, records),
-        "categories": {category: rows[category] for category in quality.CATEGORIES},
+        "categories": {name: rows[name] for name in quality.ALL_CATEGORIES if rows[name] or name != quality.UNSCORED},
         "repairs": count_repairs(records),
     }
 
 
 def _bucket_piece(piece: Piece, settings: BucketSettings, workspace: Workspace) -> dict[str, Any]:
     # Named after its source rather than numbered, so that a new input file renames nothing.
-    name = f"part-{hash_value(piece.file.name)[:16]}-{piece.index:06}.parquet"
+    part = f"part-{hash_value(piece.file.name)[:16]}-{piece.index:06}.parquet"
     rejects = Rejects(workspace, piece.file, piece.index)
     reader = PieceReader(piece, workspace.advance, rejects)
     notes = {"thresholds": settings.thresholds, **reader.labels()}
-    writers = [PartWriter(partial(workspace.create, f"{category}/{name}"), notes) for category in quality.CATEGORIES]
+    writers = [PartWriter(partial(workspace.create, f"{name}/{part}"), notes) for name in quality.ALL_CATEGORIES]
     total, seen = 0, set()
-    needs_text = settings.selection == "training" and not settings.allow_absent
+    needs_text = settings.selection == "training"
     for batch in (batch for batch, _ in reader.documents("text")) if needs_text else reader.batches():
         rows, categories = _with_buckets(batch, settings)
         for index, writer in enumerate(writers):
@@ -188,7 +187,7 @@ def _bucket_piece(piece: Piece, settings: BucketSettings, workspace: Workspace) 
         total += rows.num_rows
         seen.update(batch.rows.schema.names)
     is_scored = any(column in seen for column in holders(*settings.thresholds))
-    if total and not is_scored and not settings.allow_absent:
+    if total and not is_scored:
         raise DataError(_unscored(piece.label, settings.thresholds), str(piece.file.path))
     for writer in writers:
         if writer.rows:
@@ -205,17 +204,14 @@ def _with_buckets(batch: Batch, settings: BucketSettings) -> tuple[pa.RecordBatc
         problem = f"the score {late[0]!r} first appears here or soon after, too late to be planned for"
         raise batch.error(0, f"{problem}. Give it in the file's first line too, if only as null")
 
-    values = {
-        quality.bucket_column(score): quality.buckets(fields.numbers(batch, score), cuts)
-        for score, cuts in settings.thresholds.items()
-    }
-    lowest = np.zeros(batch.rows.num_rows, np.int32)
+    scores = {score: fields.numbers(batch, score) for score in settings.thresholds}
+    values = {quality.bucket_column(s): quality.buckets(scores[s], cuts) for s, cuts in settings.thresholds.items()}
+    lowest, is_unscored = np.zeros(len(batch), np.int32), np.isnan(list(scores.values())).all(axis=0)
     values["final_bucket"] = np.maximum.reduce([lowest, *values.values()])
-    categories = quality.categories(values["final_bucket"])
-    values["quality_category"] = pa.array(quality.CATEGORIES).take(categories)
-
+    categories = np.where(is_unscored, len(quality.CATEGORIES), quality.categories(values["final_bucket"]))
     added = added_columns(settings.thresholds, settings.selection)
-    kept = select(batch, settings.selection, added, allow_absent=settings.allow_absent)
-    arrays = [pa.array(values.get(name, lowest)) for name in added]
+    kept = select(batch, settings.selection, added)
+    arrays = [pa.array(values.get(name, lowest), mask=is_unscored) for name in added[:-1]]
+    arrays.append(pa.array(quality.ALL_CATEGORIES).take(categories))
     schema = pa.schema([*kept.schema, *(pa.field(n, a.type) for n, a in zip(added, arrays, strict=True))])
     return pa.RecordBatch.from_arrays([*kept.columns, *arrays], schema=schema), categories

@@ -40,8 +40,8 @@ def hash_piece(piece: Piece, text_field: str, normalize: bool, name: str, worksp
     workspace.keep(runs.finish(), runs.entries)
     workspace.note_read(piece.file, reader.spans)
     # The other columns may have bad rows that a later run is asked to skip.
-    unread = {"unread": True} if reader.is_parquet and not piece.file.reading.skip else {}
-    counts = {"rows": runs.entries, "lines": reader.lines_read, "is_parquet": reader.is_parquet}
+    unread = {"unread": True} if reader.is_columnar and not piece.file.reading.skip else {}
+    counts = {"rows": runs.entries, "lines": reader.lines_read, "is_parquet": reader.is_columnar}
     return counts | {"repairs": dict(reader.repairs)} | unread | rejects.finish()
 
 

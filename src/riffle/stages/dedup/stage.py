@@ -19,6 +19,7 @@ from riffle.engine.records import Record
 from riffle.engine.spills import SPILLS
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
+from riffle.formats.chats import describe_chats
 from riffle.formats.discovery import Input
 from riffle.formats.estimate import Volume
 from riffle.formats.pieces import Piece, largest_piece, split
@@ -72,7 +73,8 @@ class DedupSettings:
     def describe(self) -> dict[str, Any]:
         # Each version of Unicode gives a few more letters a case.
         unicode = {"Unicode version": unicodedata.unidata_version} if self.normalize else {}
-        return {"--text-field": self.text_field, "--normalize": self.normalize, **unicode}
+        chats = describe_chats(self.text_field)
+        return {"--text-field": self.text_field, "--normalize": self.normalize, **unicode, **chats}
 
 
 def dedup_stage(source: Input, settings: DedupSettings, executor: Executor) -> Stage:

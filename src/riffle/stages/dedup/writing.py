@@ -54,8 +54,8 @@ class Write:
 
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
         reader = PieceReader(self.piece if self.has_bad_rows else _unchecked(self.piece), workspace.advance)
-        parts = _ParquetPart(workspace, self.piece) if reader.is_parquet else _JsonlParts(workspace, reader)
-        dropped = _Dropped(workspace, self, reader.is_parquet)
+        parts = _ParquetPart(workspace, self.piece) if reader.is_columnar else _JsonlParts(workspace, reader)
+        dropped = _Dropped(workspace, self, reader.is_columnar)
         repeats = _Repeats(workspace.output, self.matches, self.rows, workspace.memory // _BYTES_PER_ROW)
         first = self.rows.start
         for rows in self._read(reader):
@@ -76,7 +76,7 @@ class Write:
     def _read(self, reader: PieceReader) -> Iterator[Rows]:
         if self.has_bad_rows:  # The first phase has set them aside, but only parsing finds them again.
             return (rows for rows, _ in read_documents(reader, self.text_field, lambda error: None))
-        return reader.batches() if reader.is_parquet else read_lines(reader)
+        return reader.batches() if reader.is_columnar else read_lines(reader)
 
 
 def _unchecked(piece: Piece) -> Piece:

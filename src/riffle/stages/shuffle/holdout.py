@@ -43,7 +43,7 @@ def marked_lines(
 
 def holding_count_phase(pieces: list[Piece], settings: ShuffleSettings) -> Phase:
     """As `count_phase`. Each record also has `held`, which is part of its `rows`."""
-    identity = [settings.holdout, settings.text_field]
+    identity = list(settings.describe()["--holdout"].values())
     return Phase(name="count", units=lambda _: [piece_unit(p, identity, partial(_count, p, settings)) for p in pieces])
 
 

@@ -19,6 +19,8 @@ from riffle.storage.identity import derived_seed
 
 # Its position, address and size, and the temporaries of the permutation and the sort.
 _BYTES_PER_ROW = 80
+# The reader's buffer has room for the rest of a line, which for a small file is many times its size.
+_SMALL_BATCH_BYTES = 1 << 19
 
 _Integers = NDArray[np.int64]
 
@@ -53,6 +55,7 @@ class Scatter:
     def _scatter(self, share: Share, runs: "RunWriter", reader: PieceReader) -> None:
         seed, row, held_row = self.settings.seed, share.first_row, share.first_held
         for data, offsets, is_held in marked_lines(reader, self.settings):
+            data = data.copy() if len(data) < _SMALL_BATCH_BYTES else data
             starts, sizes = offsets[:-1], np.diff(offsets)
             kept, held = np.flatnonzero(~is_held), np.flatnonzero(is_held)
             rows, held_rows = np.arange(row, row + len(kept)), np.arange(held_row, held_row + len(held))
@@ -68,7 +71,7 @@ class Scatter:
                 runs.add(data, starts[held], sizes[held], self.total_rows + held_rows)
         if (row, held_row) != (share.first_row + share.rows, share.first_held + share.held):
             raise share.piece.changed_since_counted()
-        runs.notes[NON_FINITE] += reader.repairs[NON_FINITE] * reader.is_parquet
+        runs.notes[NON_FINITE] += reader.repairs[NON_FINITE] * reader.is_columnar
 
 
 def run_bytes(memory: int) -> int:

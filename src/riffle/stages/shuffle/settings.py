@@ -7,6 +7,7 @@ from typing import Any
 
 from riffle import permutation
 from riffle.errors import RefusedError, require_integer
+from riffle.formats.chats import describe_chats
 from riffle.formats.compression import SUFFIXES
 from riffle.formats.fields import list_names
 
@@ -31,13 +32,14 @@ class ShuffleSettings:
             raise RefusedError(f"--holdout must be a share below 1, such as 0.001, not {self.holdout!r}.")
 
     def describe(self) -> dict[str, Any]:
+        holdout = {"share": self.holdout, "--text-field": self.text_field, **describe_chats(self.text_field)}
         return {
             "--seed": self.seed,
             "--lines-per-shard": self.lines_per_shard,
             "--compression": self.compression,
             "permutation version": permutation.VERSION,
             **({"--repeat": {name: _plain(times) for name, times in self.repeat.items()}} if self.repeat else {}),
-            **({"--holdout": {"share": self.holdout, "--text-field": self.text_field}} if self.holdout else {}),
+            **({"--holdout": holdout} if self.holdout else {}),
         }
 
     def require_sources(self, present: Collection[str], what: str) -> None:

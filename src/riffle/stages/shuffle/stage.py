@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 from typing_extensions import Unpack
 
-from riffle.annotators.quality import CATEGORIES
+from riffle.annotators.quality import ALL_CATEGORIES
 from riffle.engine.call import Call, Step
 from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job
@@ -76,7 +76,7 @@ def _subfolders(source: Input) -> list[str]:
     names = {entry.name for entry in os.scandir(source.root) if entry.is_dir() and not is_passed_over(entry.name)}
     unread = names - {file.subfolder for file in source.files}
     names -= {name for name in unread if find_input(source.root / name, allow_empty=True).files}
-    absent = [name for name in CATEGORIES if not (source.root / name).exists()]
+    absent = [name for name in ALL_CATEGORIES if not (source.root / name).exists()]
     return sorted(names.union(absent if stage_of(source.root) == "bucket" else ()))
 
 

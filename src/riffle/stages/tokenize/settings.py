@@ -7,14 +7,14 @@ from typing import Any
 
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.models.source import open_model
-from riffle.annotators.tokens.end_of_text import end_of_text
+from riffle.annotators.tokens.end_of_text import end_of_text, start_of_text
 from riffle.annotators.tokens.reference import vocabulary_size
 from riffle.errors import RefusedError
 from riffle.formats.token_write import WRITERS, id_width
 
 FORMATS = tuple(WRITERS)
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,7 @@ class TokenizeSettings:
     name: str
     """Finds the tokenizer again from any folder. It changes no id, so the plan leaves it out."""
     format: str
+    bos_ids: tuple[int, ...]
     eos: str
     eos_id: int
     vocabulary: int
@@ -36,6 +37,7 @@ class TokenizeSettings:
         return {
             "--tokenizer": f"checksum {self.model.checksum[:16]}",
             "--format": self.format,
+            **({"ids before a document": self.bos_ids} if self.bos_ids else {}),
             "--eos": self.eos,
             "--text-field": self.text_field,
             "token layout version": _LAYOUT_VERSION,
@@ -43,7 +45,7 @@ class TokenizeSettings:
 
 
 def settle_tokenizer(
-    tokenizer: str | os.PathLike[str] | None, format: str = "megatron", eos: str | None = None, text_field: str = "text"
+    tokenizer: str | os.PathLike[str] | None, format: str, bos: bool, eos: str | None, text_field: str
 ) -> TokenizeSettings:
     """Makes every refusal that does not depend on the input, and downloads what is missing."""
     if format not in FORMATS:
@@ -57,6 +59,7 @@ def settle_tokenizer(
         model=model,
         name=os.path.abspath(source.local) if source.local else source.name,
         format=format,
+        bos_ids=tuple(start_of_text(source, model)) if bos else (),
         eos=token,
         eos_id=token_id,
         vocabulary=vocabulary_size(model),

@@ -41,23 +41,24 @@ def tokenize(
     *,
     tokenizer: str | os.PathLike[str],
     format: str = "megatron",
+    bos: bool = True,
     eos: str | None = None,
     text_field: str = "text",
     **running: Unpack[Running],
 ) -> Summary:
-    """Write each document's ids, then one end-of-text token, to `output/SUBFOLDER/part-NNNNNN.*`.
+    """Write each document's ids, then one end-of-text token, to `output/SUBFOLDER/part-NNNNNN*`.
 
     `tokenizer` is a Hub id, a folder or a `tokenizer.json`. `format` is "megatron" or "datatrove".
-    `eos` is the end-of-text token, in place of the tokenizer's own.
+    `eos` is the end-of-text token, in place of the tokenizer's own. `bos` keeps what it puts before a text.
     """
     call, options = Call.of("tokenize", locals(), Path(output)), Options.checked(**running)
-    settings = settle_tokenizer(tokenizer, format, eos, text_field)
+    settings = settle_tokenizer(tokenizer, format, bos, eos, text_field)
 
     def lead(executor: Executor) -> Summary:
         stage = tokenize_stage(open_input(input, options.reading), settings, executor, call.output)
         return Job(stage, call.output, executor).run()
 
-    return launch(call, options, TOKENIZE_STEPS, lead)
+    return launch(call.with_planned(settings.describe()), options, TOKENIZE_STEPS, lead)
 
 
 def tokenize_stage(source: Input, settings: TokenizeSettings, executor: Executor, output: Path) -> Stage:
@@ -70,10 +71,10 @@ def tokenize_stage(source: Input, settings: TokenizeSettings, executor: Executor
         settings=settings.describe(),
         phases=[
             Phase(name="tokenize", units=lambda _: units),
-            Phase(name="list", units=lambda records: listing_units(_tokens(parts, records), settings, place)),
+            Phase(name="list", units=lambda records: listing_units(_tokens(records), settings, place)),
         ],
         summarize=partial(_summarize, parts, settings, place),
-        warm_up=partial(load_encoder, settings.model),
+        warm_up=partial(load_encoder, settings.model, settings.eos),
         forecast=partial(forecast_tokens, settings, len(parts)),
     )
 
@@ -88,16 +89,15 @@ def _unit(part: Part, settings: TokenizeSettings, identity: str) -> Unit:
     )
 
 
-def _tokens(parts: list[Part], records: Records) -> dict[str, int]:
+def _tokens(records: Records) -> dict[str, int]:
     """By prefix, of the parts that have files."""
-    counts = (record.result["tokens"] for record in records["tokenize"])
-    return {part.prefix: count for part, count in zip(parts, counts, strict=True) if count}
+    return {record.result["prefix"]: record.result["tokens"] for record in records["tokenize"] if record.result["rows"]}
 
 
 def _summarize(parts: list[Part], settings: TokenizeSettings, output: Path, records: Records) -> dict[str, Any]:
-    tokens, by_subfolder = _tokens(parts, records), Counter[str]()
-    for part in parts:
-        by_subfolder[part.subfolder] += tokens.get(part.prefix, 0)
+    tokens, by_subfolder = _tokens(records), Counter[str]()
+    for part, record in zip(parts, records["tokenize"], strict=True):
+        by_subfolder[part.subfolder] += record.result["tokens"]
     is_listed = settings.format == "megatron" and bool(tokens)
     return {
         **count_rows(records["tokenize"], [*records["tokenize"], *records["list"]]),
@@ -108,6 +108,7 @@ def _summarize(parts: list[Part], settings: TokenizeSettings, output: Path, reco
         "token_bytes": settings.width,
         "tokenizer": settings.name,
         "vocabulary": settings.vocabulary,
+        "bos_ids": list(settings.bos_ids),
         "eos": settings.eos,
         "eos_id": settings.eos_id,
         "data_path": DATA_PATH if is_listed else None,

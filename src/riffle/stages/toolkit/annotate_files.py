@@ -26,12 +26,13 @@ from riffle.engine.plan import BOOKKEEPING, has_plan, load_plan, stage_of
 from riffle.engine.stage import Records
 from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError
+from riffle.formats.chats import first_message
 from riffle.formats.discovery import Input, InputFile
 from riffle.stages.annotate.settings import AnnotateSettings, settle
 from riffle.stages.annotate.stage import annotate_stage
 from riffle.stages.toolkit.inputs import find_matches
 from riffle.stages.toolkit.join import join_parts, stamp
-from riffle.stages.toolkit.receipts import Finished, Target, output_name
+from riffle.stages.toolkit.receipts import Finished, Target, finished_files, output_name
 from riffle.storage.identity import hash_value
 
 # For each rank. Between waves the models are loaded again, which is a small share of the time that this takes.
@@ -62,7 +63,7 @@ def annotate_files(
         raise RefusedError(f"{output} holds the output of `riffle {stage_of(output)}`. Use a new output folder.")
     # Runs with other globs may be at work in the same output.
     staging = output / BOOKKEEPING / f"parts-{hash_value([os.path.abspath(input_dir), glob])[:16]}"
-    settings = settle(staging, profile, None, text_field, True, device, dtype, options)
+    settings = settle(staging, profile, None, text_field, True, device, dtype, options, first_message)
 
     def lead(executor: Executor) -> Summary:
         source, broken = find_matches(Path(input_dir), glob)
@@ -72,7 +73,7 @@ def annotate_files(
             run.fail(DataError(f"{path}: is a link to nothing. Restore or remove it.", str(path)))
         return run.finish()
 
-    return launch(call, options, settings.steps(), lead)
+    return launch(call.with_planned(settings.describe_annotators()), options, settings.steps(), lead)
 
 
 def _require_distinct_names(source: Input, output: Path) -> None:
@@ -109,6 +110,7 @@ class _Run:
         self._errors.append(error)
 
     def finish(self) -> Summary:
+        self._require_one_model()
         sweep_temporaries(self._output)
         for wave in self._waves(self._unfinished()):
             self._join(self._annotate(wave))
@@ -131,6 +133,24 @@ class _Run:
             repairs=dict(self._repairs),
             notes=self._differences(),
         )
+
+    def _require_one_model(self) -> None:
+        """For each column, in all of the folder. --update deletes the files that this run can make again."""
+        now, own = stamp(self._settings), {output_name(file.name) for file in self._source.files}
+        others = {
+            name: model
+            for name, then in finished_files(self._output)
+            for model in now
+            if model.startswith("model of") and then.get(model, now[model]) != now[model]
+        }
+        if kept := sorted(others.keys() - (own if self._executor.options.update else set())):
+            remedy = "Pass --update to make them again" if own.issuperset(others) else "Delete them"
+            raise RefusedError(
+                f"{len(kept):,} of the files in {self._output}, such as {kept[0]}, were made with another "
+                f"{others[kept[0]]}. {remedy}, or use a new output folder."
+            )
+        for name in others:
+            (self._output / name).unlink(missing_ok=True)
 
     def _unfinished(self) -> list[InputFile]:
         """An input that was touched is hashed, so this is work for the executor."""

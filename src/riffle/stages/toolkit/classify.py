@@ -16,10 +16,12 @@ from riffle.engine.options import Options, Running
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError
 from riffle.formats.discovery import Input
+from riffle.formats.fields import list_names
+from riffle.formats.names import spellings
 from riffle.stages.bucket.columns import TRAINING_SCORES
 from riffle.stages.bucket.stage import BUCKET_STEPS, BucketSettings, settled_stage
 from riffle.stages.peeking import peek_files
-from riffle.stages.toolkit.inputs import find_parquet, require_none_gone
+from riffle.stages.toolkit.inputs import find_parquet, require_same_corpus
 
 
 def classify(
@@ -32,14 +34,14 @@ def classify(
     """Write the rows of the Parquet files in `input` to `output/CATEGORY/part-*.parquet`."""
     call, options = Call.of("classify", locals(), Path(output)), Options.checked(**running, _keep_going=True)
     cuts = {s: built_in_thresholds()[s] if breaks_dir is None else _read_breaks(breaks_dir, s) for s in TRAINING_SCORES}
-    settings = BucketSettings(cuts, frozenset(), "training", allow_absent=True)
+    settings = BucketSettings(cuts, frozenset(), "training")
     origins = dict.fromkeys(cuts, "built in" if breaks_dir is None else "--breaks-dir")
 
     def lead(executor: Executor) -> Summary:
         source = find_parquet(input)
         job = Job(settled_stage(source, settings, origins), call.output, executor, update=True)
         if not options.update:
-            require_none_gone(source, call.output)
+            require_same_corpus(source, call.output, job.changes)
         notes = _absences(source, executor)
         return Summary(job.run(), notes=notes)
 
@@ -56,12 +58,16 @@ def _read_breaks(folder: str | os.PathLike[str], score: str) -> Thresholds:
 
 
 def _absences(source: Input, executor: Executor) -> list[str]:
-    """The toolkit fills these in without a word, and whole files may be ruined by it."""
-    peeks = peek_files(source.files, executor, skip_unreadable=True)
-    effects = {"text": "is null", **dict.fromkeys(TRAINING_SCORES, "counts as bucket 0")}
-    lacking = {name: [file for file, peeked in peeks if name not in peeked.schema.names] for name in effects}
+    """Notes on single scores. A file that would give no usable row is refused."""
+    peeks = [(file, peeked.schema.names) for file, peeked in peek_files(source.files, executor, skip_unreadable=True)]
+    for file, names in peeks:
+        if not spellings("text", names):
+            raise RefusedError(f"{file.path} has no column 'text', only {list_names(names)}. Rename the one that is.")
+        if set(names).isdisjoint(TRAINING_SCORES):
+            raise RefusedError(f"{file.path} has none of the scores {list_names([*TRAINING_SCORES])}. Annotate it.")
+    lacking = {name: [file for file, names in peeks if name not in names] for name in TRAINING_SCORES}
     return [
-        f"{name!r} is absent from {len(files):,} of the files, such as {files[0].path}, and there {effects[name]}."
+        f"{name!r} is absent from {len(files):,} of the files, such as {files[0].path}, and there counts as bucket 0."
         for name, files in lacking.items()
         if files
     ]

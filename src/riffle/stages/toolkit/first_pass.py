@@ -23,7 +23,7 @@ from riffle.stages.shuffle.gather import Spills
 from riffle.stages.shuffle.scatter import Scatter
 from riffle.stages.shuffle.settings import ShuffleSettings
 from riffle.stages.shuffle.stage import SHUFFLE_STEPS, shuffle_stage
-from riffle.stages.toolkit.inputs import find_parquet, require_none_gone
+from riffle.stages.toolkit.inputs import find_parquet, require_same_corpus
 from riffle.storage.identity import hash_value
 
 FIRST_PASS = "shuffle_1stpass"
@@ -61,7 +61,7 @@ def first_pass(
         source = find_parquet(input)
         job = Job(_stage(source, num_piles, seed), call.output, executor, update=True)
         if not options.update:
-            require_none_gone(source, call.output)
+            require_same_corpus(source, call.output, job.changes)
         return job.run()
 
     return launch(call, options, SHUFFLE_STEPS[:2], lead)

@@ -5,10 +5,9 @@ import glob
 import os
 from pathlib import Path, PurePath
 
-from riffle.engine.ledger import Ledger
-from riffle.engine.plan import load_plan, refusal
+from riffle.engine.plan import has_plan, refusal, was_made_from
 from riffle.errors import RefusedError
-from riffle.formats.discovery import Input, InputFile, find_input
+from riffle.formats.discovery import Input, describe_file, find_input
 
 
 def find_parquet(input: str | os.PathLike[str], *, allow_empty: bool = False) -> Input:
@@ -33,17 +32,15 @@ def find_matches(folder: Path, pattern: str) -> tuple[Input, list[Path]]:
     for name in sorted(names, key=lambda name: (len(name.parts), name)):
         distinct.setdefault((os.path.realpath(folder / name.parent), name.name), name.as_posix())
     paths = {name: folder / name for name in sorted(distinct.values())}
-    found = ((name, path, path.stat()) for name, path in paths.items() if path.is_file())
-    files = [InputFile(name, path, status.st_size, status.st_mtime_ns) for name, path, status in found]
+    files = [describe_file(name, path) for name, path in paths.items() if path.is_file()]
     broken = [path for path in paths.values() if not path.exists()]
     if not files and not broken:
         raise RefusedError(f"No file in {folder} matches --glob {pattern!r}. For gzip files, give '**/*.jsonl.gz'.")
     return Input(folder, ("**",), files, []), broken
 
 
-def require_none_gone(source: Input, output: Path) -> None:
+def require_same_corpus(source: Input, output: Path, changes: list[str]) -> None:
     """Scripts have no --update, so these commands update by themselves. That must not delete another input's rows."""
-    plan = load_plan(output) if output.is_dir() else None
-    kept = {file.name for file in source.files} | (Ledger(output, []).blamed_inputs() if plan else set())
-    if plan and (gone := sorted(plan.inputs.keys() - kept)) and not Ledger(output, []).is_blank():
-        raise refusal(output, [f"input file {name} is gone" for name in gone])
+    kinds = (" is gone",) if has_plan(output) and was_made_from(output, source.root) else (" is gone", " changed")
+    if lost := [change for change in changes if change.startswith("input file") and change.endswith(kinds)]:
+        raise refusal(output, lost)

@@ -5,6 +5,7 @@ deleted once it is done. So there is no plan, only a receipt for each file that 
 """
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,10 +13,10 @@ from typing import Any
 from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.records import Read, Record, Written, load_record
 from riffle.errors import DataError
-from riffle.formats.discovery import InputFile
+from riffle.formats.discovery import InputFile, changed_while_read
 from riffle.formats.reader import peek_all
 from riffle.storage.atomic import PendingFile, replace_file
-from riffle.storage.identity import hash_file, hash_value
+from riffle.storage.identity import hash_value
 
 
 def output_name(name: str) -> str:
@@ -67,8 +68,7 @@ class Target:
         if read.is_untouched(source):
             return True
         if read.size == source.size and read.has_same_bytes(source):
-            touched = dataclasses.replace(read, mtime_ns=source.mtime_ns)
-            replace_file(self._receipt, dataclasses.replace(record, read=[touched]).encode())
+            replace_file(self._receipt, dataclasses.replace(record, read=[read.with_times_of(source)]).encode())
             return True
         if record.result["source"] != str(source.path.resolve()):
             raise self._in_the_way(f"was made from another file, {record.result['source']}")
@@ -80,11 +80,10 @@ class Target:
 
     def publish(self, file: PendingFile, rows: int, settings: dict[str, Any]) -> None:
         source = self.source
-        read = Read(source.name, source.size, source.mtime_ns, [(0, source.size)], hash_file(source.path))
+        read = Read.of(source, [(0, source.size)])
         status = source.path.stat()
         if (status.st_size, status.st_mtime_ns) != (source.size, source.mtime_ns):
-            message = f"{source.path}: changed while it was being read. Run again when it is complete."
-            raise DataError(message, str(source.path))
+            raise changed_while_read(source)
         file.seal()
         written = Written(self.name, rows, file.size, file.checksum)
         record = Record([written], [read], {"source": str(source.path.resolve()), "settings": settings})
@@ -93,3 +92,10 @@ class Target:
             self.path.unlink(missing_ok=True)
         replace_file(self._receipt, record.encode())
         file.replace()
+
+
+def finished_files(output: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The name and settings of each, whichever run made it."""
+    for record in filter(None, map(load_record, (output / BOOKKEEPING / "receipts").glob("*.json"))):
+        if (output / record.written[0].name).exists():
+            yield record.written[0].name, record.result["settings"]

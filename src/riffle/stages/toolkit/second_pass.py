@@ -73,7 +73,7 @@ def _open_piles(folder: Path) -> tuple[Piles, Input, int]:
         path = folder / pile.name
         if not path.is_file() or (status := path.stat()).st_size != pile.size:
             raise RefusedError(f"{path} is missing or cut short. Run pass 1 again to restore it.")
-        files.append(InputFile(pile.name, path, pile.size, status.st_mtime_ns))
+        files.append(InputFile(pile.name, path, pile.size, status.st_mtime_ns, ctime_ns=status.st_ctime_ns))
     return msgspec.convert(stored, Piles), Input(folder, (), files, []), sum(pile.rows for pile in written)
 
 

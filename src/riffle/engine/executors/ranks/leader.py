@@ -50,7 +50,7 @@ class Leader(Executor):
     def _run(self, work: Work[Any], progress: Progress, failures: Failures) -> Iterator[tuple[int, Any]]:
         self._round += 1
         board, head = self._board, Head(self._round, len(work.tasks), work.needs, work.output, work.warm_up)
-        self._require_lead()
+        self.require_lead()
         board.post(head, [(task.label, pickle.dumps(task.run)) for task in work.tasks])
         left, attempts = set(range(head.tasks)), Counter[int]()
         takers: dict[int, str] = {}
@@ -58,7 +58,7 @@ class Leader(Executor):
         while left and failures.may_wait:
             self._member.work(board, head, wait)
             began, again = time.monotonic(), set()
-            self._require_lead()
+            self.require_lead()
             for index, (kind, value, cause) in board.collect(head.round):
                 attempts[index] += 1
                 if index not in left:
@@ -98,7 +98,7 @@ class Leader(Executor):
         alive = self._roll.alive()
         return {index for index, name in takers.items() if name not in alive and (name or index not in new)}
 
-    def _require_lead(self) -> None:
+    def require_lead(self) -> None:
         if any(claim.is_lost() for claim in self._claims):
             raise Deposed
 

@@ -1,6 +1,7 @@
 """Join the ranks that run one command, and lead or follow until the job has ended."""
 
 import contextlib
+import dataclasses
 import os
 import secrets
 import shutil
@@ -32,6 +33,8 @@ def work_together(folder: Path, options: Options, lead: Lead, ran: Counter[str])
             outcome = rank.take_part(lead)
             # A rank that stalled may have written since the others tidied up, so it must look for itself.
             must_lead = outcome is None or (must_lead and not rank.has_led)
+            if outcome is None and rank.has_joined:  # What the user has asked for since is not for it to undo.
+                options = dataclasses.replace(options, update=False)
             if isinstance(outcome, RiffleError):
                 raise outcome
             if outcome is not None and not must_lead:
@@ -47,7 +50,7 @@ class _Rank:
         self._presence = Claim(folder / "members", self._member.name)
         self._lead = Claim(folder, "leader")
         self._own_file = folder / f"members/{self._member.name}.own"
-        self.has_led = False
+        self.has_joined = self.has_led = False
 
     def take_part(self, lead: Lead) -> _Outcome | None:
         """None if the others gave this rank up."""
@@ -58,6 +61,7 @@ class _Rank:
         try:
             with self._presence, contextlib.closing(self._member):
                 write_private(self._own_file)
+                self.has_joined = True
                 outcome = self._follow() or self._run_as_leader(lead)
                 return None if self._presence.is_lost() and not self.has_led else outcome
         except (Deposed, FileNotFoundError):

@@ -23,7 +23,7 @@ def submit(call: Call, steps: list[Step], options: Options, most_tasks: int | No
     """`most_tasks` is the work of the first step, where that is known."""
     limit = commands.largest_array()
     submission, jobs = Submission.new(call.bookkeeping), list[str]()
-    arguments = call.arguments | options.for_slurm_tasks()
+    arguments = call.arguments | options.for_slurm_tasks() | {"_planned": call.planned}
     submission.describe(call.identity(options), call.function, arguments, steps)
     try:
         for number, step in enumerate(steps):

@@ -1,0 +1,51 @@
+"""A chat where a text is expected."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+ChatToText = Callable[[list[dict[str, Any]]], Any]
+
+_SPEAKERS, _CONTENTS = ("role", "from"), ("content", "value")
+
+
+def is_chat(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(message, dict) and not message.keys().isdisjoint(_SPEAKERS + _CONTENTS) for message in value)
+    )
+
+
+def whole_chat(messages: list[dict[str, Any]]) -> str:
+    """Each message as `speaker: content`, with whatever else it has, such as calls, as JSON."""
+    return "\n\n".join(map(_spelled, map(_without_nulls, messages)))
+
+
+def describe_chats(text_field: str) -> dict[str, str]:
+    """For a plan. One without this took the first message of `messages`."""
+    return {"a chat's text": "all of it"} if text_field == "messages" else {}
+
+
+def first_message(messages: list[dict[str, Any]]) -> Any:
+    return messages[0].get("content")
+
+
+def no_text(messages: list[dict[str, Any]]) -> Any:
+    return messages
+
+
+def _spelled(message: dict[str, Any]) -> str:
+    speaker = next((message.pop(key) for key in _SPEAKERS if key in message), "")
+    content = next((message.pop(key) for key in _CONTENTS if isinstance(message.get(key), str)), "")
+    return f"{speaker}: {content}" + ("\n" + msgspec.json.encode(message, order="sorted").decode() if message else "")
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow adds nulls, and turns integers into floats, by what the other rows of a batch hold."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

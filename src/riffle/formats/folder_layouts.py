@@ -1,0 +1,43 @@
+"""What other tools say through a folder's layout: Hive's columns, and the files of `save_to_disk`."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from riffle.errors import DataError
+
+Partition = tuple[tuple[str, str | int | None], ...]
+"""Columns that have one value in all rows of a file."""
+
+_KEY_AND_VALUE = re.compile(r"(?:^|(?<=/))([^\W\d][^/=]*)=([^/]*)(?=/)")
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def hive_partitions(names: Sequence[str]) -> list[Partition]:
+    """A column holds integers if all its values are plainly such, so `month=01` stays a string."""
+    found = [{unquote(key): unquote(value) for key, value in _KEY_AND_VALUE.findall(name)} for name in names]
+    of_text = {key for one in found for key, value in one.items() if value != _NULL and not _INTEGER.fullmatch(value)}
+    return [
+        tuple((key, None if value == _NULL else value if key in of_text else int(value)) for key, value in one.items())
+        for one in found
+    ]
+
+
+def is_saved_dataset(names: Sequence[str]) -> bool:
+    return "state.json" in names and "dataset_info.json" in names
+
+
+def saved_files(folder: Path) -> list[Path]:
+    """Its other Arrow files are caches of maps."""
+    return read_json(folder / "state.json", lambda state: [folder / f["filename"] for f in state["_data_files"]])
+
+
+def read_json(path: Path, take: Callable[[Any], Any]) -> Any:
+    try:
+        return take(json.loads(path.read_bytes()))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"{path}: is not as `datasets` writes it ({error!r}). Save it again.", str(path)) from error
