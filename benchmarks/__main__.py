@@ -19,7 +19,7 @@ from riffle.annotators.encoder.device import DEVICES, DTYPES
 
 BENCHMARKS = (
     *(whole_job.whole_run, whole_job.ten_times, whole_job.start_up),
-    *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory),
+    *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory, stages.awkward_memory),
     *(dedup.dedup, dedup.dedup_memory, tokenize.tokenize),
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls, lazy_datasets.long_chat),
     *(encoders.encoders, encoders.bfloat16_changes),

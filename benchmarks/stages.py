@@ -1,9 +1,11 @@
 """The stages beside their peers, on real web pages repeated to a given size."""
 
 import json
+import random
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -93,3 +95,38 @@ def shuffle_memory(corpus: Corpus, rounds: int) -> Iterator[Row]:
         peak = peak_megabytes([*RIFFLE, "shuffle", source, output, "--workers", 1, "--memory", "256MB"], output)
         work = f"`shuffle --workers 1 --memory 256MB`, {times * corpus.gigabytes:g} GB"
         yield work, f"{peak:.0f} MB", "", "target 600 MB at most", peak <= 600
+
+
+def _awkward_inputs(folder: Path, times: int) -> None:
+    draw = random.Random(1).randrange
+    shapes = {
+        "tiny rows": ({"text": f"a{number}"} for number in range(2_000_000 * times)),
+        "sparse keys": ({"text": "a page", f"k{draw(1000)}": "x"} for _ in range(20_000 * times)),
+        "sparse keys in lists": (
+            {"text": "a page", "spans": [{f"k{draw(200)}": "x"} for _ in range(20)]} for _ in range(26_000 * times)
+        ),
+    }
+    (folder / "small files").mkdir(parents=True)
+    for name, rows in shapes.items():
+        with open(folder / name, "w") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+    for number in range(3000 * times):
+        (folder / f"small files/{number}.jsonl").write_text(json.dumps({"text": f"page {number} " + "word " * 200}))
+
+
+def awkward_memory(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    output, options = corpus.work / "out", ["--workers", 1, "--memory", "256MB"]
+    folders = [corpus.once(f"awkward-{times}", partial(_awkward_inputs, times=times)) for times in (1, 10)]
+    for shape in sorted(path.name for path in folders[0].iterdir()):
+        commands = {"annotate": [], "dedup": [], "shuffle": [], "tokenize": ["--tokenizer", "openai-community/gpt2"]}
+        peaks = [
+            {
+                name: peak_megabytes([*RIFFLE, name, folder / shape, output, *options, *own], output)
+                for name, own in commands.items()
+            }
+            for folder in folders
+        ]
+        print(f"  {shape}:", *({name: round(peak) for name, peak in one.items()} for one in peaks), flush=True)
+        small, large = (max(one.values()) for one in peaks)
+        work = f"The hungriest stage on {shape}, and on ten times as many"
+        yield work, f"{small:.0f} MB, {large:.0f} MB", "", "target 600 MB at most", max(small, large) <= 600

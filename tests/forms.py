@@ -64,7 +64,7 @@ JSONL_FORMS = {
     "really-jsonl.parquet": CLEAN,
     "part-00000": CLEAN,
     "shard.gz": gzip.compress(CLEAN),
-    "lang=en/odd [name] é $x.json": CLEAN,
+    "lang en/odd [name] é $x.json": CLEAN,
 }
 OTHER_FORMS = {
     "array.json": ARRAY,

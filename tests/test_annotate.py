@@ -37,10 +37,10 @@ def test_flatten_and_a_text_field_inside_an_object(tmp_path, out):
     assert (row["doc.body"], row["doc.more"], row["word_count"]) == ("one two", {"k": 1}, 2)
 
 
-def test_messages_means_the_first_message(tmp_path, out):
-    source = write_jsonl(tmp_path / "a.jsonl", [{"messages": [{"content": "one two three"}, {"content": ["x"]}]}])
+def test_a_chat_is_scored_whole(tmp_path, out):
+    source = write_jsonl(tmp_path / "a.jsonl", [{"messages": [{"content": "one two three"}, {"content": "four"}]}])
     riffle.annotate(source, out, text_field="messages")
-    assert read_rows(out)[0]["word_count"] == 3
+    assert read_rows(out)[0]["word_count"] == 6  # With a mark for each speaker.
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_an_edit_to_the_function_is_refused(corpus, tmp_path, out):
     cli("annotate", corpus, out, "--profile", profile)
     (module,) = tmp_path.glob("scorer_*.py")
     module.write_text(module.read_text().replace("[1]", "[22]"))
-    assert "my_score: source of its module" in cli("annotate", corpus, out, "--profile", profile, status=2).stderr
+    assert "my_score: the code of scorer_" in cli("annotate", corpus, out, "--profile", profile, status=2).stderr
 
 
 @pytest.mark.parametrize(

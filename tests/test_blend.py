@@ -145,7 +145,7 @@ def test_run_goes_from_raw_files_to_tokens_and_a_new_blend_reuses_the_annotation
     assert adds_up(first) and first.rows_in == 300
     assert first.stages["dedup"]["rows_dropped"] == len(texts) - len(set(texts)) > 0
     names = {path.name for path in out.iterdir()} - {".riffle", "report.html", "thresholds.json"}
-    assert names == {"_dropped", "_holdout", "annotated", "deduped", "quality", "shuffled", "tokens"}
+    assert names == {"_dropped", "_holdout", "annotated", "deduped", "holdout_tokens", "quality", "shuffled", "tokens"}
     rows, held = shards(out / "shuffled/blend"), {row["text"] for row in read_rows(out / "_holdout")}
     times = {"High": 3, "Low": 0}
     bucketed = [row for row in read_rows(out / "quality") if row["text"] not in held]
@@ -155,6 +155,7 @@ def test_run_goes_from_raw_files_to_tokens_and_a_new_blend_reuses_the_annotation
     tokenizer = tokenizers.Tokenizer.from_file(str(gpt2))
     expected = [[*tokenizer.encode(row["text"]).ids, 50256] for row in rows]
     assert [list(row["input_ids"]) for row in riffle.load(out / "tokens")] == expected
+    assert {tokenizer.decode(row["input_ids"]) for row in riffle.load(out / "holdout_tokens")} == held
     assert riffle.run(corpus, out, **options, repeat="High=3,Low=0").units_run == 0
     assert riffle.run(corpus, out, **options, repeat="High=3,Low=0", dry_run=True).up_to_date
     assert riffle.verify(out).ok and riffle.status(out).complete

@@ -45,8 +45,9 @@ def test_the_rule_holds_at_and_beside_every_cut(tmp_path, out, kind):
             buckets = {f"bucket_{score[:-6]}": by_hand(row[score], own) for score, own in cuts.items()}
             assert list(row) == [*cuts, *buckets, "final_bucket", "quality_category"]
             assert buckets.items() <= row.items()
-            assert row["final_bucket"] == max(buckets.values())
-            assert row["quality_category"] == CATEGORY[row["final_bucket"]] == category
+            is_scored = any(row[score] is not None and not math.isnan(row[score]) for score in cuts)
+            assert row["final_bucket"] == (max(buckets.values()) if is_scored else None)
+            assert row["quality_category"] == (CATEGORY[row["final_bucket"]] if is_scored else "Unscored") == category
 
 
 def test_given_cuts_come_before_stored_ones_and_those_before_built_in_ones(corpus, tmp_path):

@@ -237,7 +237,7 @@ def test_a_saved_dataset_that_is_cut_between_batches_is_refused(tmp_path):
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
     (file,) = tmp_path.glob("saved/*.arrow")
     file.write_bytes(file.read_bytes()[:-8])
-    with pytest.raises(riffle.DataError, match="not a whole Arrow stream"):
+    with pytest.raises(riffle.DataError, match="not a whole, valid Arrow file"):
         riffle.load(tmp_path / "saved")
 
 

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 import riffle
 from riffle.annotators.base import load_starter
 from riffle.annotators.encoder import network, prefixes
-from riffle.annotators.encoder.device import Device, choose_device, cpu_has_bfloat16
+from riffle.annotators.encoder.device import Device, choose_device
 from riffle.annotators.encoder.runner import Batcher, load_batcher
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.profile import load_profile
@@ -303,11 +303,21 @@ def test_a_profile_that_does_not_fit_its_model_is_refused(models, tmp_path, name
         encoder(models[name], tmp_path, **keys)
 
 
-def test_auto_takes_bfloat16_only_with_the_instructions_for_it(tmp_path):
-    for flags, expected in [("avx2 avx512f", False), ("avx512_bf16", True), ("amx_bf16", True)]:
-        (tmp_path / "cpuinfo").write_text(f"flags : sse {flags} fma\n")
-        assert cpu_has_bfloat16(tmp_path / "cpuinfo") is expected
-    assert choose_device("cpu", "auto") == Device("cpu", "bfloat16" if cpu_has_bfloat16() else "float32")
+def test_auto_is_float32_on_a_cpu_and_float16_on_the_workers_gpus():
+    assert choose_device("cpu", "auto") == choose_device("auto", "auto", False) == Device("cpu", "float32")
+    assert choose_device("auto", "auto", True) == Device("cuda", "float16")
+
+
+def test_a_row_that_overflows_float16_is_done_again_in_float32(models, tmp_path):
+    folder = shutil.copytree(models["bert"], tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    weights["bert.encoder.layer.0.intermediate.dense.weight"] *= 1e5
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    annotator, texts = encoder(folder, tmp_path), EXAMPLE_TEXTS[:3]
+    assert not np.isfinite(logits(annotator, texts, dtype="float16")).any()
+    start = load_starter((dataclasses.replace(annotator, device=Device("cpu", "float16")),))
+    ((_, scores),) = start(pa.array(texts, pa.large_string()), {})()
+    np.testing.assert_allclose(scores, oracle_logits(folder, texts, annotator.max_tokens)[:, 0], atol=1e-3)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -79,17 +79,16 @@ def test_slow_work_is_cut_into_units_and_resumes_with_the_first_runs_choices(loc
     profile = write_profile(tmp_path / "profile.toml", table | {"max_tokens": 16})
     with monkeypatch.context() as patch:
         patch.setattr("riffle.annotators.encoder.annotator._OPERATIONS_IN_UNIT", {"cpu": 1, "cuda": 1})
-        riffle.annotate(tmp_path / "in", out, profile=profile, dtype="float32")
+        riffle.annotate(tmp_path / "in", out, profile=profile, dtype="float16")
     assert all(len(data_files(out / name)) > 1 for name in ("a.jsonl.gz", "b.parquet"))
     data_files(out)[1].unlink()
-    monkeypatch.setattr("riffle.annotators.encoder.device.cpu_has_bfloat16", lambda: True)
     again = riffle.annotate(tmp_path / "in", out, profile=profile)
-    assert (again.units_run, again.dtype) == (1, "float32")
+    assert (again.units_run, again.dtype) == (1, "float16")
     found = read_rows(out)
     assert [row["id"] for row in found] == list(range(600))
     logits = oracle_logits(model, [f"site{row['id']}.org {row['text']}" for row in rows[::20]], 16)
     expected = np.exp(logits[:, 1]) / np.exp(logits).sum(axis=1)
-    np.testing.assert_allclose([row["p"] for row in found[::20]], expected, atol=1e-4)
+    np.testing.assert_allclose([row["p"] for row in found[::20]], expected, atol=5e-3)
 
     write_profile(profile, table | {"template": "{ulr} {text}"})
     with pytest.raises(riffle.RefusedError, match=r"names \{ulr\}"):

@@ -221,7 +221,7 @@ def test_each_remedy_that_an_error_names_is_an_option(tmp_path):
     write_jsonl(folder / "b.jsonl", [long])
     write_jsonl(folder / "stats.json", [{"rows": 2}])
     remedies = {"encoding": "cp1251", "max_record": "3MB", "exclude": "stats.json"}
-    for name, wrong in {"encoding": None, "max_record": "1MB", "exclude": None}.items():
+    for name, wrong in {"max_record": "1MB", "exclude": None}.items():
         with pytest.raises(riffle.DataError, match=f"--{name.replace('_', '-')}"):
             riffle.load(folder, **remedies | {name: wrong})
     assert list(riffle.load(folder, **remedies)) == [{"text": "Привет мир"}, long]
@@ -232,7 +232,7 @@ def test_another_encoding_does_not_get_the_copy_of_the_first(tmp_path):
     data = "text\nŁódź\n".encode("cp1250")
     path = write_bytes(tmp_path / "a.csv", data)
     for encoding in (None, "cp1250", "cp1251"):
-        assert riffle.load(path, encoding=encoding)[0]["text"] == data.decode(encoding or "cp1252").split()[1]
+        assert riffle.load(path, encoding=encoding)[0]["text"] == data.decode(encoding or "cp1250").split()[1]
 
 
 def test_options_for_files_are_refused_for_other_sources():

@@ -344,8 +344,6 @@ def test_the_commands_in_the_manual_run_and_print_what_it_shows(party, tmp_path,
 def test_the_reading_options_of_the_stages_serve(party, tmp_path):
     write_bytes(tmp_path / "a.csv", "text\nПривет мир\n".encode("cp1251"))
     write_jsonl(tmp_path / "b.jsonl.gz", [{"text": "x" * (2 << 20)}])
-    party(tmp_path, "-i", 0, status=1)
-    assert "--encoding cp1251" in party.err
     assert party.json(tmp_path, "-n", 9, "--encoding", "cp1251", "--exclude", "b.*") == [{"text": "Привет мир"}]
     party(tmp_path, "--include", "b.*", "--max-record", "1MB", status=1)
     assert "over the limit of 1 MB" in party.err

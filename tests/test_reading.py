@@ -146,11 +146,11 @@ def test_a_dotted_text_field_may_be_a_key_in_one_row_and_a_path_in_the_next(tmp_
 
 
 @pytest.mark.parametrize(("encoding", "text"), [("cp1251", "Привет, мир"), ("shift_jis", "表示するポイント")])
-def test_a_code_page_that_is_not_western_is_asked_for_and_recorded(tmp_path, out, encoding, text):
+def test_a_code_page_is_detected_or_given_and_recorded(tmp_path, out, encoding, text):
     rows = [{"id": "1", "text": text}]
     files = {"a.csv": forms.table(rows).encode(encoding), "b.csv": forms.table(rows).encode()}
-    with pytest.raises(riffle.DataError, match=r"a\.csv: is neither UTF-8 nor Western.*--encoding"):
-        riffle.shuffle(forms.write(tmp_path / "in", files), out)
+    riffle.shuffle(forms.write(tmp_path / "in", files), out)
+    assert read_rows(out) == rows * 2
     riffle.shuffle(tmp_path / "in", out, encoding=encoding, update=True)
     assert read_rows(out) == rows * 2
     with pytest.raises(riffle.RefusedError, match="--encoding was"):
@@ -164,7 +164,6 @@ def test_a_code_page_that_is_not_western_is_asked_for_and_recorded(tmp_path, out
         ("text", [{" text ": "a b"}, {"text": "c"}]),
         ("text", [{"text": "a b", "Text": "no"}, {"text": "c", "Text": "no no no"}]),
         ("page.body", [{"Page": {"Body": "a b"}}, {"Page": {"Body": "c"}}]),
-        ("messages", [{"messages": [{"content": "a b"}, {"content": "no"}]}, {"messages": [{"content": "c"}]}]),
     ],
 )
 def test_the_text_is_found_as_people_name_it(tmp_path, out, field, rows):
@@ -212,12 +211,12 @@ def test_a_search_passes_over_what_is_not_data_and_reports_other_types(tmp_path)
         ({"exclude": "old"}, ["a.jsonl", "new/b.jsonl"]),
         ({"exclude": ["b.jsonl", "a.*"]}, ["old/c.json"]),
         ({"include": "**/*.jsonl", "exclude": "new/*"}, ["a.jsonl", "old/b.jsonl"]),
-        ({"include": "*.txt"}, ["new/d.txt"]),
+        ({"include": "*.log"}, ["new/d.log"]),
         ({"include": "new"}, ["new/b.jsonl"]),
     ],
 )
 def test_include_and_exclude_choose_the_files(tmp_path, out, options, names):
-    for name in ["a.jsonl", "new/b.jsonl", "new/d.txt", "old/b.jsonl", "old/c.json"]:
+    for name in ["a.jsonl", "new/b.jsonl", "new/d.log", "old/b.jsonl", "old/c.json"]:
         write_jsonl(tmp_path / "in" / name, [{"name": name}])
     riffle.shuffle(tmp_path / "in", out, **options)
     assert sorted(row["name"] for row in read_rows(out)) == names

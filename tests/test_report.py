@@ -24,6 +24,7 @@ from riffle.formats.pieces import split
 from riffle.inspect.labels import BUILT_IN_LABELS
 from riffle.inspect.report import report, scan, write_run_report
 from riffle.inspect.report.sketch import Sketch
+from riffle.storage.sealed import seal, unseal
 
 EDU, ELI5, PRESELECT = "fineweb_edu_classifier_score", "fasttext_eli5_score", "fasttext_preselect_score"
 CUTS = built_in_thresholds()
@@ -97,9 +98,9 @@ def toolkit_columns(count=2000):
 
 def edit_summary(folder, **changes):
     path = folder / ".riffle/manifest.json"
-    manifest = json.loads(path.read_text())
+    manifest = unseal(path.read_bytes())
     manifest["summary"] |= changes
-    path.write_text(json.dumps(manifest))
+    path.write_bytes(seal(manifest))
 
 
 def write_page(root, workers=1):
@@ -275,10 +276,14 @@ def test_thresholds_fit_if_they_do_by_words(make):
         ([{"text": "one"}], {"Unscored": 1}, []),
         ({"id": [1, 2]}, {"Unscored": 2}, ["No row has a field 'text'. The fields are 'id'"]),
         ([{"text": "a"}, {"text": None}, {"text": 7}], {"Unscored": 3}, ["1 row (33.3%) with no words"]),
-        ({"text": ["a"] * 4, EDU: [None, math.nan, math.inf, 1.5]}, {"Low": 2, "High": 1, "Medium": 1}, ["in 3 rows"]),
-        ({"text": ["a"] * 2, EDU: pa.nulls(2), "TopicClassifier": pa.nulls(2)}, {"Low": 2}, ["2 rows (100%)"]),
+        (
+            {"text": ["a"] * 4, EDU: [None, math.nan, math.inf, 1.5]},
+            {"Unscored": 2, "High": 1, "Medium": 1},
+            ["in 3 rows"],
+        ),
+        ({"text": ["a"] * 2, EDU: pa.nulls(2), "TopicClassifier": pa.nulls(2)}, {"Unscored": 2}, ["2 rows (100%)"]),
         ({"text": ["a"] * 200, ELI5: [1e-5] * 200, "score": [0.0] * 200}, {"Low": 200}, ["1e-5 in every row"]),
-        ([{"text": "a", EDU: "good"}, {"text": "a", EDU: 3}], {"Low": 1, "High": 1}, ["not finite in 1 row"]),
+        ([{"text": "a", EDU: "good"}, {"text": "a", EDU: 3}], {"Unscored": 1, "High": 1}, ["not finite in 1 row"]),
         ({"text": ["a"] * 3, "score": [-1e308, 5e-324, 1e308], "word_count": [-1, 2**62, 1]}, {"Unscored": 3}, []),
         ({"text": ["a"] * 3, "score": [0, 5e-324, 1e-310], "FormatClassifier": [-1, 99, 0]}, {"Unscored": 3}, []),
         ({"text": ["a"] * 2, "quality_category": ["High", "Best"]}, {"High": 1, "Unscored": 1}, []),

@@ -22,13 +22,15 @@ def sample(request, tmp_path, monkeypatch):
     return json.loads(Path("facts.json").read_text())
 
 
-def test_a_finished_run_is_whole_and_only_its_place_is_written_again():
+def test_a_finished_run_is_whole_and_an_update_writes_only_its_token_files_again():
     assert riffle.status("run").complete and riffle.verify("run").ok
-    before = snapshot(Path("run"))
-    summary = riffle.run("in", "run", **stored_sample.RUN)
-    assert (summary.units_run, summary.rows_in, summary.rows_rejected) == (1, 29, 1)
-    changed = {name for name, data in snapshot(Path("run")).items() if before[name] != data}
-    assert changed - {"report.html"} == {"tokens/data_path.txt"}
+    before, ids = snapshot(Path("run")), list(riffle.load("run/tokens"))
+    summary = riffle.run("in", "run", **stored_sample.RUN, update=True)
+    assert (summary.rows_in, summary.rows_rejected) == (29, 1)
+    assert [summary.stages[name]["units_run"] for name in ("dedup", "annotate", "shuffle")] == [0, 0, 0]
+    changed = {name.partition("/")[0] for name, data in snapshot(Path("run")).items() if before.get(name) != data}
+    assert changed <= {"report.html", "tokens", "holdout_tokens"}
+    assert list(riffle.load("run/tokens")) == ids and riffle.verify("run").ok
 
 
 def test_the_same_settings_still_give_the_same_order():

@@ -24,13 +24,14 @@ from helpers import (
     write_jsonl,
     write_parquet,
 )
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import riffle
 from riffle.cli.party import main as party
+from riffle.engine import job
 from riffle.formats import token_write
-from riffle.stages.tokenize import layout
-from riffle.stages.tokenize.stage import settle_tokenizer, tokenize
+from riffle.stages.tokenize import layout, settings
+from riffle.stages.tokenize.stage import tokenize
 from riffle.storage.atomic import PendingFile
 
 # One worker imports torch and Megatron for all of them.
@@ -79,7 +80,13 @@ READERS = {"megatron": read_with_megatron, "datatrove": read_with_datatrove}
 
 def expected(path, texts, eos="</s>"):
     oracle = Tokenizer.from_file(str(path))
-    return [[*oracle.encode(text, add_special_tokens=False).ids, oracle.token_to_id(eos)] for text in texts]
+    oracle.encode_special_tokens = True
+    start = [number for number in [oracle.token_to_id("[CLS]")] if number in oracle.encode("").ids]
+    return [[*start, *oracle.encode(text, add_special_tokens=False).ids, oracle.token_to_id(eos)] for text in texts]
+
+
+def settle_tokenizer(name):
+    return settings.settle_tokenizer(name, "megatron", True, None, "text")
 
 
 def write_texts(path, texts):
@@ -114,7 +121,7 @@ def token_files(folder):
 
 @pytest.mark.parametrize(
     ("name", "chosen", "eos", "width"),
-    [(GPT2, None, "<|endoftext|>", 2), (SMOL, None, "<|im_end|>", 2), (MULTILINGUAL, "[SEP]", "[SEP]", 4)],
+    [(GPT2, None, "<|endoftext|>", 2), (SMOL, None, "<|endoftext|>", 2), (MULTILINGUAL, "[SEP]", "[SEP]", 4)],
 )
 def test_both_oracles_return_the_ids_of_tokenizers_and_one_end_of_text(tmp_path, name, chosen, eos, width):
     texts = ODD_TEXTS + EXAMPLE_TEXTS
@@ -158,14 +165,14 @@ def test_a_long_index_has_the_bytes_that_megatron_writes(tmp_path, monkeypatch, 
     for file in writer.finish():
         file.replace()
     files = snapshot(tmp_path)
-    assert list(files) == ["ours.bin", "ours.idx", "theirs.bin", "theirs.idx"]
-    assert (files["ours.bin"], files["ours.idx"]) == (files["theirs.bin"], files["theirs.idx"])
+    assert list(files) == [f"{writer.prefix}.bin", f"{writer.prefix}.idx", "theirs.bin", "theirs.idx"]
+    assert tuple(files.values())[:2] == (files["theirs.bin"], files["theirs.idx"])
 
 
 @pytest.mark.parametrize(("size", "width"), [(65_536, 2), (65_537, 4)])
 def test_the_width_fits_the_largest_id(tmp_path, size, width):
-    settings = settle_tokenizer(write_tokenizer(tmp_path / "t.json", size=size))
-    assert (settings.eos_id, settings.width) == (size - 1, width)
+    settled = settle_tokenizer(write_tokenizer(tmp_path / "t.json", size=size))
+    assert (settled.eos_id, settled.width) == (size - 1, width)
 
 
 @pytest.fixture
@@ -197,8 +204,8 @@ def test_a_rerun_restores_what_is_lost_and_an_update_equals_a_fresh_run(shards, 
     source, _ = shards
     tokenize(source, out, tokenizer=words)
     whole = snapshot(out)
-    (out / "High/part-000001.idx").unlink()
-    with pytest.raises(riffle.RefusedError, match=r"part-000001\.idx is missing"):
+    next(out.glob("High/part-000001-*.idx")).unlink()
+    with pytest.raises(riffle.RefusedError, match=r"part-000001-\w+\.idx is missing"):
         riffle.load(out)
     assert (tokenize(source, out, tokenizer=words).units_run, snapshot(out)) == (1, whole)
 
@@ -227,7 +234,7 @@ def test_a_rerun_mends_data_path_in_a_moved_output_and_quotes_spaces(corpus, wor
     summary = tokenize(corpus, moved, tokenizer=words)
     assert (summary.units_run, summary.data_path_is_quoted) == (1, True)
     prefixes = shlex.split((moved / summary.data_path).read_text())[1::2]
-    assert prefixes == [str(moved / "deep/part-000000"), str(moved / "part-000000")]
+    assert prefixes == sorted(str(path.with_suffix("")) for path in moved.rglob("*.bin"))
     assert riffle.verify(moved).ok
 
 
@@ -316,7 +323,8 @@ def test_load_reads_token_files_in_place_by_any_of_their_names(corpus, words, tm
     ids = expected(words, [row["text"] for row in read_rows(corpus / "deep")])
     copy = shutil.copytree(out / "deep", tmp_path / "copy")
     monkeypatch.chdir(out)
-    for name in ("deep", "deep/part-000000", "deep/part-000000.bin", "deep/part-000000.idx", "*/*.bin", copy):
+    prefix = f"deep/{next(out.glob('deep/*.bin')).stem}"
+    for name in ("deep", prefix, f"{prefix}.bin", f"{prefix}.idx", "*/*.bin", copy):
         assert [row["input_ids"] for row in riffle.load(name)] == ids
     assert not list(cache.rglob("*.rows"))
 
@@ -329,7 +337,7 @@ def test_load_reads_token_files_in_place_by_any_of_their_names(corpus, words, tm
 
     before = riffle.load("deep")
     assert [row["first"] for row in before.map(first)] == [own[0] for own in ids]
-    (out / "deep/part-000000.bin").write_bytes(bytes(2 * sum(map(len, ids))))
+    (out / f"{prefix}.bin").write_bytes(bytes(2 * sum(map(len, ids))))
     assert {row["first"] for row in riffle.load("deep").map(first)} == {0}
     with pytest.raises(riffle.DataError, match="has changed since it was loaded"):
         before[0]
@@ -339,7 +347,7 @@ def test_load_refuses_an_unfinished_output(corpus, words, out):
     write_bytes(corpus / "z/bad.jsonl", b"{\n")
     with pytest.raises(riffle.DataError):
         tokenize(corpus, out, tokenizer=words, workers=1)
-    for name in (out, out / "deep", out / "part-000000.bin"):
+    for name in (out, out / "deep", next(out.glob("*.bin"))):
         with pytest.raises(riffle.RefusedError, match="unfinished output of `riffle tokenize`"):
             riffle.load(name)
 
@@ -365,3 +373,54 @@ def test_the_example_trains_a_tiny_model(words, out, monkeypatch, capsys):
     assert len(losses) == 12
     assert losses[0] == pytest.approx(math.log(summary.vocabulary), abs=0.5)
     assert losses[-1] < losses[0] - 0.3
+
+
+def test_a_document_starts_as_its_tokenizer_starts_it_unless_that_is_declined(tmp_path):
+    path = write_tokenizer(tmp_path / "tokenizer.json", ["<s>", "</s>"])
+    oracle, texts = Tokenizer.from_file(str(path)), ["", *EXAMPLE_TEXTS[:3], ""]
+    ends = [(token, oracle.token_to_id(token)) for token in ("<s>", "</s>")]
+    oracle.post_processor = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=ends)
+    oracle.save(str(path))
+    for bos in (True, False):
+        tokenize(write_texts(tmp_path / "a.jsonl", texts), tmp_path / str(bos), tokenizer=path, bos=bos)
+        assert read_with_megatron(tmp_path / str(bos)) == [oracle.encode(text).ids[not bos :] for text in texts]
+
+
+def test_a_spelled_token_is_plain_text_though_the_vocabulary_has_it_as_a_piece(tmp_path, out):
+    tokenizer = Tokenizer(models.Unigram([("<unk>", 0), ("</s>", 0), *((letter, -5) for letter in "</s>a")], 0))
+    tokenizer.add_special_tokens(["<unk>", "</s>"])
+    tokenizer.save(str(tmp_path / "t.json"))
+    tokenize(write_texts(tmp_path / "a.jsonl", ["a</s>a?"]), out, tokenizer=tmp_path / "t.json")
+    assert list(map(tokenizer.id_to_token, *read_with_megatron(out))) == [*"a</s>a", "<unk>", "</s>"]
+
+
+def test_an_added_token_has_the_id_that_the_library_gives_it(tmp_path):
+    stored = json.loads((path := write_tokenizer(tmp_path / "t.json")).read_text())
+    stored["added_tokens"][0]["id"] += 9
+    path.write_text(json.dumps(stored))
+    assert settle_tokenizer(path).eos_id == Tokenizer.from_file(str(path)).token_to_id("</s>")
+
+
+def test_other_documents_get_another_prefix_and_a_copy_does_not_verify(words, tmp_path, out):
+    prefixes = []
+    for texts in (EXAMPLE_TEXTS[:2], EXAMPLE_TEXTS[2:4]):
+        tokenize(write_texts(tmp_path / "a.jsonl", texts), out, tokenizer=words, update=True)
+        prefixes += out.glob("*.bin")
+    assert len(set(prefixes)) == len(prefixes) == 2
+    copy = shutil.copytree(out, tmp_path / "copy")
+    assert "lists the files in" in riffle.verify(copy).problems[0]["problem"]
+    tokenize(tmp_path / "a.jsonl", copy, tokenizer=words)
+    assert riffle.verify(copy).ok
+
+
+def test_a_chat_and_a_tokenizer_that_was_replaced_after_planning_are_refused(tmp_path, out, monkeypatch):
+    path, source = (
+        write_tokenizer(tmp_path / "t.json"),
+        write_jsonl(tmp_path / "a.jsonl", [{"text": [{"role": "user"}]}]),
+    )
+    with pytest.raises(riffle.DataError, match=r"holds a chat.*riffle\.sft\.chat"):
+        tokenize(source, out, tokenizer=path)
+    path, begin = write_tokenizer(tmp_path / "other.json"), job.begin
+    monkeypatch.setattr(job, "begin", lambda *plan, **more: (begin(*plan, **more), write_tokenizer(path, size=9999)))
+    with pytest.raises(riffle.RiffleError, match="has changed since the job was planned"):
+        tokenize(write_texts(source, ["a"]), out, tokenizer=path)

@@ -6,7 +6,7 @@ import random
 
 import pyarrow.parquet as pq
 import pytest
-from helpers import data_files, make_rows, read_rows, snapshot, write_bytes, write_jsonl, write_parquet
+from helpers import data_files, make_rows, read_rows, snapshot, write_bytes, write_jsonl, write_parquet, write_profile
 
 from riffle import DataError, RefusedError
 from riffle.stages.toolkit.annotate_files import _Run, annotate_files
@@ -117,6 +117,8 @@ def test_irregular_metadata_keeps_its_values_through_classify(tmp_path, out):
     annotate(tmp_path / "in", out)
     found = [(json.loads(row["meta.id"]), json.loads(row["meta.lang"]), row["meta.tags"]) for row in read_rows(out)]
     assert found == [tuple(meta.values()) for meta in metas]
+    table = pq.read_table(out / "a.parquet")
+    pq.write_table(table.append_column("fasttext_eli5_score", [[0.5] * len(table)]), out / "a.parquet")
     classify(out, tmp_path / "quality")
     assert [row["meta.lang"] for row in read_rows(tmp_path / "quality")] == ["en"] * 40 + ['["de","fr"]'] * 20
 
@@ -148,3 +150,17 @@ def test_refusals(raw, out):
         with pytest.raises(RefusedError, match=message):
             annotate(*folders, glob=glob)
     assert not out.exists() and not (raw / "out").exists()
+
+
+def test_a_folder_never_gets_the_scores_of_two_models(raw, tmp_path, out):
+    def with_output(output, **options):
+        profile = write_profile(tmp_path / "p.toml", {"kind": "lite", "column": "value", "output": output})
+        annotate_files(raw, out, profile=profile, workers=1, **options)
+
+    with_output("score", glob="a.jsonl")
+    for options in ({}, {"glob": "b.jsonl", "update": True}):
+        with pytest.raises(RefusedError, match=r"a\.parquet, were made with another model of value"):
+            with_output("words", **options)
+    assert list(stamps(out)) == ["a.parquet"]
+    with_output("words", update=True)
+    assert {type(row["value"]) for row in read_rows(out)} == {int}

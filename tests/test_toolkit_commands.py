@@ -45,7 +45,7 @@ def test_classify_writes_the_training_schema_by_the_three_scores_alone(run, tmp_
     write_scored(tmp_path / "in/deep/a.parquet", [2.4375, 2.5, None, 0.0], [None, None, None, 0.9], **others)
     write_jsonl(tmp_path / "in/notes.jsonl", [{"text": "not Parquet"}])
     run("annotate.classify", tmp_path / "in", out)
-    assert categories(out) == {"a 0": "Medium-High", "a 1": "High", "a 2": "Low", "a 3": "High"}
+    assert categories(out) == {"a 0": "Medium-High", "a 1": "High", "a 2": "Unscored", "a 3": "High"}
     assert len(list(out.glob("*/part-*.parquet"))) == len(data_files(out)) == 3
     assert list(read_rows(out / "Medium-High")[0].items()) == [
         *{"text": "a 0", "subset": "unknown", "FormatClassifier": None, "TopicClassifier": None}.items(),
@@ -56,10 +56,18 @@ def test_classify_writes_the_training_schema_by_the_three_scores_alone(run, tmp_
     ]
 
 
-def test_classify_fills_in_absent_columns_and_says_so(run, tmp_path, out):
-    write_parquet(tmp_path / "in/a.parquet", {"id": [1]})
-    notes = run("annotate.classify", tmp_path / "in", out).err
-    assert categories(out) == {None: "Low"} and "'text' is absent" in notes and f"{EDU!r} is absent" in notes
+def test_classify_refuses_a_file_without_its_text_or_any_score(run, tmp_path, out):
+    for columns, named in (
+        ({"content": ["a"], EDU: [1.0]}, "no column 'text'"),
+        ({"text": ["a"]}, "none of the scores"),
+    ):
+        write_parquet(tmp_path / "in/a.parquet", columns)
+        assert named in run("annotate.classify", tmp_path / "in", out, status=2).err
+    write_parquet(tmp_path / "in/a.parquet", {"text": ["a"], ELI5: [0.0]})
+    assert f"{EDU!r} is absent" in run("annotate.classify", tmp_path / "in", out).err
+    write_parquet(tmp_path / "other/a.parquet", {"text": ["b"], ELI5: [0.0]})
+    assert "a.parquet changed" in run("annotate.classify", tmp_path / "other", out, status=2).err
+    assert categories(out) == {"a": "Low"}
 
 
 def test_classify_follows_new_files_and_breaks_but_deletes_no_other_inputs_rows(run, tmp_path, out):

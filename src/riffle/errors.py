@@ -25,7 +25,11 @@ class DataError(RiffleError):
         """Where the message joins the errors of several files: all of them."""
 
 
-class DamagedSpillError(RiffleError):
+class VanishedError(RiffleError):
+    """A file went while it was in use, as when a twin of this job has finished and tidied up. Planning again may do."""
+
+
+class DamagedSpillError(VanishedError):
     """A temporary file of riffle's own is damaged. The engine makes it again.
 
     `path` is that file, or None where the damage cannot be traced to one.
@@ -47,7 +51,8 @@ def explain_os_error(error: OSError, work: str | None = None) -> RiffleError:
             f"The disk is full, or its quota is used up (writing {place}). Free some space, or move the shuffle's "
             "temporary files with --scratch; then run again to continue."
         )
-    return RiffleError(f"Failed on {work or place}: {error}. Mend that, then run again.")
+    kind = VanishedError if error.errno == errno.ENOENT else RiffleError
+    return kind(f"Failed on {work or place}: {error}. Mend that, then run again.")
 
 
 def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:

@@ -27,7 +27,7 @@ class PythonAnnotator(Annotator):
         return _UNIT_BYTES
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": "python", "function": self.function.name, "code": dict(self.function.parts)}
+        return {"kind": "python", f"the code of {self.function.name}": dict(self.function.parts)}
 
     def observed(self) -> Observed:
         return _loaded(self.function).observed()

@@ -1,5 +1,6 @@
 """Run a command where its options say: here, among ranks, through SLURM or on Ray."""
 
+import contextlib
 import dataclasses
 import os
 import time
@@ -15,9 +16,11 @@ from riffle.engine.options import Options
 from riffle.engine.output import nearest_existing
 from riffle.engine.plan import setting_changes
 from riffle.engine.summary import Summary, with_units_run
-from riffle.errors import RefusedError, explain_os_error
+from riffle.errors import RefusedError, VanishedError, explain_os_error
 
 Lead = Callable[[Executor], Summary]
+
+_TRIES_BESIDE_TWINS = 4
 
 
 def launch(call: Call, options: Options, steps: list[Step], lead: Lead) -> Summary:
@@ -54,6 +57,10 @@ def gpus_elsewhere(options: Options) -> bool | None:
 
 
 def _here(options: Options, lead: Lead) -> Summary:
+    for _ in range(_TRIES_BESIDE_TWINS):
+        with contextlib.suppress(VanishedError, FileNotFoundError), LocalExecutor(options) as executor:
+            return lead(executor)
+        options = dataclasses.replace(options, update=False)  # The other may be no twin, but a later run.
     with LocalExecutor(options) as executor:
         return lead(executor)
 

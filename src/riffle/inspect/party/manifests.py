@@ -1,11 +1,11 @@
 """What the manifests of riffle's outputs say about the files below them."""
 
-import json
 import os
 from dataclasses import dataclass, field
 
 from riffle.formats.discovery import InputFile
 from riffle.inspect.labels import stored_labels
+from riffle.storage.sealed import unseal
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def _load(folder: str) -> _Manifest | None:
     # `engine.output` reads these too, but importing the engine would take most of party's time to start.
     try:
         with open(os.path.join(folder, ".riffle", "manifest.json"), "rb") as stream:
-            stored = json.load(stream)
-        if stored["format"] != 1:
+            stored = unseal(stream.read())
+        if stored["format"] > 2:
             return None
         rows = {(os.path.join(folder, f["name"]), f["size"]): int(f["rows"]) for f in stored.get("files", ())}
         return _Manifest(rows, stored_labels(stored.get("summary", {}).get("labels")))

@@ -47,7 +47,7 @@ class History:
                 hash_value([(file["name"], file["checksum"]) for file in part.manifest.get("files", ())]),
             )
             for part in parts
-            if part.manifest and part.plan.stage != "run"
+            if part.manifest and part.plan.stage != "run" and part.folder != root / "holdout_tokens"
         ]
         has_rejects = any(step.count("rows_rejected") for step in steps)
         return cls(steps, list(islice(_rejects(root / "_rejected"), _MOST_REJECTS_SHOWN)) if has_rejects else [])

@@ -207,11 +207,11 @@ def _with_buckets(batch: Batch, settings: BucketSettings) -> tuple[pa.RecordBatc
     scores = {score: fields.numbers(batch, score) for score in settings.thresholds}
     values = {quality.bucket_column(s): quality.buckets(scores[s], cuts) for s, cuts in settings.thresholds.items()}
     lowest, is_unscored = np.zeros(len(batch), np.int32), np.isnan(list(scores.values())).all(axis=0)
-    values["final_bucket"] = np.maximum.reduce([lowest, *values.values()])
-    categories = np.where(is_unscored, len(quality.CATEGORIES), quality.categories(values["final_bucket"]))
+    final = np.maximum.reduce([lowest, *values.values()])
+    categories = np.where(is_unscored, len(quality.CATEGORIES), quality.categories(final))
     added = added_columns(settings.thresholds, settings.selection)
     kept = select(batch, settings.selection, added)
-    arrays = [pa.array(values.get(name, lowest), mask=is_unscored) for name in added[:-1]]
-    arrays.append(pa.array(quality.ALL_CATEGORIES).take(categories))
+    arrays = [pa.array(values.get(name, lowest)) for name in added[:-2]]
+    arrays += pa.array(final, mask=is_unscored), pa.array(quality.ALL_CATEGORIES).take(categories)
     schema = pa.schema([*kept.schema, *(pa.field(n, a.type) for n, a in zip(added, arrays, strict=True))])
     return pa.RecordBatch.from_arrays([*kept.columns, *arrays], schema=schema), categories
