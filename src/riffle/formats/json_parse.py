@@ -126,10 +126,11 @@ class JsonParser:
 
     def parse(self, lines: Lines) -> Iterator[tuple[pa.RecordBatch, Lines]]:
         """One batch, with its lines; or several, where rows are short and their keys many."""
-        if self._schema is None:
-            self._schema = _to_batch(_decode_rows(lines, Counter(), _SAMPLE_ROWS), lines).schema
         start = 0
         while start < len(lines):
+            if self._schema is None:
+                rest = lines.part(start, len(lines))
+                self._schema = _to_batch(_decode_rows(rest, Counter(), _SAMPLE_ROWS), rest).schema
             part = _first_lines(lines.part(start, len(lines)), self._schema)
             batch = _parse_with_arrow(part, self._schema)
             if batch is None:

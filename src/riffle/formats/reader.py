@@ -254,19 +254,16 @@ class PieceReader:
 
 def _parse_documents(
     parser: JsonParser, lines: Lines, find: Callable[[Batch], tuple[pa.Array, list[int]]]
-) -> list[tuple[Batch, pa.Array]]:
-    before, found, bad, passed = parser.save(), [], set[int](), 0
+) -> Iterator[tuple[Batch, pa.Array]]:
+    before = parser.save()
     for parsed, part in parser.parse(lines):
-        batch = Batch(parsed, part.error)
-        texts, without = find(batch)
-        found.append((batch, texts))
-        bad.update(passed + row for row in without)
-        passed += len(part)
-    if not bad:
-        return found
-    # Parsed again, so that the keys and types of bad rows leave no trace in the others.
-    parser.restore(before)
-    return _parse_documents(parser, lines.without(bad), find) if len(bad) < len(lines) else []
+        texts, bad = find(batch := Batch(parsed, part.error))
+        if bad:  # Parsed again, so that the keys and types of bad rows leave no trace in the others.
+            parser.restore(before)
+            yield from _parse_documents(parser, part.without(set(bad)), find) if len(bad) < len(part) else ()
+        else:
+            yield batch, texts
+        before = parser.save()
 
 
 def _within(batches: Iterator[_Rows], rows: range | None) -> Iterator[_Rows]:

@@ -33,7 +33,9 @@ class FastTokenizer:
         if self._rare_tokens > _RARE_TOKENS_BEFORE_RELOAD:
             self._reload()
         encoded = Encoded.of(list(map(self._backend.encode, texts.to_pylist())))
-        self._rare_tokens += max(len(encoded.ids) - texts.nbytes // 5, texts.nbytes // 100)
+        tokens, size = len(encoded.ids), texts.nbytes - 8 * len(texts)
+        # Short words that never recur, such as ids, take the most memory for their tokens.
+        self._rare_tokens += max(tokens - size // 5, size // 100) + 4 * max(tokens - size // 3, 0)
         return encoded
 
     def _reload(self) -> None:
