@@ -5,12 +5,12 @@ from pathlib import Path
 
 from riffle.cli.text import size
 from riffle.engine.records import Read, Record
-from riffle.formats.discovery import InputFile
-from riffle.formats.pieces import Piece, largest_piece
-from riffle.stages.shuffle.counted import Counted
-from riffle.stages.shuffle.gather import window_bytes
-from riffle.stages.shuffle.scatter import run_bytes
-from riffle.stages.shuffle.settings import ShuffleSettings
+from riffle.formats.files.discovery import InputFile
+from riffle.formats.files.pieces import Piece, largest_piece
+from riffle.commands.shuffle.counted import Counted
+from riffle.steps.shuffle.gather import window_bytes
+from riffle.steps.shuffle.scatter import run_bytes
+from riffle.steps.shuffle.settings import ShuffleSettings
 
 ROW_BYTES = 4000
 RANKS = (64, 512, 2048)

@@ -21,7 +21,7 @@ def zstd(data):
 
 
 def long_window(data):
-    from riffle.formats.compression import zstd
+    from riffle.formats.streams.compression import zstd
 
     compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 30})
     return compressor.compress(data) + compressor.flush()
@@ -106,11 +106,11 @@ def write(folder, files):
 
 def read(path, skip=False, **reading):
     """The rows of one file, and what was rejected."""
-    from riffle.formats.discovery import find_input
-    from riffle.formats.pieces import split
-    from riffle.formats.python_rows import python_rows
+    from riffle.formats.files.discovery import find_input
+    from riffle.formats.files.pieces import split
+    from riffle.formats.columns.python_rows import python_rows
     from riffle.formats.reader import PieceReader
-    from riffle.formats.reading import Reading
+    from riffle.formats.files.options import Reading
 
     rejected = []
     pieces = split(find_input(path, Reading(skip=skip, **reading)).files)

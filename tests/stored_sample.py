@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 import riffle
-from riffle.stages.toolkit.annotate_files import annotate_files
-from riffle.stages.toolkit.first_pass import first_pass
+from riffle.toolkit.annotate_files import annotate_files
+from riffle.toolkit.first_pass import first_pass
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = Path(__file__).with_name("stored")

@@ -31,7 +31,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riffle
-from riffle.formats.compression import zstd
+from riffle.formats.streams.compression import zstd
 
 BAD_LINES = {
     b'{"text": "cut': "not valid JSON",

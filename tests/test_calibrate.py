@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import riffle
-from riffle.stages.quantiles import Histogram, QuantileSearch
+from riffle.steps.quantiles import Histogram, QuantileSearch
 
 NEAR_ONE = st.integers(0, 40).map(lambda steps: 1 + steps * 2.0**-52)
 

@@ -17,7 +17,7 @@ from helpers import write_jsonl, write_parquet
 
 import riffle
 from riffle.dataset.sources import files
-from riffle.formats import pieces
+from riffle.formats.files import pieces
 
 ROWS = [{"n": n, "text": f"row {n}"} for n in range(40)]
 EXPECTED = [row | {"size": len(row["text"])} for row in ROWS if row["n"] not in (17, 33)]

@@ -13,12 +13,12 @@ from xxhash import xxh3_128_digest
 
 import riffle
 from riffle.engine.workspace import Workspace
-from riffle.formats.json_texts import texts_under
-from riffle.formats.lines import Lines
-from riffle.formats.pieces import split
-from riffle.stages.dedup import hashing, matching, stage, writing
-from riffle.stages.dedup.normalizing import normalized
-from riffle.stages.dedup.stage import dedup
+from riffle.formats.jsonl.texts import texts_under
+from riffle.formats.jsonl.lines import Lines
+from riffle.formats.files.pieces import split
+from riffle.steps.dedup import hashing, matching, stage, writing
+from riffle.steps.dedup.normalizing import normalized
+from riffle.commands.dedup.stage import dedup
 
 
 def read_file(path):
@@ -147,7 +147,7 @@ def test_places_count_blank_lines_and_records_that_span_lines(tmp_path, out, sma
 
 @pytest.mark.usefixtures("in_this_process")
 def test_a_repeat_names_its_first_among_many_files(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("riffle.stages.dedup.places.BLOCK_ENTRIES", 4)
+    monkeypatch.setattr("riffle.steps.dedup.places.BLOCK_ENTRIES", 4)
     for number in range(10):
         write_texts(tmp_path / "in" / f'{"é" * number}".jsonl', str(number))
     write_texts(tmp_path / "in/ü.jsonl", "9", "0", "5", "7", "9")

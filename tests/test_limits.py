@@ -59,9 +59,9 @@ def test_a_document_of_50_mb_comes_through(tmp_path, out):
 
 
 def test_a_row_group_of_over_2_gib_of_strings_is_read_in_small_batches(tmp_path):
-    from riffle.formats.discovery import find_input
-    from riffle.formats.fields import texts
-    from riffle.formats.pieces import split
+    from riffle.formats.files.discovery import find_input
+    from riffle.formats.columns.fields import texts
+    from riffle.formats.files.pieces import split
     from riffle.formats.reader import PieceReader
 
     column = pa.DictionaryArray.from_arrays(np.zeros(2200, np.int32), ["x" * (1 << 20)])

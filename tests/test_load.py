@@ -91,7 +91,7 @@ def test_csv_cells_stay_strings(tmp_path_factory, rows, delimiter, marked):
 
 
 def test_a_real_json_array(shared, monkeypatch):
-    monkeypatch.setattr("riffle.formats.json_records._READ_BYTES", 777)
+    monkeypatch.setattr("riffle.formats.jsonl.arrays._READ_BYTES", 777)
     path = shared / "chat/glaive_toolcall_en_demo.json"
     assert list(riffle.load(path)) == json.loads(path.read_bytes())
 

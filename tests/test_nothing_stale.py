@@ -136,7 +136,7 @@ def test_a_run_that_is_overtaken_at_any_stage_leaves_the_newer_output(corpus, ou
         begin(output, plan, *before, **more)
 
     monkeypatch.setattr(job, "begin", overtaken)
-    monkeypatch.setattr("riffle.pipeline.chain.begin", overtaken)
+    monkeypatch.setattr("riffle.commands.run.chain.begin", overtaken)
     with pytest.raises(riffle.RiffleError, match="Another run has taken over"):
         riffle.run(corpus, out, seed=1)
     assert snapshot(out) == newer and riffle.verify(out).ok

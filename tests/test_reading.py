@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riffle
-from riffle.formats import json_records
-from riffle.formats.discovery import find_input
-from riffle.formats.pieces import Piece
+from riffle.formats.jsonl import arrays as json_records
+from riffle.formats.files.discovery import find_input
+from riffle.formats.files.pieces import Piece
 from riffle.formats.reader import PieceReader
 
 

@@ -20,7 +20,7 @@ import riffle
 from riffle.annotators.profile import built_in_thresholds
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.options import Options
-from riffle.formats.pieces import split
+from riffle.formats.files.pieces import split
 from riffle.inspect.labels import BUILT_IN_LABELS
 from riffle.inspect.report import report, scan, write_run_report
 from riffle.inspect.report.sketch import Sketch

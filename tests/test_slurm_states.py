@@ -6,7 +6,7 @@ import pytest
 
 import riffle
 from riffle.cli.slurm_task import run_task
-from riffle.engine.call import Step
+from riffle.engine.call import QueuedPhase
 from riffle.engine.executors.slurm import commands, follow
 from riffle.engine.executors.slurm.submission import Submission
 
@@ -44,7 +44,7 @@ def scheduler(tmp_path, monkeypatch):
 @pytest.fixture
 def submission(out):
     made = Submission.new(out / ".riffle")
-    made.describe("identity", "annotate", {}, [Step("annotate", "count"), Step("annotate", "annotate")])
+    made.describe("identity", "annotate", {}, [QueuedPhase("annotate", "count"), QueuedPhase("annotate", "annotate")])
     made.note_jobs(["1", "2"])
     return made
 

@@ -10,8 +10,8 @@ from helpers import multiset, read_jsonl, read_rows, snapshot
 
 import riffle
 from riffle.dataset.cache.upkeep import list_entries, prune
-from riffle.stages.toolkit.annotate_files import annotate_files
-from riffle.stages.toolkit.second_pass import second_pass
+from riffle.toolkit.annotate_files import annotate_files
+from riffle.toolkit.second_pass import second_pass
 
 
 @pytest.fixture(params=sorted(stored_sample.SAMPLES.glob("*.tar.gz")), ids=lambda path: path.name, autouse=True)

@@ -9,7 +9,7 @@ import pytest
 from helpers import EXAMPLE_TEXTS
 
 from riffle.errors import DataError
-from riffle.formats.token_files import open_token_file
+from riffle.formats.tokens.read import open_token_file
 
 TEXTS = [" ".join(text.split()) for text in EXAMPLE_TEXTS]
 

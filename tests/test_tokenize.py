@@ -29,9 +29,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import riffle
 from riffle.cli.party import main as party
 from riffle.engine import job
-from riffle.formats import token_write
-from riffle.stages.tokenize import layout, settings
-from riffle.stages.tokenize.stage import tokenize
+from riffle.formats.tokens import write as token_write
+from riffle.steps.tokenize import layout, settings
+from riffle.commands.tokenize import tokenize
 from riffle.storage.atomic import PendingFile
 
 # One worker imports torch and Megatron for all of them.

@@ -9,15 +9,15 @@ import pytest
 from helpers import data_files, make_rows, read_rows, snapshot, write_bytes, write_jsonl, write_parquet, write_profile
 
 from riffle import DataError, RefusedError
-from riffle.stages.toolkit.annotate_files import _Run, annotate_files
-from riffle.stages.toolkit.classify import classify
+from riffle.toolkit.annotate_files import _Run, annotate_files
+from riffle.toolkit.classify import classify
 
 ROWS = make_rows(90, random.Random(0))
 
 
 @pytest.fixture(autouse=True)
 def small_units(monkeypatch):
-    monkeypatch.setattr("riffle.stages.annotate.settings._unit_bytes", lambda annotators: 8000)
+    monkeypatch.setattr("riffle.commands.annotate.settings._unit_bytes", lambda annotators: 8000)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_each_input_becomes_one_zstd_file_under_the_toolkits_name(raw, out, tmp_
     assert pq.read_metadata(out / "a.parquet").row_group(0).column(1).compression == "ZSTD"
     assert os.listdir(out / ".riffle") == ["receipts"]
 
-    monkeypatch.setattr("riffle.stages.toolkit.annotate_files._WAVE_BYTES", 1)
+    monkeypatch.setattr("riffle.toolkit.annotate_files._WAVE_BYTES", 1)
     annotate(raw, tmp_path / "waves", glob="**/*.jsonl*")
     assert snapshot(tmp_path / "waves") == snapshot(out)
 
@@ -100,7 +100,7 @@ def test_a_stopped_run_keeps_its_finished_waves_and_units(raw, out, monkeypatch)
         join(self, parts)
 
     join = _Run._join
-    monkeypatch.setattr("riffle.stages.toolkit.annotate_files._WAVE_BYTES", 1)
+    monkeypatch.setattr("riffle.toolkit.annotate_files._WAVE_BYTES", 1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(_Run, "_join", stop_at_b)
         annotate(raw, out)

@@ -103,8 +103,8 @@ def test_count_docs_counts_parquet_in_subfolders_and_never_takes_damage_for_zero
 
 @pytest.fixture
 def high(tmp_path, monkeypatch):
-    monkeypatch.setattr("riffle.stages.shuffle.counted._SMALLEST_UNIT_BYTES", 1)
-    monkeypatch.setattr("riffle.stages.shuffle.counted._SMALLEST_READ_BYTES", 1)
+    monkeypatch.setattr("riffle.commands.shuffle.counted._SMALLEST_UNIT_BYTES", 1)
+    monkeypatch.setattr("riffle.commands.shuffle.counted._SMALLEST_READ_BYTES", 1)
     for name in "abc":
         write_scored(tmp_path / f"High/part-{name}.parquet", [3.0] * 100)
     return tmp_path / "High"

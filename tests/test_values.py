@@ -28,11 +28,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import riffle
-from riffle.formats import parquet_write
-from riffle.formats.discovery import find_input
-from riffle.formats.json_encode import encode_rows
-from riffle.formats.json_parse import JsonParser
-from riffle.formats.pieces import split
+from riffle.formats.parquet import write as parquet_write
+from riffle.formats.files.discovery import find_input
+from riffle.formats.jsonl.encode import encode_rows
+from riffle.formats.jsonl.parse import JsonParser
+from riffle.formats.files.pieces import split
 from riffle.formats.reader import PieceReader
 from riffle.storage.atomic import PendingFile
 
@@ -68,7 +68,7 @@ def test_any_records_survive_parquet_however_they_fall_into_batches(tmp_path_fac
     writer = parquet_write.PartWriter(lambda: PendingFile(folder / "part.parquet", durable=False), {})
     parser = JsonParser(Counter())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parquet_write, "_ROW_GROUP_BYTES", 1 if segments else 1 << 20)
+        patch.setattr(parquet_write, "ROW_GROUP_BYTES", 1 if segments else 1 << 20)
         for lines in PieceReader(*split(find_input(source).files)).lines(batch_bytes):
             for batch, _ in parser.parse(lines):
                 writer.write(batch)

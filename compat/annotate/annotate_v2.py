@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from riffle.cli.toolkit import UNUSED, make_parser, run
-from riffle.stages.toolkit.annotate_files import annotate_files
+from riffle.toolkit.annotate_files import annotate_files
 
 
 def main(argv: Sequence[str] | None = None) -> int:

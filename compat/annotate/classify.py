@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from riffle.cli.toolkit import make_parser, run
-from riffle.stages.toolkit.classify import classify
+from riffle.toolkit.classify import classify
 
 
 def main(argv: Sequence[str] | None = None) -> int:

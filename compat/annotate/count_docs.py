@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from riffle.cli.toolkit import make_parser, run
-from riffle.stages.toolkit.count_docs import count_docs
+from riffle.toolkit.count_docs import count_docs
 
 
 def main(argv: Sequence[str] | None = None) -> int:

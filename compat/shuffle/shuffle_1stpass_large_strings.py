@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from riffle.cli.toolkit import first_pass_parser, run
-from riffle.stages.toolkit.first_pass import first_pass
+from riffle.toolkit.first_pass import first_pass
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from riffle.cli.toolkit import make_parser, run
-from riffle.stages.toolkit.second_pass import second_pass
+from riffle.toolkit.second_pass import second_pass
 
 
 def main(argv: Sequence[str] | None = None) -> int:

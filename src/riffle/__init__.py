@@ -9,6 +9,14 @@ from riffle.errors import CacheWarning, DataError, RefusedError, RiffleError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from riffle import sft
+    from riffle.commands.annotate.stage import annotate
+    from riffle.commands.bucket.stage import bucket
+    from riffle.commands.calibrate import calibrate
+    from riffle.commands.count import count
+    from riffle.commands.dedup.stage import dedup
+    from riffle.commands.run.run import run
+    from riffle.commands.shuffle.stage import shuffle
+    from riffle.commands.tokenize import tokenize
     from riffle.dataset.dataset import Dataset
     from riffle.dataset.first import main_process_first
     from riffle.dataset.mixture import concatenate, mix
@@ -16,18 +24,12 @@ if TYPE_CHECKING:
     from riffle.dataset.sampler import Sampler
     from riffle.dataset.sources.load import load
     from riffle.engine.summary import Summary
+    from riffle.inspect.query import sql
     from riffle.inspect.report import report
     from riffle.inspect.salvage import salvage
     from riffle.inspect.status import status
     from riffle.inspect.verify import verify
-    from riffle.pipeline.run import run
-    from riffle.stages.annotate.stage import annotate
-    from riffle.stages.bucket.stage import bucket
-    from riffle.stages.calibrate import calibrate
-    from riffle.stages.count import count
-    from riffle.stages.dedup.stage import dedup
-    from riffle.stages.shuffle.stage import shuffle
-    from riffle.stages.tokenize.stage import tokenize
+    from riffle.recipe.build import build
 
 __all__ = [
     "CacheWarning",
@@ -40,6 +42,7 @@ __all__ = [
     "__version__",
     "annotate",
     "bucket",
+    "build",
     "calibrate",
     "concatenate",
     "count",
@@ -53,6 +56,7 @@ __all__ = [
     "salvage",
     "sft",
     "shuffle",
+    "sql",
     "status",
     "tokenize",
     "verify",
@@ -68,16 +72,18 @@ _LAZY = {
     "main_process_first": "riffle.dataset.first",
     "mix": "riffle.dataset.mixture",
     "Summary": "riffle.engine.summary",
-    "annotate": "riffle.stages.annotate.stage",
-    "bucket": "riffle.stages.bucket.stage",
-    "calibrate": "riffle.stages.calibrate",
-    "count": "riffle.stages.count",
-    "dedup": "riffle.stages.dedup.stage",
-    "tokenize": "riffle.stages.tokenize.stage",
+    "annotate": "riffle.commands.annotate.stage",
+    "bucket": "riffle.commands.bucket.stage",
+    "build": "riffle.recipe.build",
+    "sql": "riffle.inspect.query",
+    "calibrate": "riffle.commands.calibrate",
+    "count": "riffle.commands.count",
+    "dedup": "riffle.commands.dedup.stage",
+    "tokenize": "riffle.commands.tokenize",
     "report": "riffle.inspect.report",
-    "run": "riffle.pipeline.run",
+    "run": "riffle.commands.run.run",
     "salvage": "riffle.inspect.salvage",
-    "shuffle": "riffle.stages.shuffle.stage",
+    "shuffle": "riffle.commands.shuffle.stage",
     "status": "riffle.inspect.status",
     "verify": "riffle.inspect.verify",
 }

@@ -1,38 +1,65 @@
 """What every kind of annotator provides."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from typing_extensions import Self
 
 from riffle.annotators.models.files import ModelFile, as_planned
+from riffle.annotators.models.lock import Kind
+from riffle.annotators.models.source import ModelSource
+from riffle.annotators.thresholds import Thresholds
+from riffle.formats.batch import Batch, Column, named
+from riffle.storage.identity import hash_value
 
-Column = tuple[pa.Field, pa.Array]
-Scorer = Callable[[pa.Array], list[Column]]
-"""Takes large strings without nulls, and gives one column for each annotator that it was loaded for."""
-Starter = Callable[[pa.Array, Mapping[str, list[str]]], Callable[[], list[Column]]]
-"""Takes the texts and the other fields that were asked for, and gives a function that waits for the columns."""
+Scorer = Callable[[pa.Array], list[pa.Array]]
+"""Takes large strings without nulls, and gives the values of each annotator that it was loaded for."""
+Starter = Callable[[pa.Array, Mapping[str, list[Any]]], Callable[[], list[pa.Array]]]
+"""Takes the texts and the other fields that were asked for, and gives a function that waits for the values."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Annotator(ABC):
-    """Describes one column, with its model found on disk. It is small, and is pickled to the workers."""
+class Annotator:
+    """Its fields are its keys in a profile or recipe. It is pickled to the workers, so it holds no model."""
 
     needs_new_interpreter: ClassVar[bool] = False
     """For libraries that may not survive a fork."""
 
     column: str
-    thresholds: tuple[float, ...] | None = None
+    thresholds: Thresholds | None = None
+
+    def prepared(self, folder: Path) -> Self:
+        """With its model found and checked. `folder` holds the profile."""
+        return self
+
+    def describe(self) -> dict[str, Any]:
+        """Everything that affects its values, for the plan."""
+        raise NotImplementedError
+
+    @property
+    def identity(self) -> str:
+        """Its values are stored under this."""
+        return hash_value(self.describe())
+
+    @property
+    def types(self) -> dict[str, pa.DataType]:
+        """Of its columns. Null where that is not known beforehand."""
+        return {self.column: pa.null()}
 
     @property
     def fields(self) -> list[str]:
         """What it reads besides the text."""
         return []
+
+    def read(self, batch: Batch) -> dict[str, list[Any]]:
+        """The values of those fields."""
+        return {}
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -53,13 +80,13 @@ class Annotator(ABC):
         """In a worker: what else its values so far depend on."""
         return []
 
-    @abstractmethod
-    def describe(self) -> dict[str, Any]:
-        """Everything that affects the column's values, for the plan."""
+    def columns(self, values: pa.Array, texts: pa.Array) -> list[Column]:
+        """From its values, as they are computed and stored."""
+        return [named(self.column, values)]
 
     @classmethod
     def load(cls, annotators: Sequence[Any]) -> Scorer:
-        """Load all of a profile's annotators of this class at once, so that they can share work."""
+        """Load several annotators of this class at once, so that they can share work."""
         raise NotImplementedError
 
     @classmethod
@@ -69,34 +96,29 @@ class Annotator(ABC):
         return lambda texts, fields: score(texts).copy
 
 
-@lru_cache(maxsize=1)
+@dataclass(frozen=True, kw_only=True)
+class ModelAnnotator(Annotator):
+    """One whose model may be on the Hub."""
+
+    lock_kind: ClassVar[Kind]
+
+    model: str
+
+    def fetch(self, source: ModelSource) -> object:
+        """Get the files that `prepared` will need, and no others."""
+        raise NotImplementedError
+
+
+@lru_cache(maxsize=8)
 def load_starter(annotators: tuple[Annotator, ...]) -> Starter:
-    """One for all the annotators. A worker loads it once and keeps it."""
-    kinds = dict.fromkeys(type(annotator) for annotator in annotators)
+    """For annotators of one class. A worker loads it once and keeps it."""
     with as_planned(*(file for annotator in annotators for file in annotator.files)):
-        starters = [kind.load_starter([a for a in annotators if type(a) is kind]) for kind in kinds]
-
-    def start(texts: pa.Array, fields: Mapping[str, list[str]]) -> Callable[[], list[Column]]:
-        waits = [starter(texts, fields) for starter in starters]
-
-        def wait() -> list[Column]:
-            columns = {field.name: (field, array) for own in waits for field, array in own()}
-            return [columns[annotator.column] for annotator in annotators]
-
-        return wait
-
-    return start
+        return type(annotators[0]).load_starter(annotators)
 
 
-def load_scorer(annotators: tuple[Annotator, ...]) -> Scorer:
-    """For annotators that read only the text."""
-    start = load_starter(annotators)
-    return lambda texts: start(texts, {})()
-
-
-def column(name: str, values: NDArray[Any]) -> Column:
-    array = pa.array(values, from_pandas=True)  # NaN, for "no score", becomes null.
-    return pa.field(name, array.type), array
+def scores(values: NDArray[Any]) -> pa.Array:
+    """NaN, for "no score", becomes null."""
+    return pa.array(values, from_pandas=True)
 
 
 def text_buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:

@@ -2,88 +2,89 @@
 
 import os
 import re
-import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from riffle.annotators.base import Annotator
-from riffle.annotators.entries import KINDS, Entry, TokensEntry
+from riffle.annotators.encoder.annotator import EncoderAnnotator
+from riffle.annotators.fasttext.annotator import FastTextAnnotator
 from riffle.annotators.lite import model as lite_model
+from riffle.annotators.lite.annotator import LiteAnnotator
+from riffle.annotators.python import PythonAnnotator
 from riffle.annotators.thresholds import Thresholds, checked_thresholds
+from riffle.annotators.tokens.annotator import TokensAnnotator
 from riffle.errors import RefusedError
+from riffle.keys import from_table, plain_keys, read_toml
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+ANNOTATORS: dict[str, type[Annotator]] = {
+    "lite": LiteAnnotator,
+    "fasttext": FastTextAnnotator,
+    "encoder": EncoderAnnotator,
+    "tokens": TokensAnnotator,
+    "python": PythonAnnotator,
+}
 
 _BUILT_IN = Path(__file__).with_name("profiles")
 
 
 def load_profile(profile: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None) -> tuple[Annotator, ...]:
     """The annotators of a built-in profile or a file, with every model found and checked."""
-    return tuple(entry.prepare(folder) for entry, folder in read_profile(profile, tokenizer))
+    return tuple(annotator.prepared(folder) for annotator, folder in read_profile(profile, tokenizer))
 
 
-def read_profile(profile: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None) -> list[tuple[Entry, Path]]:
-    """Each entry, with the folder that its paths start from."""
-    path = _locate(os.fspath(profile))
-    entries = [(entry, path.parent) for entry in _read_entries(path)]
+def read_profile(
+    profile: str | os.PathLike[str], tokenizer: str | os.PathLike[str] | None, folder: Path = Path()
+) -> list[tuple[Annotator, Path]]:
+    """Each annotator, with the folder that its paths start from."""
+    path = _locate(os.fspath(profile), folder)
+    listed = [(annotator, path.parent) for annotator in _read_annotators(path)]
     if tokenizer is not None:
         name = os.fspath(tokenizer)
-        entries.append((TokensEntry(column=f"{_short_name(name)}_token_count", model=name), Path()))
-    for column, times in Counter(entry.column for entry, _ in entries).items():
+        listed.append((TokensAnnotator(column=f"{_short_name(name)}_token_count", model=name), Path()))
+    for column, times in Counter(column for annotator, _ in listed for column in annotator.types).items():
         if times > 1:
-            sources = f"{path} and --tokenizer" if tokenizer and column == entries[-1][0].column else path
+            sources = f"{path} and --tokenizer" if tokenizer and column == listed[-1][0].column else path
             raise RefusedError(f"Two annotators in {sources} write the column {column!r}. Give each its own.")
-    return entries
+    return listed
 
 
 def built_in_thresholds() -> dict[str, Thresholds]:
     """The cuts of the quality scores that riffle knows by name."""
     return {
-        **{entry.column: entry.thresholds for entry in _read_entries(_locate("full")) if entry.thresholds},
+        **{own.column: own.thresholds for own in _read_annotators(_BUILT_IN / "full.toml") if own.thresholds},
         "lite_edu_score": lite_model.load_thresholds("lite-v1"),
     }
 
 
-def _locate(profile: str) -> Path:
+def _locate(profile: str, folder: Path) -> Path:
     built_in = {path.stem: path for path in sorted(_BUILT_IN.glob("*.toml"))}
-    if profile not in built_in and not os.path.isfile(profile):
+    if profile not in built_in and not os.path.isfile(folder / profile):
         raise RefusedError(f"There is no profile {profile!r}. Give {', '.join(built_in)} or the path of a TOML file.")
-    return built_in.get(profile, Path(profile))
+    return built_in.get(profile, folder / profile)
 
 
-def _read_entries(path: Path) -> list[Entry]:
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise RefusedError(f"Cannot read the profile {path}: {error}. It must be TOML, in UTF-8.") from error
+def _read_annotators(path: Path) -> list[Annotator]:
+    document = read_toml(path, "profile")
     tables = document.pop("annotator", None)
     if document or not tables or not isinstance(tables, list):
         found = f", but it has {next(iter(document))!r}" if document else ""
         raise RefusedError(f"The profile {path} must consist of one or more [[annotator]] tables{found}.")
-    return [_entry(table, f"{path}, annotator {number}") for number, table in enumerate(tables, 1)]
+    return [annotator_of(table, f"{path}, annotator {number}") for number, table in enumerate(tables, 1)]
 
 
-def _entry(table: Any, where: str) -> Entry:
-    kind = table.get("kind") if isinstance(table, dict) else None
-    if not isinstance(kind, str) or kind not in KINDS:
-        raise RefusedError(f"{where}: `kind` must be one of {', '.join(KINDS)}, not {kind!r}.")
-    if "thresholds" in table:
-        checked_thresholds(table["thresholds"], f"{where}: the thresholds")
-    entry_type = KINDS[kind]
-    try:
-        entry = msgspec.convert(table, entry_type)
-    except msgspec.ValidationError as error:
-        keys = ", ".join(entry_type.__struct_fields__)
-        raise RefusedError(f"{where}: {error}. The kind {kind!r} takes {keys}.") from error
-    if not entry.column:
+def annotator_of(table: Any, where: str) -> Annotator:
+    keys = plain_keys(table, where)
+    if (kind := str(keys.pop("kind", None)).lower()) not in ANNOTATORS:
+        raise RefusedError(f"{where}: `kind` must be one of {', '.join(ANNOTATORS)}, not {kind!r}.")
+    if "thresholds" in keys:
+        checked_thresholds(keys["thresholds"], f"{where}: the thresholds")
+    annotator = from_table(ANNOTATORS[kind], keys, where)
+    if not annotator.types or not all(annotator.types):
         raise RefusedError(f"{where}: `column` is empty. Give the name of the column to write.")
-    return entry
+    if annotator.thresholds and not isinstance(annotator.column, str):
+        raise RefusedError(f"{where}: `thresholds` are for one column. Give them in a step of the kind `bucket`.")
+    return annotator
 
 
 def _short_name(tokenizer: str) -> str:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from riffle.annotators.entries import ModelEntry
+from riffle.annotators.base import ModelAnnotator
 from riffle.annotators.models.lock import (
     LOCK_VARIABLE,
     Pin,
@@ -31,24 +31,24 @@ def pull(
     earlier = selected_pins() if selected and selected.absolute() != target.absolute() else {}
     earlier |= {model: anchored(pin, target) for model, pin in stored.items()}
     pins, models, failures = dict(stored), [], []
-    for entry, folder in _model_entries(profile, tokenizer):
-        pin = earlier.get(entry.model)
+    for annotator, folder in _with_models(profile, tokenizer):
+        pin = earlier.get(annotator.model)
         try:
             source = ModelSource(
-                entry.model, folder, None if update and pin and not pin.path else pin, "for the latest"
+                annotator.model, folder, None if update and pin and not pin.path else pin, "for the latest"
             )
-            entry.fetch(source)
+            annotator.fetch(source)
         except RefusedError as error:  # The others are still worth having, and their problems worth knowing.
             failures.append(str(error))
             continue
         if source.local is None:
             filename = source.fetched[0].as_posix().partition(f"/{source.revision}/")[2]
-            pins[entry.model] = Pin(
-                source.revision, entry.lock_kind, filename if entry.lock_kind == "fasttext" else None
+            pins[annotator.model] = Pin(
+                source.revision, annotator.lock_kind, filename if annotator.lock_kind == "fasttext" else None
             )
         elif pin:
-            pins.setdefault(entry.model, pin)
-        models.append(_describe(entry, source, is_pinned=entry.model in pins))
+            pins.setdefault(annotator.model, pin)
+        models.append(_describe(annotator, source, is_pinned=annotator.model in pins))
     if failures:
         raise RefusedError("\n".join([*failures, f"{target} was not written."]))
     if pins != stored or not target.exists():
@@ -59,26 +59,30 @@ def pull(
 def list_models(*, profile: _Name = "full", tokenizer: _Name | None = None) -> dict[str, Any]:
     """Makes no request."""
     pins, models = selected_pins(), []
-    for entry, folder in _model_entries(profile, tokenizer):
-        source = ModelSource(entry.model, folder, pins.get(entry.model), "never")
+    for annotator, folder in _with_models(profile, tokenizer):
+        source = ModelSource(annotator.model, folder, pins.get(annotator.model), "never")
         try:
-            entry.fetch(source)
+            annotator.fetch(source)
         except RefusedError:
             source.fetched.clear()
-        models.append(_describe(entry, source, is_pinned=entry.model in pins))
+        models.append(_describe(annotator, source, is_pinned=annotator.model in pins))
     lock = selected_lock()
     return {"stage": "models list", "lock_file": lock and str(lock), "variable": LOCK_VARIABLE, "models": models}
 
 
-def _model_entries(profile: _Name, tokenizer: _Name | None) -> list[tuple[ModelEntry, Path]]:
-    return [(entry, folder) for entry, folder in read_profile(profile, tokenizer) if isinstance(entry, ModelEntry)]
+def _with_models(profile: _Name, tokenizer: _Name | None) -> list[tuple[ModelAnnotator, Path]]:
+    return [
+        (annotator, folder)
+        for annotator, folder in read_profile(profile, tokenizer)
+        if isinstance(annotator, ModelAnnotator)
+    ]
 
 
-def _describe(entry: ModelEntry, source: ModelSource, *, is_pinned: bool) -> dict[str, Any]:
+def _describe(annotator: ModelAnnotator, source: ModelSource, *, is_pinned: bool) -> dict[str, Any]:
     return {
-        "model": entry.model,
-        "column": entry.column,
-        "kind": entry.lock_kind,
+        "model": annotator.model,
+        "column": annotator.column,
+        "kind": annotator.lock_kind,
         "revision": source.revision,
         "pinned": is_pinned,
         "path": source.local and str(source.local),

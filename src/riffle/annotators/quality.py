@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from riffle.annotators.profile import built_in_thresholds
 from riffle.annotators.thresholds import Thresholds, checked_thresholds
 from riffle.errors import RefusedError
-from riffle.formats.discovery import InputFile
+from riffle.formats.files.discovery import InputFile
 from riffle.formats.reader import Peek
 
 CATEGORIES = ("High", "Medium-High", "Medium", "Medium-Low", "Low")

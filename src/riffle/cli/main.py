@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from importlib import import_module
 
 import riffle
@@ -17,7 +16,7 @@ from riffle.cli.text import printable
 from riffle.errors import RefusedError, RiffleError
 
 _FAILED, _REFUSED = 1, 2
-_WITHOUT_PROGRESS = ("status", "salvage")
+_WITHOUT_PROGRESS = ("status", "salvage", "sql")
 _MODULE_OF_ACTIONS = {"cache": "riffle.dataset.cache.upkeep", "models": "riffle.annotators.pull"}
 
 
@@ -88,9 +87,12 @@ def _run(words: list[str]) -> int:
         summary = getattr(import_module(_MODULE_OF_ACTIONS[command]), options.pop("function"))(**options)
     else:
         options |= {} if command in _WITHOUT_PROGRESS else {"progress": True}
-        may_run_other_code = options.get("profile", "lite") not in ("lite", "fast")
-        with nullcontext() if may_run_other_code else _WithoutPandas():
-            summary = getattr(riffle, command)(**options)
+        with _WithoutPandas():  # Arrow looks for it once.
+            import_module("pyarrow").array([None])
+        summary = getattr(riffle, command)(**options)
+    if command == "sql":
+        print(*import_module("riffle.cli.render_sql").describe_table(summary, as_json), sep="\n")
+        return 0
     if as_json:
         print(json.dumps(summary), file=stdout)
     else:

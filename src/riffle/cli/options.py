@@ -2,13 +2,44 @@
 
 import argparse
 from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, Literal, get_args, get_origin
+
+from riffle.keys import Comparing, DocumentEnds, Hardware, Sharding, TextField, TokenFormat
 
 BUILT_IN_PROFILES = ("lite", "fast", "full")
 
 _PROFILES = "|".join([*BUILT_IN_PROFILES, "FILE.toml"])
 _WEIGHT = "what each bucket gets 5%% of (default: rows)"
-_DTYPES = ("auto", "float32", "float16", "bfloat16")
-_TOKEN_FORMATS = ("megatron", "datatrove")
+_TOKEN_FORMATS = get_args(TokenFormat)
+
+
+def _flags(parser: argparse._ActionsContainer, keys: Any) -> None:
+    """One for each field."""
+    for key in fields(keys):
+        name, kinds = key.name.replace("_", "-"), get_args(key.type) or [key.type]
+        own: dict[str, Any] = {"dest": key.name, "help": key.metadata["meaning"]}
+        if key.type is bool:
+            parser.add_argument(f"--{'no-' * key.default}{name}", action=f"store_{str(not key.default).lower()}", **own)  # type: ignore[operator]
+            continue
+        own["help"] += f" (default: {key.default})" * (key.default is not None)
+        own |= (
+            {"choices": kinds}
+            if get_origin(key.type) is Literal
+            else {"type": kinds[0], "metavar": key.metadata["metavar"]}
+        )
+        parser.add_argument(f"--{name}", **own)
+
+
+def building(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a TOML file of sources, steps and the output")
+    parser.add_argument("output", metavar="OUTPUT", help="the folder to write, outside the sources")
+    _flags(parser, Hardware)
+
+
+def querying(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("output", metavar="OUTPUT", help="the output folder of `riffle build`")
+    parser.add_argument("query", metavar="QUERY", help="DuckDB's SQL, over the tables rows and data")
 
 
 def source(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +48,7 @@ def source(parser: argparse.ArgumentParser) -> None:
 
 
 def earlier_output(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("output", metavar="OUTPUT", help="the output folder of a stage or of `riffle run`")
+    parser.add_argument("output", metavar="OUTPUT", help="the output folder of `riffle build`, `riffle run` or a stage")
 
 
 def output(parser: argparse.ArgumentParser) -> None:
@@ -25,20 +56,11 @@ def output(parser: argparse.ArgumentParser) -> None:
 
 
 def text_field(parser: argparse._ActionsContainer) -> None:
-    where = "where the text is; a.b reaches into an object (default: text)"
-    parser.add_argument("--text-field", metavar="FIELD", help=where)
+    _flags(parser, TextField)
 
 
 def normalize(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument("--normalize", action="store_true", help="ignore case and white space when finding repeats")
-
-
-def document_ends(parser: argparse._ActionsContainer) -> None:
-    leaving = "leave out the token that the tokenizer puts before each document"
-    parser.add_argument("--no-bos", dest="bos", action="store_false", help=leaving)
-    parser.add_argument(
-        "--eos", metavar="TOKEN", help="ends each document in token files (default: the tokenizer's own)"
-    )
+    _flags(parser, Comparing)
 
 
 def extra_steps(parser: argparse.ArgumentParser) -> None:
@@ -49,13 +71,13 @@ def extra_steps(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--weight", metavar="rows|COLUMN", help=f"with --calibrate: {_WEIGHT}")
     group.add_argument("--scores", metavar="A,B,...", help="with --calibrate: the columns that mean quality")
     group.add_argument("--tokenize", choices=_TOKEN_FORMATS, help="write the shards as token files, with --tokenizer")
-    document_ends(group)
+    _flags(group, DocumentEnds)
 
 
 def tokenizing(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", metavar="NAME", required=True, help="a Hub id, a folder or a tokenizer.json")
     parser.add_argument("--format", choices=_TOKEN_FORMATS, help="of the files (default: megatron)")
-    document_ends(parser)
+    _flags(parser, DocumentEnds)
 
 
 def annotating(parser: argparse.ArgumentParser) -> None:
@@ -65,8 +87,7 @@ def annotating(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", metavar="NAME", help="also count tokens, with this Hub id, folder or tokenizer.json")
     text_field(group)
     add("--flatten", action="store_true", help="turn objects into columns such as meta.url, one level deep")
-    add("--device", choices=["auto", "cpu", "cuda"], help="for transformers (default: auto, the GPUs if there are any)")
-    add("--dtype", choices=_DTYPES, help="for transformers (default: auto, float32 on a CPU and float16 on a GPU)")
+    _flags(group, Hardware)
 
 
 def calibrating(parser: argparse.ArgumentParser) -> None:
@@ -98,17 +119,10 @@ def bucketing(parser: argparse.ArgumentParser) -> None:
 
 
 def shuffling(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("shuffling").add_argument
-    add("--seed", type=int, metavar="N", help="decides the order (default: 42)")
-    add("--lines-per-shard", type=int, metavar="N", help="rows in each shard but the last (default: 100000)")
-    add("--compression", choices=["none", "gzip", "zstd"], help="of the shards (default: none)")
-    add("--repeat", metavar="NAME=TIMES,...", help="blend subfolders or categories, as in High=3,Medium=0.5,Low=0")
-    add(
-        "--holdout",
-        type=float,
-        metavar="SHARE",
-        help="set a share of the texts, such as 0.01, aside in OUTPUT/_holdout",
-    )
+    group = parser.add_argument_group("shuffling")
+    _flags(group, Sharding)
+    blending = "blend subfolders or categories, as in High=3,Medium=0.5,Low=0"
+    group.add_argument("--repeat", metavar="NAME=TIMES,...", help=blending)
 
 
 def workers(parser: argparse._ActionsContainer) -> None:

@@ -12,6 +12,7 @@ _Group = Callable[[argparse.ArgumentParser], None]
 
 _EPILOG = """\
 examples:
+  riffle build recipe.toml out/
   riffle run corpus/ out/
   riffle inspect out/shuffled
 
@@ -76,6 +77,8 @@ def _add_stages(commands: Any) -> None:
     def stage(name: str, summary: str, example: str, *groups: _Group) -> None:
         _add(commands, name, summary, example, options.source, *groups, options.running, options.printing)
 
+    building = "build a whole corpus from a recipe: sources, steps and the output"
+    _add(commands, "build", building, "recipe.toml out/", options.building, options.running, options.printing)
     stage(
         "run",
         "annotate, bucket by quality, and shuffle each category",
@@ -125,6 +128,8 @@ def _add_inspection(commands: Any) -> None:
         _add(commands, name, summary, example, *groups, options.printing)
 
     reading = options.reading, options.workers
+    asking = '"select dropped_by, reason, count(*) from rows group by all"'
+    command("sql", "ask about the rows that a build read, kept and dropped", f"out/ {asking}", options.querying)
     command("count", "count the rows in each immediate subfolder", "out/quality", options.source, *reading)
     command(
         "report",

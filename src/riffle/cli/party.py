@@ -11,7 +11,7 @@ from random import Random
 from riffle.cli.options import files
 from riffle.cli.usage import Parser
 from riffle.errors import RefusedError, RiffleError
-from riffle.formats.reading import parse_reading
+from riffle.formats.files.options import parse_reading
 from riffle.inspect.party.catalog import Catalog
 from riffle.inspect.party.display import MOST_CHARACTERS, MOST_ITEMS, MOST_LINES, Display
 from riffle.inspect.party.escaping import safe_text

@@ -17,6 +17,61 @@ _VERBS = {
 }
 
 
+def _build(summary: _Summary) -> list[str]:
+    table = [["Step", "Rows in", "Dropped", "Rows out", "Why"]]
+    for name, step in summary["steps"].items():
+        reasons = ", ".join(f"{reason}: {rows:,}" for reason, rows in step["dropped"].items())
+        table.append(
+            [
+                name,
+                *(f"{n:,}" for n in (step["rows_in"], step["rows_in"] - step["rows_out"], step["rows_out"])),
+                reasons,
+            ]
+        )
+    warnings, shards = (
+        len(summary["report"]["warnings"]),
+        {**summary, "output": os.path.join(summary["output"], "data")},
+    )
+    tokens = {
+        **summary,
+        "bytes_out": summary.get("bytes_of_tokens"),
+        "output": os.path.join(summary["output"], "tokens"),
+    }
+    return [
+        _headline("Read", summary, "rows_in"),
+        *(["", *align(table, "<>>><")] if summary["steps"] else ()),
+        *(["", *_groups(summary)] if summary["groups"] else ()),
+        "",
+        _written(shards, "shard") if summary["rows_out"] else "No row is left to train on.",
+        *_held_out(summary),
+        *(_tokens(tokens | {"data_path": summary["data_path"] and "data_path.txt"}) if tokens["bytes_out"] else ()),
+        f"Report: {summary['report']['file']}" + f" ({many(warnings, 'warning')})" * bool(warnings),
+    ]
+
+
+def _groups(summary: _Summary) -> list[str]:
+    groups = summary["groups"]
+    total = {key: sum(own.get(key, 0) for own in groups.values()) for key in ("rows_out", "tokens")}
+    columns = {
+        "Rows": "{rows_out:,}",
+        "Tokens": "{tokens:,}",
+        "Share": "{reached:.1%}",
+        "Asked": "{share:.1%}",
+        "Passes": "{passes:.2f}",
+    }
+    first = next(iter(groups.values()))
+    shown = list(columns) if "share" in first else ["Rows", "Passes"] if "passes" in first else ["Rows"]
+    rows = [
+        [
+            name,
+            *(columns[title].format(**own, reached=own.get("tokens", 0) / (total["tokens"] or 1)) for title in shown),
+        ]
+        for name, own in groups.items()
+    ]
+    last = ["Total", *(columns[title].format(**total) if title in ("Rows", "Tokens") else "" for title in shown)]
+    return align([["Group", *shown], *rows, last], "<" + ">" * len(shown))
+
+
 def _run(summary: _Summary) -> list[str]:
     stages = summary["stages"]
     *verbs, last = (_VERBS[name] for name in stages if name in _VERBS)
@@ -150,6 +205,7 @@ def _written(summary: _Summary, noun: str) -> str:
 
 
 BY_STAGE = {
+    "build": _build,
     "dedup": _dedup,
     "tokenize": _tokenize,
     "run": _run,

@@ -13,12 +13,12 @@ import numpy as np
 
 from riffle.dataset import columns
 from riffle.dataset.cache.values import count_stored
+from riffle.dataset.cached_function import CachedFunction, Calling
 from riffle.dataset.columns import as_names, require_columns
 from riffle.dataset.filtered import Filtered, Pass, is_held_out
 from riffle.dataset.mapped import Mapped, Transform, Transformed, outermost_maps
 from riffle.dataset.orders import Indices, Order, Ordered, Repeated, Selected, Shuffled, as_given, shard_of, sliced
 from riffle.dataset.rows import Row, Rows, as_columns, below_views, leaves
-from riffle.dataset.step import Calling, Step
 from riffle.dataset.unsupported import UnknownSplitError, missing_attribute, refuse_options
 from riffle.dataset.warm import warm
 from riffle.engine.summary import Summary
@@ -190,7 +190,7 @@ class Dataset:
         cache: bool = True,
         load_from_cache_file: bool | None = None,
         **others: Any,
-    ) -> Step:
+    ) -> CachedFunction:
         refuse_options(method, others)
         require_columns(self._shown, "input_columns", inputs := as_names(input_columns))
         calling = Calling(
@@ -200,7 +200,7 @@ class Dataset:
             input_columns=tuple(inputs),
             removed=frozenset(removed),
         )
-        return Step(
+        return CachedFunction(
             fn,
             calling,
             fn_kwargs=fn_kwargs,
@@ -214,7 +214,9 @@ class Dataset:
         """(train, held out), by a hash of the field `key`, so equal values stay together. It makes a pass."""
         if not 0 < fraction < 1:
             raise RefusedError(f"The fraction to hold out must be between 0 and 1, not {fraction!r}.")
-        step = Step(partial(is_held_out, key=key, fraction=float(fraction)), Calling(), cache=self._rows.is_steady())
+        step = CachedFunction(
+            partial(is_held_out, key=key, fraction=float(fraction)), Calling(), cache=self._rows.is_steady()
+        )
         tested = Pass(self._rows, step, f"holdout({fraction:g})")
         return self._ordered(Filtered(tested, keep=False)), self._ordered(Filtered(tested))
 

@@ -18,9 +18,9 @@ from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 from riffle.dataset.cache.codec import encode
 from riffle.dataset.cache.entry import SharedTask, share
 from riffle.dataset.cache.values import Segment
+from riffle.dataset.cached_function import CachedFunction
 from riffle.dataset.orders import Order
 from riffle.dataset.rows import Row, Rows, View
-from riffle.dataset.step import Step
 from riffle.dataset.warm import in_workers, workers_asked_for
 from riffle.errors import DataError
 from riffle.storage.identity import hash_value
@@ -44,7 +44,7 @@ def _in_batches(test: Callable[[Sequence[int]], Iterable[bool]], indices: Sequen
 
 class Pass:
     def __init__(
-        self, rows: Rows, step: Step, title: str, label: str | None = None, workers: int | None = None
+        self, rows: Rows, step: CachedFunction, title: str, label: str | None = None, workers: int | None = None
     ) -> None:
         self._rows, self._step, self.title = rows, step, title
         self._label, self._workers = label or title, workers or workers_asked_for(rows) or 1
@@ -100,7 +100,7 @@ class Pass:
 
 
 class _SourcePass:
-    def __init__(self, rows: Rows, step: Step, title: str) -> None:
+    def __init__(self, rows: Rows, step: CachedFunction, title: str) -> None:
         self._rows, self._step = rows, step
         self.wanted, self._tested, self.flags = np.zeros((3, len(rows)), np.bool_)
         self._blocks: list[slice] = []

@@ -9,8 +9,8 @@ from typing import Any
 from riffle.dataset.cache.codec import are_same
 from riffle.dataset.cache.row_codec import Given, apply_change, decode_change, encode_change
 from riffle.dataset.cache.values import Segment, Values
+from riffle.dataset.cached_function import CachedFunction, annotate, name_of, one_each
 from riffle.dataset.rows import Derived, Row, Rows, as_columns
-from riffle.dataset.step import Step, annotate, name_of, one_each
 from riffle.errors import RiffleError
 from riffle.functions.fingerprint import Parts
 from riffle.functions.frozen import Frozen
@@ -22,7 +22,7 @@ _Computed = tuple[bytes, Row]
 
 
 class Mapped(Derived):
-    def __init__(self, parent: Rows, step: Step, workers: int | None) -> None:
+    def __init__(self, parent: Rows, step: CachedFunction, workers: int | None) -> None:
         super().__init__(parent)
         self._step, self.workers = step, workers
         self._is_cached = step.frozen.is_cached and parent.is_steady()

@@ -1,17 +1,19 @@
 """A command as plain data, so that other processes can recognize it or repeat it."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from riffle._version import __version__
+from riffle.engine.machine import Needs
 from riffle.engine.options import Options
 from riffle.storage.identity import hash_value
 
 
 @dataclass(frozen=True)
-class Step:
+class QueuedPhase:
     """A phase of a stage, as one SLURM array runs it."""
 
     stage: str
@@ -19,6 +21,10 @@ class Step:
     needs_gpus: bool = False
     threads: int = 1
     memory: int = 0
+
+    @classmethod
+    def of(cls, stage: str, phase: str, needs: Needs) -> "QueuedPhase":
+        return cls(stage, phase, needs.gpus is not None, needs.threads, needs.memory)
 
     @property
     def name(self) -> str:
@@ -54,7 +60,7 @@ class Call:
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

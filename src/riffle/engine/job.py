@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from riffle.engine.activity import ActivityWriter
-from riffle.engine.call import Step
+from riffle.engine.call import QueuedPhase
 from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.ledger import Ledger, require_one_state
 from riffle.engine.output import (
@@ -22,12 +22,12 @@ from riffle.engine.output import (
 )
 from riffle.engine.plan import Plan, plan_id, plan_path, refusal, require_standing, setting_changes
 from riffle.engine.records import Record, Written
-from riffle.engine.spills import place_spills
+from riffle.engine.spills import SPILLS, place_spills
 from riffle.engine.stage import Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, describe_forecast
 from riffle.engine.workspace import UnitTask
 from riffle.errors import DamagedSpillError, DataError, RefusedError, RiffleError, explain_os_error
-from riffle.formats.estimate import estimate_volume
+from riffle.formats.files.estimate import estimate_volume
 from riffle.storage.atomic import PendingFile
 
 _MOST_UNREAD_NAMES = 1000
@@ -79,6 +79,10 @@ class Job:
         if self.changes and not (update or options.update):
             raise refusal(output, self.changes)
 
+    @property
+    def is_finished(self) -> bool:
+        return self._stored is not None and is_finished(self._output, self._stored)
+
     def _find_changes(self, stored: Plan) -> list[str]:
         # An error told the user to mend these files, so doing so needs no --update.
         mended = self._ledger.blamed_inputs()
@@ -97,9 +101,10 @@ class Job:
 
     def _unwanted_skips(self, stored: Plan) -> list[str]:
         manifest = load_manifest(self._output, stored)
-        if self._stage.input.reading.skip or (manifest and not manifest["summary"].get("rows_rejected")):
+        strict = {file.name for file in self._stage.input.files if not file.reading.skip}
+        if not strict or (manifest and not manifest["summary"].get("rows_rejected")):
             return []
-        return sorted(self._ledger.skipped_in())
+        return sorted(self._ledger.skipped_in() & strict)
 
     def run(self) -> Summary:
         """Do what is missing."""
@@ -155,6 +160,12 @@ class Job:
     def _run_phases(self) -> Records:
         done: dict[str, list[Record]] = {}
         spilling: list[_Survey] = []
+        for gone in (name for name in self._ledger.phases() if name not in self._units):
+            self._ledger.remove_outdated(gone, {})
+        self._ledger.needs_spills = False
+        if any(phase.leaves_spills for phase in self._stage.phases) and self._reads_spills(self._survey_ahead()[0]):
+            self._mark_unfinished()
+            self._place_spills()
         for phase in self._stage.phases:
             work = self._survey(phase, done)
             keys = [unit.key for unit in work.units]
@@ -165,7 +176,7 @@ class Job:
                 spilling.append(work)
                 continue
             if spilling and work.missing:
-                place_spills(self._output, self._options.scratch)
+                self._place_spills()
                 spilling = [self._survey(earlier.phase, done) for earlier in spilling]
                 for earlier in spilling:
                     valid = dict(zip((unit.key for unit in earlier.units), earlier.records, strict=True))
@@ -178,8 +189,26 @@ class Job:
             done[phase.name], spilling = list(filter(None, work.records)), []
         return done
 
+    def _place_spills(self) -> None:
+        place_spills(self._output, self._options.scratch)
+        self._ledger.needs_spills = True
+
+    def _reads_spills(self, works: list[_Survey]) -> bool:
+        """Whether the last of them has work left, and is no later than the last phase that reads spills."""
+        return bool(works[-1].missing) and any(phase.spills for phase in self._stage.phases[max(len(works) - 2, 0) :])
+
+    def _survey_ahead(self) -> tuple[list[_Survey], Records]:
+        """Up to the first phase that has work left, as the units after it depend on that."""
+        works, done = [], dict[str, list[Record]]()
+        for phase in self._stage.phases:
+            works.append(self._survey(phase, done))
+            if not phase.spills and works[-1].missing:
+                break
+            done[phase.name] = list(filter(None, works[-1].records))
+        return works, done
+
     def _pause_after(self, phase: Phase) -> None:
-        if self._options.until == Step(self._stage.name, phase.name).name:
+        if self._options.until == QueuedPhase(self._stage.name, phase.name).name:
             raise Paused
 
     def _mark_unfinished(self) -> None:
@@ -204,7 +233,8 @@ class Job:
         tasks = [Task(unit.label, unit.size, self._task(phase, unit)) for unit in units]
         watch = ActivityWriter(self._output, self._plan.id, self._units, phase.name, [unit.label for unit in units])
         listed = Work(title, tasks, phase.needs, self._stage.warm_up, str(self._output))
-        for index, record in self._executor.run(listed, watch):
+        led = ((index, task.run(lambda size: None)) for index, task in enumerate(tasks))
+        for index, record in led if phase.is_led else self._executor.run(listed, watch):
             work.records[missing[index]] = record
             self._units_run.add((phase.name, units[index].key))
 
@@ -216,9 +246,10 @@ class Job:
             key=unit.key,
             work=unit.work,
             inputs=unit.inputs,
-            checksums={file.name: self._checksums[file.name] for file in unit.inputs if file.name in self._checksums},
+            checksums=unit.own_checksums
+            or {f.name: self._checksums[f.name] for f in unit.inputs if f.name in self._checksums},
+            reads_output=unit.own_checksums is not None,
             memory=self._options.memory,
-            durable=not phase.spills,
             top="../" * len(self._output.relative_to(self._part_of or self._output).parts),
         )
 
@@ -234,8 +265,11 @@ class Job:
         stored = counts | {"files_unread": self._stage.input.ignored[:_MOST_UNREAD_NAMES], "files_empty": empty}
         manifest = load_manifest(self._output, self._plan)
         self._require_charge()
+        counts |= self._stage.conclude(records, stored)
         if manifest is None or manifest["summary"].get("files_unread") != stored["files_unread"]:
-            files = [dataclasses.asdict(file) for done in records.values() for r in done for file in r.written]
+            files = [
+                vars(f) for done in records.values() for r in done for f in r.written if not f.name.startswith(SPILLS)
+            ]
             require_one_state(record for done in records.values() for record in done)
             require_no_leftovers(self._output, {file["name"] for file in files})
             mark_finished(
@@ -256,24 +290,19 @@ class Job:
         self._ledger.remove_spills(self._spill_phases, only)
 
     def _preview(self) -> Summary:
-        """What a run would do. The units after an unfinished phase depend on it, and are not counted."""
-        done: dict[str, list[Record]] = {}
-        works = []
-        for phase in self._stage.phases:
-            works.append(self._survey(phase, done))
-            if not phase.spills and works[-1].missing:
-                break
-            done[phase.name] = list(filter(None, works[-1].records))
+        """What a run would do."""
+        works, done = self._survey_ahead()
+        if self._reads_spills(works):
+            self._ledger.needs_spills = True
+            works, done = self._survey_ahead()
         to_run = sum(len(work.missing) for work in works) if works[-1].missing else 0
         first = next((work.phase.name for work in works if work.missing and to_run), self._stage.phases[-1].name)
         forecast = self._stage.forecast(estimate_volume(self._stage.input.files))
         return self._summary(
             dry_run=True,
-            next_phase=Step(self._stage.name, first).name,
+            next_phase=QueuedPhase(self._stage.name, first).name,
             **describe_forecast([forecast], self._output, self._options.scratch),
-            up_to_date=not to_run
-            and not self.changes
-            and bool(self._stored and is_finished(self._output, self._stored)),
+            up_to_date=not to_run and not self.changes and self.is_finished,
             units_to_run=to_run,
             units_reused=sum(len(work.units) for work in works) - to_run,
             not_yet_planned=[phase.name for phase in self._stage.phases[len(works) :]],

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from riffle.engine.call import Call, Step
+from riffle.engine.call import Call, QueuedPhase
 from riffle.engine.executors.base import Executor
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.job import Paused
@@ -23,7 +23,7 @@ Lead = Callable[[Executor], Summary]
 _TRIES_BESIDE_TWINS = 4
 
 
-def launch(call: Call, options: Options, steps: list[Step], lead: Lead) -> Summary:
+def launch(call: Call, options: Options, steps: list[QueuedPhase], lead: Lead) -> Summary:
     """`lead` plans the job and has the executor run it. Of several ranks, only one calls it."""
     if options.planned is not None and (changes := list(setting_changes(options.planned, call.planned))):
         named = "; ".join(changes[:3])
@@ -84,7 +84,7 @@ def _among_ranks(call: Call, options: Options, lead: Lead) -> Summary:
     return Summary(with_units_run(summary, ran), seconds=round(time.monotonic() - started, 3), rank=options.rank.number)
 
 
-def _through_slurm(call: Call, options: Options, steps: list[Step], lead: Lead) -> Summary:
+def _through_slurm(call: Call, options: Options, steps: list[QueuedPhase], lead: Lead) -> Summary:
     from riffle.engine.executors.slurm import commands, follow
     from riffle.engine.executors.slurm.submission import Submission
     from riffle.engine.executors.slurm.submit import submit

@@ -15,9 +15,9 @@ from riffle.engine.executors.base import Advance, Executor, Task, Work
 from riffle.engine.output import mark_unfinished, sweep_temporaries
 from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.records import FORMAT, Read, Record, Written, load_record, place_in
-from riffle.engine.spills import remove_spill_folder
+from riffle.engine.spills import SPILLS, remove_spill_folder
 from riffle.errors import RiffleError
-from riffle.formats.discovery import InputFile
+from riffle.formats.files.discovery import InputFile
 from riffle.functions.reads import VARIABLE, Reads
 from riffle.storage.atomic import replace_file
 from riffle.storage.identity import hash_file
@@ -42,8 +42,8 @@ class Ledger:
         self._output, self._executor, self._guard = output, executor, guard
         self._reads = Reads()
         self._inputs = {file.name: file for file in inputs}
-        self._outdating = "unread" if any(file.reading.skip for file in self._inputs.values()) else "rejected"
-        """What in a unit's result shows that it would differ under this --on-error."""
+        self.needs_spills = False
+        """Whether a unit whose spills are gone must run again."""
         self._failure = output / BOOKKEEPING / "failure.json"
         self._compared: dict[tuple[str, str], bool] = {}
 
@@ -68,9 +68,12 @@ class Ledger:
             still_wanted = record and key in valid and self._is_current(record)
             if not record or not still_wanted:
                 self._remove(path, record)
-            elif path.suffix == ".json" and not all(map(self._is_there, record.written)):
+            elif path.suffix == ".json" and not self._has_its_files(record):
                 self._guard()
                 _void(path)
+
+    def phases(self) -> list[str]:
+        return sorted(path.name for path in records_folder(self._output, "").glob("*/"))
 
     def remove_unrecorded(self, files: Iterable[Written]) -> None:
         """Those of a manifest's files whose record is lost. Nothing else would tell that they are riffle's."""
@@ -95,7 +98,7 @@ class Ledger:
 
     def count_whole(self, phase: str) -> int:
         records = (load_record(path) for path in self._paths(phase) if path.suffix == ".json")
-        return sum(1 for record in records if record and all(map(self._is_there, record.written)))
+        return sum(1 for record in records if record and self._has_its_files(record))
 
     def changed_files(self, names: set[str]) -> set[str]:
         """Those of the named inputs whose bytes differ from what finished units read."""
@@ -180,11 +183,17 @@ class Ledger:
         return (path for path in sorted(paths) if path.suffix in (".json", ".intent"))
 
     def _is_valid(self, record: Record) -> bool:
-        return all(map(self._is_there, record.written)) and self._is_current(record)
+        return self._has_its_files(record) and self._is_current(record)
+
+    def _has_its_files(self, record: Record) -> bool:
+        return all(self._is_there(f) for f in record.written if self.needs_spills or not f.name.startswith(SPILLS))
 
     def _is_current(self, record: Record) -> bool:
-        is_alike = self._outdating not in record.result and not _changed_reads(record, self._reads)
-        return is_alike and all(map(self._is_unchanged, record.read))
+        if _changed_reads(record, self._reads) or not all(map(self._is_unchanged, record.read)):
+            return False
+        # Would it differ under this --on-error?
+        skips = any(self._inputs[read.name].reading.skip for read in record.read)
+        return ("unread" if skips else "rejected") not in record.result
 
     def _is_there(self, file: Written) -> bool:
         try:
@@ -217,8 +226,8 @@ class Ledger:
 
     def _note_new_times(self, path: Path, record: Record) -> None:
         """Spare the next run from hashing an input that was only touched or copied."""
-        reads = [read.with_times_of(self._inputs[read.name]) for read in record.read]
-        if reads != record.read:
+        if not all(read.is_untouched(self._inputs[read.name]) for read in record.read):
+            reads = [read.with_times_of(self._inputs[read.name]) for read in record.read]
             self._guard()
             with contextlib.suppress(OSError):  # A finished output may be read-only.
                 replace_file(path, dataclasses.replace(record, read=reads).encode(), durable=False)

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 
 from riffle.engine.rank import Rank, find_rank
 from riffle.errors import RefusedError, require_integer
-from riffle.formats.reading import STRICT, Reading, parse_reading, parse_size
+from riffle.formats.files.options import STRICT, Reading, parse_reading, parse_size
 
 EXECUTORS = ("local", "slurm", "ray")
 
@@ -22,7 +22,7 @@ _FOR_SLURM = ("tasks", "partition", "time", "gpus", "account", "sbatch", "detach
 _SBATCH_OF_OUR_OWN = re.compile(r"--(array|dependency|output|error|wrap|wait|test-only|clusters)(=.*)?|-[adoeWM].*")
 
 
-class Reads(TypedDict, total=False):
+class ReadingKeywords(TypedDict, total=False):
     """How input is read. Each is also a flag."""
 
     on_error: str
@@ -36,7 +36,7 @@ class Reads(TypedDict, total=False):
     split: str | None
 
 
-class Running(Reads, total=False):
+class Running(ReadingKeywords, total=False):
     """How a stage runs. None of these changes what is written."""
 
     workers: int | None
@@ -89,7 +89,9 @@ class Options:
         if unknown := given.keys() - Running.__annotations__.keys():
             raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
         given = {name: value for name, value in given.items() if value is not None}
-        given["reading"] = parse_reading(**{name: given.pop(name) for name in Reads.__annotations__ if name in given})
+        given["reading"] = parse_reading(
+            **{name: given.pop(name) for name in ReadingKeywords.__annotations__ if name in given}
+        )
         executor = given.get("executor", "local")
         if executor not in EXECUTORS:
             raise RefusedError(f"--executor must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
@@ -113,9 +115,9 @@ class Options:
             **self.reads(),
         }
 
-    def reads(self) -> Reads:
+    def reads(self) -> ReadingKeywords:
         reading = self.reading
-        return Reads(
+        return ReadingKeywords(
             on_error="skip" if reading.skip else "fail",
             include=list(reading.include),
             exclude=list(reading.exclude),

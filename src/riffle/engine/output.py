@@ -11,7 +11,7 @@ from riffle.engine.plan import BOOKKEEPING, Plan, has_plan, is_of_run, load_plan
 from riffle.engine.records import FORMAT
 from riffle.engine.spills import SPILLS
 from riffle.errors import RefusedError, RiffleError
-from riffle.formats.discovery import Input, is_passed_over
+from riffle.formats.files.discovery import Input, is_passed_over
 from riffle.storage.atomic import remove_temporaries, replace_file
 from riffle.storage.identity import hash_value
 from riffle.storage.sealed import seal, unseal
@@ -26,12 +26,13 @@ def nearest_existing(path: Path) -> Path:
 
 def open_output(output: Path, stage: str, source: Input) -> Plan | None:
     """The plan that the folder was made with, if any. Refuses a folder that `stage` must not write to."""
-    if source.would_search(output):
-        raise RefusedError(
-            f"The output {output} lies inside the input {source.root}, so a rerun would read its own results. "
-            "Choose a folder outside the input."
-        )
-    require_one_copy(source)
+    for _, own in source.members or [("", source)]:
+        if own.would_search(output):
+            raise RefusedError(
+                f"The output {output} lies inside the input {own.root}, so a rerun would read its own results. "
+                "Choose a folder outside the input."
+            )
+        require_one_copy(own)
     nearest = nearest_existing(output)
     if not nearest.is_dir():
         raise RefusedError(f"Cannot write to {output}: {nearest} is not a folder. Choose another output.")
@@ -51,14 +52,16 @@ def require_finished(source: Input, *, within: Path | None = None) -> dict[str, 
     `within` is the output of the run that is asking, and so is not finished yet. Gives the checksums that the
     manifests have of the input's files, by name.
     """
+    if source.members:
+        return {f"{prefix}{name}": own for prefix, one in source.members for name, own in require_finished(one).items()}
     root = Path(os.path.abspath(source.root))
     starts = {root, *(root / name for name in {file.name.rpartition("/")[0] for file in source.files})}
-    sizes = {root / file.name: file.size for file in source.files}
-    checksums = {}
+    sizes, checksums = dict[Path, int](), {}
     for folder in sorted({folder for start in starts for folder in (start, *start.parents)}):
         plan = load_plan(folder) if os.path.exists(folder / BOOKKEEPING) else None
         if plan is None or (within and folder == Path(os.path.abspath(within))):
             continue
+        sizes = sizes or {root / file.name: file.size for file in source.files}
         # A user's own files may lie in a folder that is an output too.
         if sizes and not any(_PART_NAME.fullmatch(path.name) and path.is_relative_to(folder) for path in sizes):
             continue
@@ -100,7 +103,7 @@ def _is_searched(path: Path, root: Path, source: Input) -> bool:
         return False
     name = path.relative_to(root)
     is_wanted = source.reading.wants(name.as_posix()) and source.reading.split in (None, "all")
-    return is_wanted and not any(map(is_passed_over, name.parts))
+    return is_wanted and not any(map(is_passed_over, name.parts)) and name.as_posix() not in source.ignored
 
 
 def _manifest_path(output: Path) -> Path:

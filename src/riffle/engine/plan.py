@@ -11,7 +11,7 @@ from typing import Any
 
 from riffle.engine.records import FORMAT
 from riffle.errors import RefusedError, RiffleError
-from riffle.formats.discovery import InputFile
+from riffle.formats.files.discovery import InputFile
 from riffle.storage.identity import hash_value
 
 BOOKKEEPING = ".riffle"
@@ -70,6 +70,10 @@ def load_plan(output: Path) -> Plan | None:
         return None
     except (ValueError, KeyError, TypeError) as error:
         raise RefusedError(f"{path} is damaged. Restore it, or use a new output folder.") from error
+
+
+def earlier_settings(output: Path) -> dict[str, Any]:
+    return plan.settings if output.is_dir() and (plan := load_plan(output)) else {}
 
 
 def plan_id(output: Path) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from riffle.formats.discovery import SET_ASIDE, InputFile
+from riffle.formats.files.discovery import SET_ASIDE, InputFile
 from riffle.storage.identity import Span, hash_spans
 from riffle.storage.sealed import seal, unseal
 
@@ -53,11 +53,12 @@ class Read:
     ctime_ns: int = 0
 
     @classmethod
-    def of(cls, file: InputFile, spans: list[Span]) -> "Read":
-        return cls(file.name, file.size, file.mtime_ns, spans, hash_spans(file.path, spans), file.ctime_ns)
+    def of(cls, file: InputFile, spans: list[Span], checksum: str | None = None) -> "Read":
+        checksum = checksum or hash_spans(file.path, spans)
+        return cls(file.name, file.size, file.mtime_ns, spans, checksum, file.ctime_ns)
 
     def is_untouched(self, file: InputFile) -> bool:
-        return self == self.with_times_of(file)
+        return (self.size, self.mtime_ns, self.ctime_ns) == (file.size, file.mtime_ns, file.ctime_ns)
 
     def with_times_of(self, file: InputFile) -> "Read":
         return dataclasses.replace(self, size=file.size, mtime_ns=file.mtime_ns, ctime_ns=file.ctime_ns)
@@ -76,7 +77,8 @@ class Record:
     result: dict[str, Any]
 
     def encode(self) -> bytes:
-        return seal({"format": FORMAT, **dataclasses.asdict(self)})
+        written, read = list(map(vars, self.written)), list(map(vars, self.read))
+        return seal({"format": FORMAT, "written": written, "read": read, "result": self.result})
 
 
 def load_record(path: Path) -> Record | None:

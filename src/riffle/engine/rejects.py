@@ -2,33 +2,48 @@
 
 import base64
 from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from riffle.engine.workspace import Workspace
-from riffle.formats.discovery import InputFile
-from riffle.formats.faults import BadInputError, fail
+from riffle.formats.bad_input import BadInputError, fail
+from riffle.formats.files.discovery import InputFile
 from riffle.storage.atomic import PendingFile
+
+
+@dataclass
+class _Kept:
+    file: PendingFile
+    source: InputFile
+    rows: int = 0
+    is_cut: bool = False
+    is_whole_file: bool = False
 
 
 class Rejects:
     """Takes the bad records of one unit. Unless they are to be skipped, it raises the first."""
 
-    def __init__(self, workspace: Workspace, file: InputFile, part: int, suffix: str = "") -> None:
-        self._workspace, self._input = workspace, file
-        self._name = f"_rejected/{file.folder}/part-{part:06}{suffix}.jsonl"
-        self._file: PendingFile | None = None
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._parts: dict[str | None, tuple[InputFile, str]] = {}
+        self._kept: dict[str, _Kept] = {}
         self._reasons: Counter[str] = Counter()
-        self._is_cut = self._is_whole_file = False
+
+    def expect(self, file: InputFile, part: str) -> None:
+        """From here on, the bad records of that file go to the part of this number."""
+        self._parts[str(file.path)] = file, part
 
     def __call__(self, error: BadInputError) -> None:
-        if not self._input.reading.skip:
+        source, part = self._parts[error.path]
+        if not source.reading.skip:
             fail(error)
-        self._file = self._file or self._workspace.create_aside(self._name)
+        if (name := f"_rejected/{source.folder}/part-{part}.jsonl") not in self._kept:
+            self._kept[name] = _Kept(self._workspace.create_aside(name), source)
         original = error.original.decode(errors="replace")
         entry: dict[str, Any] = {
-            "file": self._input.name.encode(errors="replace").decode(),
+            "file": source.name.encode(errors="replace").decode(),
             "place": error.place or "the whole file",
             "reason": error.reason,
             "message": error.problem,
@@ -37,10 +52,12 @@ class Rejects:
         }
         if original.encode() != error.original:
             entry["original_base64"] = base64.b64encode(error.original).decode()
-        self._file.write(msgspec.json.encode(entry) + b"\n")
+        kept = self._kept[name]
+        kept.file.write(msgspec.json.encode(entry) + b"\n")
+        kept.rows += error.rows
+        kept.is_cut |= error.is_cut
+        kept.is_whole_file |= error.is_whole_file
         self._reasons[error.reason] += error.rows
-        self._is_cut |= error.is_cut
-        self._is_whole_file |= error.is_whole_file
 
     @property
     def rows(self) -> int:
@@ -48,12 +65,13 @@ class Rejects:
 
     def finish(self) -> dict[str, Any]:
         """What to add to the unit's result."""
-        if self._file is None:
+        if not (files := self._kept.values()):
             return {}
-        self._workspace.keep(self._file, self.rows)
-        name = [self._input.name]
+        for kept in files:
+            self._workspace.keep(kept.file, kept.rows)
         return {
             "rejected": dict(self._reasons),
-            "files_cut": name * self._is_cut,
-            "files_rejected": name * self._is_whole_file,
+            "rejected_in": list(dict.fromkeys(kept.source.name for kept in files)),
+            "files_cut": [kept.source.name for kept in files if kept.is_cut],
+            "files_rejected": [kept.source.name for kept in files if kept.is_whole_file],
         }

@@ -1,16 +1,28 @@
-"""The folder of a stage's temporary files. With `--scratch` it is a link to a folder elsewhere."""
+"""A stage's temporary files. With `--scratch` their folder is a link to one elsewhere.
+
+They are not synced, so all that is read of them is checked. Each ends in a footer: JSON, its size, its checksum, and
+eight bytes that name the kind of file.
+"""
 
 import contextlib
+import json
+import os
 import shutil
+import struct
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, BinaryIO
+
+from xxhash import xxh3_64_intdigest
 
 from riffle.engine.plan import BOOKKEEPING
-from riffle.errors import RefusedError, RiffleError
+from riffle.errors import DamagedSpillError, RefusedError, RiffleError
 from riffle.storage.identity import hash_value
 
 SPILLS = f"{BOOKKEEPING}/spills"
 
 _PREFIX = "riffle-spills-"
+_TRAILER = struct.Struct("<2Q8s")
 
 
 def place_spills(output: Path, scratch: Path | None) -> None:
@@ -43,3 +55,46 @@ def remove_spill_folder(output: Path) -> None:
         if (target := link.readlink()).name.startswith(_PREFIX):
             shutil.rmtree(target, ignore_errors=True)
         link.unlink()
+
+
+def footer(content: Any, magic: bytes) -> bytes:
+    text = json.dumps(content).encode()
+    return text + _TRAILER.pack(len(text), xxh3_64_intdigest(text), magic)
+
+
+def read_footer(path: Path, magic: bytes) -> Any:
+    with open_spill(path) as file:
+        end = file.seek(0, os.SEEK_END) - _TRAILER.size
+        size, checksum, found = _TRAILER.unpack(read_into(file, end, bytearray(_TRAILER.size)))
+        if (
+            found != magic
+            or size > end
+            or xxh3_64_intdigest(text := read_into(file, end - size, bytearray(size))) != checksum
+        ):
+            raise EOFError
+    return json.loads(text)
+
+
+@contextlib.contextmanager
+def open_spill(path: Path) -> Iterator[BinaryIO]:
+    """Within it, EOFError stands for any damage."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            yield file
+    except (FileNotFoundError, EOFError):
+        raise DamagedSpillError(
+            f"The temporary file {path} is missing or damaged. Check the disk.", str(path)
+        ) from None
+
+
+def read_into(file: BinaryIO, offset: int, buffer: Any) -> Any:
+    if offset < 0:
+        raise EOFError
+    file.seek(offset)
+    left = memoryview(buffer)
+    left = left.cast("B") if left.nbytes else left
+    while len(left):
+        if not (size := file.readinto(left)):  # type: ignore[attr-defined]
+            raise EOFError
+        left = left[size:]
+    return buffer

@@ -8,9 +8,9 @@ from typing import Any
 from riffle.engine.machine import LIGHT, Needs
 from riffle.engine.records import Record
 from riffle.engine.workspace import Workspace
-from riffle.formats.discovery import Input, InputFile
-from riffle.formats.estimate import Volume
-from riffle.formats.pieces import Piece
+from riffle.formats.files.discovery import Input, InputFile
+from riffle.formats.files.estimate import Volume
+from riffle.formats.files.pieces import Piece
 from riffle.storage.identity import hash_value
 
 Records = Mapping[str, list[Record]]
@@ -28,6 +28,8 @@ class Unit:
     size: int
     """Its share of the progress bar, in bytes."""
     inputs: tuple[InputFile, ...] = ()
+    own_checksums: dict[str, str] | None = None
+    """If its inputs are files of the output itself: their checksums by name, which its identity must hold too."""
 
     @cached_property
     def key(self) -> str:
@@ -41,6 +43,10 @@ class Phase:
     """Lists the units, from the records of earlier phases other than those that spill."""
     spills: bool = False
     """Its files serve only the next phase. It runs if that has work left, and they go at the end."""
+    leaves_spills: bool = False
+    """Its records stay, but its spills go at the end. They are made again if any phase that reads spills has work."""
+    is_led: bool = False
+    """Its units run in the leader, and may hand tasks to the executor."""
     needs: Needs = LIGHT
 
 
@@ -65,6 +71,8 @@ class Stage:
     forecast: Callable[[Volume], Forecast]
     warm_up: Callable[[], object] | None = None
     """Loads code and models before workers are forked, so that they share one copy."""
+    conclude: Callable[[Records, dict[str, Any]], dict[str, Any]] = lambda records, counts: {}
+    """Writes the pages that describe a finished output, from its counts. Gives what to add to the summary."""
 
 
 def piece_unit(piece: Piece, settings: Any, work: Callable[[Workspace], dict[str, Any]]) -> Unit:

@@ -10,7 +10,7 @@ from typing import Any
 
 from riffle.engine.records import Record
 from riffle.engine.stage import Forecast
-from riffle.formats.discovery import Input
+from riffle.formats.files.discovery import Input
 
 UNIT_COUNTS = ("units_run", "units_reused")
 ROW_COUNTS = ("rows_in", "rows_repeated", "rows_out", "rows_rejected", "rows_dropped", "rows_held_out")

@@ -12,9 +12,9 @@ from typing import Any
 from riffle.engine.ledger import records_folder
 from riffle.engine.plan import require_standing
 from riffle.engine.records import Read, Record, Written, load_record, place_in
-from riffle.engine.spills import require_spills_in_reach
+from riffle.engine.spills import SPILLS, require_spills_in_reach
 from riffle.errors import DataError, RiffleError
-from riffle.formats.discovery import InputFile, changed_while_read
+from riffle.formats.files.discovery import InputFile, changed_while_read
 from riffle.storage.atomic import PendingFile, replace_file
 from riffle.storage.identity import Span, hash_file
 from riffle.storage.stamps import stamp
@@ -25,23 +25,20 @@ _PARQUET_MARK = 4
 
 
 class Workspace:
-    def __init__(
-        self, output: Path, memory: int, advance: Callable[[int], None], *, durable: bool, top: str = ""
-    ) -> None:
+    def __init__(self, output: Path, memory: int, advance: Callable[[int], None], top: str = "") -> None:
         """`top` leads from `output` to the output that the user named."""
         self.output, self._top = output, top
         self.memory = memory
         """The bytes of data that the unit may hold."""
         self.advance = advance
         """Reports progress, in bytes of the unit's size."""
-        self._durable = durable
         self.created: list[PendingFile] = []
         self.kept: list[tuple[PendingFile, Written]] = []
         self.reads: list[Read] = []
 
     def create(self, name: str) -> PendingFile:
         """A file for this name in the output. It is deleted when the unit ends, unless it is kept."""
-        self.created.append(PendingFile(place_in(self.output, name), durable=self._durable))
+        self.created.append(PendingFile(place_in(self.output, name), durable=not name.startswith(SPILLS)))
         return self.created[-1]
 
     def create_aside(self, name: str) -> PendingFile:
@@ -54,9 +51,9 @@ class Workspace:
         name = Path(os.path.relpath(file.target, self.output)).as_posix()
         self.kept.append((file, Written(name, rows, file.size, file.checksum)))
 
-    def note_read(self, file: InputFile, spans: list[Span]) -> None:
+    def note_read(self, file: InputFile, spans: list[Span], checksum: str | None = None) -> None:
         """Tie the unit's record to these bytes, so that a change to them outdates it."""
-        self.reads.append(Read.of(file, spans))
+        self.reads.append(Read.of(file, spans, checksum))
 
 
 class _Seldom:
@@ -84,15 +81,15 @@ class UnitTask:
     work: Callable[[Workspace], dict[str, Any]]
     inputs: tuple[InputFile, ...]
     checksums: dict[str, str]
-    """Of those inputs that a manifest lists."""
+    """Of those inputs that riffle wrote."""
+    reads_output: bool
     memory: int
-    durable: bool
     top: str
 
     def __call__(self, advance: Callable[[int], None]) -> Record:
         require_spills_in_reach(self.output)
         for _ in range(_TRIES_WHILE_TOUCHED):
-            workspace = Workspace(self.output, self.memory, _Seldom(advance), durable=self.durable, top=self.top)
+            workspace = Workspace(self.output, self.memory, _Seldom(advance), self.top)
             stamps = {file: stamp(file.path) for file in self.inputs}
             try:
                 result = self.work(workspace)
@@ -127,7 +124,9 @@ class UnitTask:
 
     def _publish(self, workspace: Workspace, result: dict[str, Any]) -> Record:
         folder = records_folder(self.output, self.phase)
-        record = Record([written for _, written in workspace.kept], workspace.reads, result)
+        record = Record(
+            [written for _, written in workspace.kept], [] if self.reads_output else workspace.reads, result
+        )
         # After a kill between a file and its record, the intent shows that the file is riffle's.
         intent = folder / f"{self.key}.{secrets.token_hex(6)}.intent"
         if record.written:

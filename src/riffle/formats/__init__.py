@@ -1,1 +1,1 @@
-"""Find, split, read and write JSONL, Parquet and CSV. Every stage reads through `reader`."""
+"""A package for each format. `files.pieces.split` cuts any file, and `reader.PieceReader` reads a piece."""

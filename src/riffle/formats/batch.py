@@ -1,13 +1,17 @@
-"""Rows as Arrow holds them, each with its place in its file."""
+"""Rows as Arrow holds them, each with its place in the input."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.formats.faults import BadInputError
+from riffle.formats.bad_input import BadInputError
+from riffle.formats.jsonl.lines import Lines, Places
+
+Column = tuple[pa.Field, pa.Array]
 
 
 @dataclass(frozen=True)
@@ -15,18 +19,73 @@ class Batch:
     rows: pa.RecordBatch
     error: Callable[[int, str], BadInputError]
     """Builds the error for one of the rows, with its place in the file."""
-    numbers: NDArray[np.int64] | None = None
-    """Of rows of Parquet: the number of each in its file, from 1."""
+    places: Places
+    found_texts: pa.Array | None = None
+    """Where the texts are not simply the column `text`."""
+    lines: Lines | None = None
+    """The rows as they were stored, for a reader that passes them on. `rows` may then have no columns."""
+    marks: pa.RecordBatch | None = None
+    """Columns that go along with the rows, and are not written with them."""
 
     def __len__(self) -> int:
-        return self.rows.num_rows
+        return len(self.places)
+
+    @property
+    def texts(self) -> pa.Array:
+        """Large strings, without nulls."""
+        return self.rows.column("text") if self.found_texts is None else self.found_texts
+
+    def mark(self, name: str) -> pa.Array | None:
+        return self.marks.column(name) if self.marks is not None and name in self.marks.schema.names else None
+
+    def with_marks(self, columns: Iterable[Column]) -> "Batch":
+        return replace(self, marks=with_columns(no_columns(len(self)) if self.marks is None else self.marks, columns))
+
+    def of_columns(self, columns: Iterable[Column]) -> "Batch":
+        return replace(self, rows=as_rows(columns))
 
     def part(self, start: int, end: int) -> "Batch":
-        numbers = None if self.numbers is None else self.numbers[start:end]
-        return Batch(self.rows.slice(start, end - start), lambda row, why: self.error(start + row, why), numbers)
+        end = min(end, len(self))
+        lines = None if self.lines is None else self.lines.part(start, end)
+        return self._chosen(lambda values: values[start:end], lambda row: start + row, lines)
+
+    def take(self, rows: NDArray[np.int64]) -> "Batch":
+        def taken(values: Any) -> Any:
+            is_bare = isinstance(values, pa.RecordBatch) and not values.num_columns
+            return no_columns(len(rows)) if is_bare else values.take(rows)
+
+        return self._chosen(taken, lambda row: int(rows[row]), None if self.lines is None else self.lines.take(rows))
 
     def without(self, rows: Collection[int]) -> "Batch":
-        kept = np.delete(np.arange(len(self)), list(rows))
-        taken = self.rows.take(kept) if self.rows.num_columns else self.rows.slice(0, len(kept))
-        numbers = None if self.numbers is None else self.numbers[kept]
-        return Batch(taken, lambda row, problem: self.error(int(kept[row]), problem), numbers)
+        return self.take(np.delete(np.arange(len(self)), list(rows)))
+
+    def _chosen(self, choose: Callable[[Any], Any], origin: Callable[[int], int], lines: Lines | None) -> "Batch":
+        texts, marks = (None if values is None else choose(values) for values in (self.found_texts, self.marks))
+        error = self.error
+        return Batch(
+            choose(self.rows), lambda row, why: error(origin(row), why), choose(self.places), texts, lines, marks
+        )
+
+
+def no_columns(rows: int) -> pa.RecordBatch:
+    return pa.RecordBatch.from_struct_array(pa.nulls(rows, pa.struct([])))
+
+
+def named(name: str, values: Any) -> Column:
+    array = values if isinstance(values, pa.Array) else pa.array(values)
+    return pa.field(name, array.type), array
+
+
+def columns_of(rows: pa.RecordBatch) -> list[Column]:
+    return list(zip(rows.schema, rows.columns, strict=True))
+
+
+def with_columns(rows: pa.RecordBatch, columns: Iterable[Column]) -> pa.RecordBatch:
+    """Each in place of the column of its name, or after the others."""
+    joined = {field.name: (field, array) for field, array in (*columns_of(rows), *columns)}
+    return as_rows(joined.values()) if joined else rows
+
+
+def as_rows(columns: Iterable[Column]) -> pa.RecordBatch:
+    fields, arrays = zip(*columns, strict=True)
+    return pa.RecordBatch.from_arrays(list(arrays), schema=pa.schema(fields))

@@ -2,10 +2,10 @@
 
 import contextlib
 import errno
+import io
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import IO, Any, TypeVar
 
@@ -14,23 +14,24 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.errors import DataError
-from riffle.formats.batch import Batch
-from riffle.formats.chats import ChatToText, whole_chat
-from riffle.formats.columnar import COLUMNAR, ColumnarPiece
-from riffle.formats.content import Content, EncodingError, table_chunks, unicode_chunks
-from riffle.formats.csv_records import csv_records
-from riffle.formats.damage import find_damage
-from riffle.formats.discovery import InputFile, named_format
-from riffle.formats.faults import BadInputError, ReadFailedError, Reject, bad_input, fail, unreadable
-from riffle.formats.fields import find_texts, with_texts
-from riffle.formats.form import identify
-from riffle.formats.json_parse import JsonParser, check_lines, sound_lines, with_fields
-from riffle.formats.json_records import json_records, rows_within
-from riffle.formats.lines import BATCH_BYTES, LineReader, Lines, Scan, control_bytes
-from riffle.formats.names import loose_name
-from riffle.formats.pieces import Piece
-from riffle.formats.records import batch_records
-from riffle.storage.identity import Span
+from riffle.formats.bad_input import BadInputError, ReadFailedError, Reject, bad_input, fail, unreadable
+from riffle.formats.batch import Batch, no_columns
+from riffle.formats.columns.chats import ChatToText, whole_chat
+from riffle.formats.columns.fields import find_texts, with_texts
+from riffle.formats.columns.names import loose_name
+from riffle.formats.csv.read import csv_records
+from riffle.formats.files.discovery import InputFile, named_format
+from riffle.formats.files.identify import identify
+from riffle.formats.files.pieces import Piece
+from riffle.formats.jsonl.arrays import json_records, rows_within
+from riffle.formats.jsonl.converted import batch_records
+from riffle.formats.jsonl.lines import BATCH_BYTES, LineReader, Lines, Scan, control_bytes, value_bytes
+from riffle.formats.jsonl.parse import JsonParser, check_lines, sound_lines, with_fields
+from riffle.formats.parquet.read import COLUMNAR, ColumnarPiece
+from riffle.formats.streams.damage import find_damage
+from riffle.formats.streams.text import Content, EncodingError, table_chunks, unicode_chunks
+from riffle.storage.hashing_reader import HashingReader
+from riffle.storage.identity import Span, hash_spans
 
 _PEEK_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 16
@@ -48,6 +49,27 @@ class Peek:
     schema: pa.Schema
     is_complete: bool
     notes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class View:
+    """What is wanted of each row."""
+
+    text_field: str | None = None
+    """A row without a text there is bad."""
+    of_chat: ChatToText = whole_chat
+    columns: Sequence[str] | None = None
+    """A hint: others may be read too, and those that the file lacks are absent."""
+    as_stored: bool = False
+    """Lines are passed on in `Batch.lines`, and parsed no further than the text needs."""
+
+    @property
+    def scan(self) -> Scan:
+        if not self.as_stored:
+            return control_bytes
+        from riffle.formats.jsonl import line_ends  # Loads numba, as the search for texts does.
+
+        return line_ends.control_bytes
 
 
 class PieceReader:
@@ -69,8 +91,9 @@ class PieceReader:
         self.repairs: Counter[str] = Counter()
         self.spans: list[Span] = [(0, piece.file.size)]
         """Once the piece is read: the bytes of the file that decided its rows."""
-        self.lines_read = 0
-        """Once a piece of plain JSONL is read: its lines, blank and bad ones too."""
+        self.lines_read = self.records_read = 0
+        """Once a piece of plain JSONL is read: its lines, and those of them that are not blank."""
+        self._hashed: HashingReader | None = None
         self._advance, self._reported = advance, 0
         self._has_given_lines = False
         self._path, self._reading = piece.file.path, piece.file.reading
@@ -81,41 +104,28 @@ class PieceReader:
         self.is_sequential = not self._form.can_seek
         """Whether the file can only be read from its start, and so is one piece however large."""
 
-    def batches(self, columns: Sequence[str] | None = None, rows: range | None = None) -> Iterator[Batch]:
-        """`columns` is a hint: others may be read too, and those that the file lacks are absent.
-
-        `rows` selects among the rows of the piece.
-        """
-        if self.is_columnar:
-            # Damage to any column decides which rows are skipped.
-            yield from _within(self._columnar_batches(None if self._reading.skip else columns), rows)
-            return
-        parser = JsonParser(self.repairs)
-        for lines in _within(self.lines(), rows):
-            yield from (Batch(parsed, part.error) for parsed, part in parser.parse(lines))
-
-    def documents(
-        self,
-        text_field: str,
-        columns: Sequence[str] | None = None,
-        rows: range | None = None,
-        of_chat: ChatToText = whole_chat,
-    ) -> Iterator[tuple[Batch, pa.Array]]:
-        """As `batches`, each with its texts. A row without one is bad; `rows` counts it all the same.
+    def batches(self, view: View = View(), rows: range | None = None) -> Iterator[Batch]:
+        """`rows` selects among the rows of the piece, and counts those without a text too.
 
         With `rows`, `reject` is told of those alone: the count that gave the range has met the others.
         """
         reject = self._reject
         if rows is not None and self._reading.skip:
             self._reject = lambda error: None
-        if self.is_columnar:
-            found = (with_texts(batch, text_field, reject, of_chat) for batch in self.batches(columns, rows))
-            yield from ((batch, texts) for batch, texts in found if len(texts))
+        if not self.is_columnar:
+            yield from parse_lines(_within(self.lines(scan=view.scan), rows), view, self.repairs, reject)
             return
-        parser = JsonParser(self.repairs)
-        find = partial(find_texts, name=text_field, reject=reject, of_chat=of_chat)
-        for lines in _within(self.lines(), rows):
-            yield from _parse_documents(parser, lines, find)
+        # Damage to any column decides which rows are skipped.
+        for batch in _within(self._columnar_batches(None if self._reading.skip else view.columns), rows):
+            if len(batch := with_texts(batch, view.text_field, reject, view.of_chat) if view.text_field else batch):
+                yield batch
+
+    def checksum(self) -> str:
+        """Of `spans`."""
+        with self._naming_the_file():
+            if self._hashed is None:
+                return hash_spans(self._path, self.spans)
+            return self._hashed.checksum(self.spans, self.piece.file.size)
 
     def labels(self) -> dict[str, Any]:
         """The names of classes that the file stores, as a note for another file."""
@@ -136,15 +146,7 @@ class PieceReader:
         if not self.is_columnar:
             yield from ((np.frombuffer(lines.data, np.uint8), lines.offsets) for lines in self.lines())
             return
-        yield from map(self.encode, self.batches())
-
-    def encode(self, batch: Batch) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-        """Rows that it has read, as `json_lines` gives them."""
-        from riffle.formats.json_encode import count_non_finite, encode_rows  # Loads numba.
-
-        self.repairs += Counter(non_finite_numbers=sum(map(count_non_finite, batch.rows.columns)))
-        _, offsets, data = encode_rows(batch.rows).buffers()
-        return np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64)
+        yield from (value_bytes(as_lines(batch, self.repairs)) for batch in self.batches())
 
     def count(self) -> tuple[int, int]:
         """The number of rows, and about how many bytes they make. Each line of JSONL is checked."""
@@ -183,7 +185,7 @@ class PieceReader:
     def lines(self, batch_bytes: int = BATCH_BYTES, scan: Scan = control_bytes) -> Iterator[Lines]:
         """The rows of any format but Parquet and Arrow. They are unchecked, unless bad ones are skipped."""
         piece = self.piece
-        with self._naming_the_file(), open(self._path, "rb", buffering=_BUFFER_BYTES) as file:
+        with self._naming_the_file(), self._open() as file:
             batches = (self._sequential_lines if self.is_sequential else self._own_lines)(file, batch_bytes, scan)
             if named_format(piece.file.name) == "json" and self._form.layout != "array" and not self._reading.rows_key:
                 batches = self._unless_one_holds_all(batches, file)
@@ -193,6 +195,10 @@ class PieceReader:
                     yield with_fields(lines, piece.file.partition) if piece.file.partition else lines
                 self._report(min(file.tell(), piece.end) - piece.start)
         self._report(piece.size)
+
+    def _open(self) -> io.BufferedReader:
+        self._hashed = HashingReader(self._path, max(self.piece.start - 1, 0), self.piece.end)
+        return io.BufferedReader(self._hashed, _BUFFER_BYTES)
 
     def _unless_one_holds_all(self, batches: Iterator[Lines], file: IO[bytes]) -> Iterator[Lines]:
         first = list(islice(batches, 1))
@@ -207,7 +213,7 @@ class PieceReader:
         """The lines that begin in this piece."""
         reader = LineReader(file, self.piece.file, self._reject, self.piece.start, self.piece.end)
         yield from reader.batches(batch_bytes, scan)
-        self.lines_read = reader.lines_read
+        self.lines_read, self.records_read = reader.lines_read, reader.records_read
         # One byte more on each side: they show where the first line begins and the file ends.
         start = 0 if reader.has_counted_earlier_lines else max(self.piece.start - 1, 0)
         self.spans = [(start, max(file.tell(), self.piece.end) + 1)]
@@ -252,17 +258,47 @@ class PieceReader:
             raise unreadable(self._path, error) from error
 
 
-def _parse_documents(
-    parser: JsonParser, lines: Lines, find: Callable[[Batch], tuple[pa.Array, list[int]]]
-) -> Iterator[tuple[Batch, pa.Array]]:
+def as_lines(batch: Batch, repairs: Counter[str]) -> pa.Array:
+    """Each row as a line of JSON, in large binaries: as it was stored, where the batch has that."""
+    if batch.lines is not None:
+        return batch.lines.as_array()
+    from riffle.formats.jsonl.encode import count_non_finite, encode_rows  # Loads numba.
+
+    repairs += Counter(non_finite_numbers=sum(map(count_non_finite, batch.rows.columns)))
+    return encode_rows(batch.rows).view(pa.large_binary())
+
+
+def parse_lines(batches: Iterable[Lines], view: View, repairs: Counter[str], reject: Reject) -> Iterator[Batch]:
+    # What the parser repairs in lines that are passed on as they are is not a repair of the output.
+    parser = JsonParser(Counter() if view.as_stored else repairs)
+    for lines in batches:
+        texts = None
+        if view.as_stored and view.text_field:
+            from riffle.formats.jsonl.texts import texts_under  # Loads numba.
+
+            texts = texts_under(view.text_field, lines)
+        if texts is not None or (view.as_stored and not view.text_field):
+            yield Batch(no_columns(len(lines)), lines.error, lines.places, texts, lines)
+        else:
+            yield from _parsed(parser, lines, view, reject)
+
+
+def warm_up_as_stored() -> None:
+    view, lines = View("text", as_stored=True), Lines.joined([b'{"text":""}'], lambda row, why: BadInputError(why))
+    view.scan(np.frombuffer(lines.data, np.uint8))
+    list(parse_lines([lines], view, Counter(), fail))
+
+
+def _parsed(parser: JsonParser, lines: Lines, view: View, reject: Reject) -> Iterator[Batch]:
     before = parser.save()
     for parsed, part in parser.parse(lines):
-        texts, bad = find(batch := Batch(parsed, part.error))
+        batch = Batch(parsed, part.error, part.places, lines=part if view.as_stored else None)
+        texts, bad = find_texts(batch, view.text_field, reject, view.of_chat) if view.text_field else (None, [])
         if bad:  # Parsed again, so that the keys and types of bad rows leave no trace in the others.
             parser.restore(before)
-            yield from _parse_documents(parser, part.without(set(bad)), find) if len(bad) < len(part) else ()
+            yield from _parsed(parser, part.without(set(bad)), view, reject) if len(bad) < len(part) else ()
         else:
-            yield batch, texts
+            yield replace(batch, found_texts=texts)
         before = parser.save()
 
 

@@ -14,7 +14,7 @@ CHANGED_SINCE_RUN = "changed by another command since the run"
 
 
 @dataclass(frozen=True)
-class Part:
+class StageOutput:
     """The output of one stage, or that of `run`, which holds others."""
 
     folder: Path
@@ -35,9 +35,9 @@ class Part:
         return [self.folder / name for name, held in listed if contents_of(self.folder / name) not in (held, None)]
 
 
-def find_parts(output: Path) -> list[Part]:
+def find_parts(output: Path) -> list[StageOutput]:
     plans = ((folder, load_plan(folder)) for folder in outputs_within(output))
-    return [Part(folder, plan, load_manifest(folder, plan)) for folder, plan in plans if plan]
+    return [StageOutput(folder, plan, load_manifest(folder, plan)) for folder, plan in plans if plan]
 
 
 def lacks_categories(folder: Path) -> bool:
@@ -51,4 +51,4 @@ def lacks_categories(folder: Path) -> bool:
 
 def not_an_output(output: Path) -> RefusedError:
     problem = "holds no records of riffle's" if output.exists() else "does not exist"
-    return RefusedError(f"{output} {problem}. Give the OUTPUT folder of a stage or of `riffle run`.")
+    return RefusedError(f"{output} {problem}. Give the OUTPUT folder of `riffle build`, of `riffle run` or of a stage.")

@@ -13,7 +13,7 @@ from riffle.engine.executors.slurm.submission import Submission
 from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.summary import Summary
 from riffle.errors import RiffleError
-from riffle.inspect.outputs import CHANGED_SINCE_RUN, Part, find_parts, lacks_categories, not_an_output
+from riffle.inspect.outputs import CHANGED_SINCE_RUN, StageOutput, find_parts, lacks_categories, not_an_output
 
 _STATES = ("done", "running", "failed", "missing")
 
@@ -42,7 +42,7 @@ def status(output: str | os.PathLike[str]) -> Summary:
     )
 
 
-def _describe(part: Part) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _describe(part: StageOutput) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     activity = load_activity(part.folder)
     activity = activity if activity and activity.plan == part.plan.id and not part.manifest else None
     units = part.manifest.get("units", {}) if part.manifest else activity.units if activity else part.ledger.units()

@@ -14,8 +14,8 @@ from riffle.engine.output import mark_unfinished, part_files
 from riffle.engine.records import Written
 from riffle.engine.spills import SPILLS
 from riffle.engine.summary import Summary
-from riffle.formats.token_write import listed_prefixes
-from riffle.inspect.outputs import CHANGED_SINCE_RUN, Part, find_parts, lacks_categories, not_an_output
+from riffle.formats.tokens.write import listed_prefixes
+from riffle.inspect.outputs import CHANGED_SINCE_RUN, StageOutput, find_parts, lacks_categories, not_an_output
 from riffle.storage.identity import hash_file
 
 
@@ -60,7 +60,7 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
     )
 
 
-def _lists_another_folder(part: Part) -> Iterator[dict[str, str]]:
+def _lists_another_folder(part: StageOutput) -> Iterator[dict[str, str]]:
     """As in a copy, from which training would read the original's files, whatever has become of those."""
     if part.manifest and part.plan.stage == "tokenize" and (listing := part.folder / "data_path.txt").exists():
         folders = {prefix.parent for prefix in listed_prefixes(listing.read_bytes())}
@@ -68,7 +68,7 @@ def _lists_another_folder(part: Part) -> Iterator[dict[str, str]]:
             yield {"file": str(listing), "problem": f"lists the files in {min(others)}; run the command again here"}
 
 
-def _expected(part: Part) -> Iterator[Written]:
+def _expected(part: StageOutput) -> Iterator[Written]:
     if part.manifest:
         return (Written(**file) for file in part.manifest.get("files", ()))
     return (file for file in part.ledger.recorded_files() if not file.name.startswith(SPILLS))

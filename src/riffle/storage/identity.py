@@ -10,20 +10,23 @@ import xxhash
 Span = tuple[int, int]
 """The bytes of a file from a start up to an end."""
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 18
 
 
 def hash_spans(path: Path, spans: Iterable[Span]) -> str:
     """The checksum of those bytes, joined. A span that passes the end of the file is cut there."""
     digest = xxhash.xxh3_128()
-    chunk = memoryview(bytearray(_CHUNK_BYTES))
+    add_spans(digest, path, spans)
+    return digest.hexdigest()
+
+
+def add_spans(digest: xxhash.xxh3_128, path: Path, spans: Iterable[Span]) -> None:
     with open(path, "rb", buffering=0) as file:
         for start, end in spans:
             file.seek(start)
-            while start < end and (size := file.readinto(chunk[: end - start])):
-                digest.update(chunk[:size])
-                start += size
-    return digest.hexdigest()
+            while start < end and (chunk := file.read(min(end - start, _CHUNK_BYTES))):
+                digest.update(chunk)
+                start += len(chunk)
 
 
 def hash_file(path: Path) -> str:

@@ -2,47 +2,103 @@
 
 import importlib.util
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from riffle.annotators.base import Annotator, Starter
+import pyarrow as pa
+from typing_extensions import Self
+
+from riffle.annotators.base import ModelAnnotator, Starter
 from riffle.annotators.encoder.architecture import Architecture, own_architecture
 from riffle.annotators.encoder.checkpoint import fetch_checkpoint, read_json, tensor_shapes, tokenizer_file
 from riffle.annotators.encoder.device import Device
 from riffle.annotators.encoder.template import Template
 from riffle.annotators.models.files import ModelFile
-from riffle.annotators.models.source import ModelSource
+from riffle.annotators.models.source import ModelSource, open_model
 from riffle.annotators.thresholds import Thresholds
 from riffle.annotators.tokens.reference import special_ids, vocabulary_size
 from riffle.errors import RefusedError
+from riffle.formats.batch import Batch
+from riffle.formats.columns.fields import strings
+from riffle.keys import found
 from riffle.storage.identity import hash_value
 
 # What a few cores, or a recent GPU, compute in about a minute.
 _OPERATIONS_IN_UNIT = {"cpu": 3e13, "cuda": 2e16}
 _BYTES_PER_TOKEN = 4
 
+_Output = Literal["class", "score"]
+
 
 @dataclass(frozen=True, kw_only=True)
-class EncoderAnnotator(Annotator):
+class EncoderAnnotator(ModelAnnotator):
+    lock_kind = "transformers"
     needs_new_interpreter = True
 
-    config: ModelFile
-    weights: tuple[ModelFile, ...]
-    tokenizer: ModelFile
-    architecture: Architecture | None
+    output: _Output | None = None
+    label: str | None = None
+    template: str = "{text}"
+    max_tokens: int | None = None
+    config: ModelFile = found()
+    weights: tuple[ModelFile, ...] = found()
+    tokenizer: ModelFile = found()
+    architecture: Architecture | None = found()
     """None for a model that runs through transformers."""
-    parameters: int
-    template: Template
-    max_tokens: int
-    output: str
-    classes: tuple[str, ...]
-    label: str | None
-    device: Device = field(default_factory=Device)
+    parameters: int = found()
+    classes: tuple[str, ...] = found()
+    token_limit: int = found()
+    device: Device = found(Device())
+
+    def fetch(self, source: ModelSource) -> object:
+        return fetch_checkpoint(source)
+
+    def prepared(self, folder: Path) -> Self:
+        Template.parse(self.template, self.column)
+        require_torch()
+        source = open_model(self.model, folder)
+        paths = fetch_checkpoint(source)
+        config, shapes = read_json(paths.config), tensor_shapes(paths.weights)
+        named = config.get("architectures")
+        if named and not any(str(name).endswith("ForSequenceClassification") for name in named):
+            raise RefusedError(f"The model {source.name} is a {named[0]}. Give a model for sequence classification.")
+        architecture = own_architecture(config, shapes, paths.config)
+        if architecture is None:
+            from riffle.annotators.encoder.others import load_checked
+
+            load_checked(paths.config.parent, Device())
+        tokenizer = tokenizer_file(paths)
+        if vocabulary_size(tokenizer) > config.get("vocab_size", float("inf")):
+            raise RefusedError(
+                f"{tokenizer.path} has more tokens than the model {source.name}. Give it its own tokenizer."
+            )
+        classes = _class_names(config, shapes["classifier.weight"][0] if architecture else None, paths.config)
+        return replace(
+            self,
+            config=source.identified(paths.config),
+            weights=tuple(map(source.identified, paths.weights)),
+            tokenizer=tokenizer,
+            architecture=architecture,
+            parameters=max(1, sum(s[0] * s[1] for name, s in shapes.items() if len(s) == 2 and "embed" not in name)),
+            token_limit=_checked_limit(self.max_tokens, _positions(config), tokenizer, self.column),
+            output=_checked_output(self.output, self.label, classes, self.thresholds, self.column),
+            classes=classes,
+        )
+
+    @property
+    def identity(self) -> str:
+        return hash_value([self.describe() | {"revision": None}, self.device.dtype])
+
+    @property
+    def types(self) -> dict[str, pa.DataType]:
+        return {self.column: pa.int64() if self.output == "class" else pa.float32()}
 
     @property
     def fields(self) -> list[str]:
-        return self.template.fields
+        return Template(self.template).fields
+
+    def read(self, batch: Batch) -> dict[str, list[Any]]:
+        return {name: strings(batch, name) for name in self.fields}
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -63,8 +119,8 @@ class EncoderAnnotator(Annotator):
             "config": self.config.checksum[:16],
             "weights": hash_value([file.checksum for file in self.weights])[:16],
             "tokenizer": self.tokenizer.checksum[:16],
-            "template": self.template.source,
-            "max_tokens": self.max_tokens,
+            "template": self.template,
+            "max_tokens": self.token_limit,
             "output": self.output,
             "label": self.label,
         }
@@ -83,45 +139,6 @@ def require_torch() -> None:
                 f"Transformer classifiers need `{module}`. Run `pip install torch safetensors transformers`, "
                 "or install riffle with the extra [annotate]."
             )
-
-
-def prepare_encoder(
-    column: str,
-    thresholds: Thresholds | None,
-    source: ModelSource,
-    template: Template,
-    output: str | None,
-    label: str | None,
-    max_tokens: int | None,
-) -> EncoderAnnotator:
-    paths = fetch_checkpoint(source)
-    config, shapes = read_json(paths.config), tensor_shapes(paths.weights)
-    named = config.get("architectures")
-    if named and not any(str(name).endswith("ForSequenceClassification") for name in named):
-        raise RefusedError(f"The model {source.name} is a {named[0]}. Give a model for sequence classification.")
-    architecture = own_architecture(config, shapes, paths.config)
-    if architecture is None:
-        from riffle.annotators.encoder.others import load_checked
-
-        load_checked(paths.config.parent, Device())
-    tokenizer = tokenizer_file(paths)
-    if vocabulary_size(tokenizer) > config.get("vocab_size", float("inf")):
-        raise RefusedError(f"{tokenizer.path} has more tokens than the model {source.name}. Give it its own tokenizer.")
-    classes = _class_names(config, shapes["classifier.weight"][0] if architecture else None, paths.config)
-    return EncoderAnnotator(
-        column=column,
-        thresholds=thresholds,
-        config=source.identified(paths.config),
-        weights=tuple(map(source.identified, paths.weights)),
-        tokenizer=tokenizer,
-        architecture=architecture,
-        parameters=max(1, sum(s[0] * s[1] for name, s in shapes.items() if len(s) == 2 and "embed" not in name)),
-        template=template,
-        max_tokens=_checked_limit(max_tokens, _positions(config), tokenizer, column),
-        output=_checked_output(output, label, classes, thresholds, column),
-        classes=classes,
-        label=label,
-    )
 
 
 def _class_names(config: dict[str, Any], outputs: int | None, path: Path) -> tuple[str, ...]:
@@ -146,8 +163,8 @@ def _checked_limit(max_tokens: int | None, positions: int, tokenizer: ModelFile,
 
 
 def _checked_output(
-    output: str | None, label: str | None, classes: tuple[str, ...], thresholds: Thresholds | None, column: str
-) -> str:
+    output: _Output | None, label: str | None, classes: tuple[str, ...], thresholds: Thresholds | None, column: str
+) -> _Output:
     output = output or ("score" if len(classes) == 1 or label or thresholds else "class")
     if output == "class" and (len(classes) == 1 or label or thresholds):
         cause = "its model has one output" if len(classes) == 1 else "a class takes no `label` or `thresholds`"

@@ -4,11 +4,12 @@ import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 from riffle.errors import RefusedError
+from riffle.keys import Hardware
 
-DEVICES = ("auto", "cpu", "cuda")
-DTYPES = ("auto", "float32", "float16", "bfloat16")
+DEVICES, DTYPES = (get_args(get_type_hints(Hardware)[key]) for key in ("device", "dtype"))
 
 _CPU_DESCRIPTION = Path("/proc/cpuinfo")
 

@@ -11,12 +11,12 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from riffle.annotators.base import Column
 from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.annotators.encoder.checkpoint import read_json
 from riffle.annotators.encoder.network import Network
 from riffle.annotators.encoder.others import TransformersNetwork
 from riffle.annotators.encoder.prefixes import Ids, PrefixTokenizer
+from riffle.annotators.encoder.template import Template
 from riffle.annotators.models.files import as_planned
 from riffle.errors import RiffleError
 from riffle.storage.identity import hash_value
@@ -83,22 +83,25 @@ def load_batcher(annotator: EncoderAnnotator) -> Batcher:
 
 class Encoders:
     def __init__(self, annotators: Sequence[EncoderAnnotator]) -> None:
+        self._annotators = annotators
         self._batchers = {annotator: load_batcher(annotator) for annotator in annotators}
         groups: dict[str, list[EncoderAnnotator]] = {}
         for annotator in annotators:
             rules = read_json(annotator.tokenizer.path) | {"truncation": None, "padding": None}
-            groups.setdefault(hash_value([rules, annotator.template.source]), []).append(annotator)
+            groups.setdefault(hash_value([rules, annotator.template]), []).append(annotator)
         self._groups = [(PrefixTokenizer(group[0].tokenizer), group) for group in groups.values()]
         self._thread = ThreadPoolExecutor(1)
 
-    def start(self, texts: pa.Array, fields: Mapping[str, list[str]]) -> Callable[[], list[Column]]:
-        values, futures = {**fields, "text": texts.to_pylist()}, []
+    def start(self, texts: pa.Array, fields: Mapping[str, list[str]]) -> Callable[[], list[pa.Array]]:
+        values, futures = {**fields, "text": texts.to_pylist()}, {}
         for tokenizer, group in self._groups:
-            starts = tokenizer.starts(group[0].template.render(values), max(member.max_tokens for member in group))
+            starts = tokenizer.starts(
+                Template(group[0].template).render(values), max(member.token_limit for member in group)
+            )
             for annotator in group:
-                documents = [tokenizer.framed(ids, annotator.max_tokens) for ids in starts]
-                futures.append((annotator, self._thread.submit(self._logits, annotator, documents)))
-        return lambda: [_column(annotator, future.result()) for annotator, future in futures]
+                documents = [tokenizer.framed(ids, annotator.token_limit) for ids in starts]
+                futures[annotator] = self._thread.submit(self._logits, annotator, documents)
+        return lambda: [_values(annotator, futures[annotator].result()) for annotator in self._annotators]
 
     def _logits(self, annotator: EncoderAnnotator, documents: list[Ids]) -> NDArray[np.float32]:
         logits = self._batchers[annotator].logits(documents)
@@ -112,7 +115,7 @@ class Encoders:
         return logits
 
 
-def _column(annotator: EncoderAnnotator, logits: NDArray[np.float32]) -> Column:
+def _values(annotator: EncoderAnnotator, logits: NDArray[np.float32]) -> pa.Array:
     if annotator.output == "class":
         values = logits.argmax(axis=1).astype(np.int64)
     elif len(annotator.classes) == 1:
@@ -122,5 +125,4 @@ def _column(annotator: EncoderAnnotator, logits: NDArray[np.float32]) -> Column:
         is_multi_label = read_json(annotator.config.path).get("problem_type") == "multi_label_classification"
         probabilities = scores.sigmoid() if is_multi_label else scores.softmax(1)
         values = probabilities.numpy()[:, annotator.classes.index(annotator.label)]
-    array = pa.array(np.ascontiguousarray(values), mask=~np.isfinite(logits).all(axis=1))
-    return pa.field(annotator.column, array.type), array
+    return pa.array(np.ascontiguousarray(values), mask=~np.isfinite(logits).all(axis=1))

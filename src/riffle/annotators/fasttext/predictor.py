@@ -42,7 +42,7 @@ class Predictor:
         """Each model's scores. NaN where the library would give no prediction."""
         totals = [np.zeros((len(offsets) - 1, table.columns[-1], 2)) for table in self._tables]
         first = 0
-        for words in split_words(data, offsets):
+        for words in split_words(data, offsets) if self._tables else ():
             for table, total in zip(self._tables, totals, strict=True):
                 _add_words(words.keys, words.ends, table.vocabulary, total[first:])
                 for length in range(2, table.word_ngrams + 1):

@@ -1,26 +1,54 @@
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from riffle.annotators.base import Annotator, Scorer, column
+import pyarrow as pa
+from typing_extensions import Self
+
+from riffle.annotators.base import ModelAnnotator, Scorer
 from riffle.annotators.models.files import ModelFile
+from riffle.annotators.models.source import ModelSource, find_model
+from riffle.annotators.tokens.reference import load_reference
+from riffle.formats.batch import Column, named
+from riffle.keys import found
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokensAnnotator(Annotator):
-    model: ModelFile
-    extra: int
+class TokensAnnotator(ModelAnnotator):
+    lock_kind = "tokenizer"
+
+    extra: int = 0
+    tokenizer: ModelFile = found()
+
+    def fetch(self, source: ModelSource) -> object:
+        return source.single_file("tokenizer.json")
+
+    def prepared(self, folder: Path) -> Self:
+        load_reference(tokenizer := find_model(self.model, "tokenizer.json", folder))
+        return replace(self, tokenizer=tokenizer)
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": "tokens", "model": self.tokenizer.describe(), "extra": self.extra}
+
+    @property
+    def identity(self) -> str:
+        return f"tokens {self.tokenizer.checksum}"
+
+    @property
+    def types(self) -> dict[str, pa.DataType]:
+        return {self.column: pa.int64()}
 
     @property
     def files(self) -> list[ModelFile]:
-        return [self.model]
+        return [self.tokenizer]
 
-    def describe(self) -> dict[str, Any]:
-        return {"kind": "tokens", "model": self.model.describe(), "extra": self.extra}
+    def columns(self, values: pa.Array, texts: pa.Array) -> list[Column]:
+        return [named(self.column, values.to_numpy() + self.extra)]
 
     @classmethod
     def load(cls, annotators: Sequence["TokensAnnotator"]) -> Scorer:
         from riffle.annotators.tokens.counter import TokenCounter
 
-        counters = [(annotator, TokenCounter(annotator.model)) for annotator in annotators]
-        return lambda texts: [column(a.column, counter.count(texts) + a.extra) for a, counter in counters]
+        counters = [TokenCounter(annotator.tokenizer) for annotator in annotators]
+        return lambda texts: [pa.array(counter.count(texts)) for counter in counters]

@@ -12,17 +12,17 @@ import pyarrow as pa
 import yaml
 
 from riffle.dataset.cache.entry import Entry
-from riffle.dataset.sources.prepared import Chunk, Part
+from riffle.dataset.sources.prepared import Chunk, PreparedPiece
 from riffle.dataset.sources.source import PreparedSource
 from riffle.errors import DataError, RefusedError
-from riffle.formats.columnar import COLUMNAR, stored_schema
-from riffle.formats.discovery import InputFile, find_input
-from riffle.formats.folder_layouts import read_json, saved_files
-from riffle.formats.form import identify
-from riffle.formats.json_parse import decode_rows, line_keys
-from riffle.formats.pieces import Piece, split
+from riffle.formats.files.discovery import InputFile, find_input
+from riffle.formats.files.identify import identify
+from riffle.formats.files.layouts import read_json, saved_files
+from riffle.formats.files.pieces import Piece, split
+from riffle.formats.files.splits import TRAIN
+from riffle.formats.jsonl.parse import decode_rows, line_keys
+from riffle.formats.parquet.read import COLUMNAR, stored_schema
 from riffle.formats.reader import PieceReader
-from riffle.formats.splits import TRAIN
 from riffle.storage.stamps import stamp, status_of
 
 Patterns = dict[str, list[str]]
@@ -41,7 +41,9 @@ def file_source(title: str, root: Path, files: Sequence[InputFile]) -> PreparedS
         key = {"file": stamped + " stray" * file.is_stray, **file.reading.describe()}
         entry = Entry(root, "source", str(file.path), key | {f"folder {k}": repr(v) for k, v in file.partition})
         pieces = split([file])
-        parts += [Part(entry, f"{p.start}-{p.end}.rows", partial(_read, p), file.path, stamped) for p in pieces]
+        parts += [
+            PreparedPiece(entry, f"{p.start}-{p.end}.rows", partial(_read, p), file.path, stamped) for p in pieces
+        ]
     return PreparedSource(title, root, parts, partial(_schemas, files))
 
 

@@ -23,10 +23,10 @@ from riffle.dataset.cache.files import PooledFile
 from riffle.dataset.cache.frames import DamagedFrameError, read_footer, sealed_footer
 from riffle.dataset.rows import Rows
 from riffle.dataset.sources.files import file_source, named_files
-from riffle.dataset.sources.prepared import Chunk, Part
+from riffle.dataset.sources.prepared import Chunk, PreparedPiece
 from riffle.dataset.sources.source import PreparedSource
 from riffle.errors import CacheWarning, RefusedError, RiffleError, import_extra
-from riffle.formats.folder_layouts import read_json
+from riffle.formats.files.layouts import read_json
 from riffle.storage.atomic import remove_temporaries, temporary_path
 from riffle.storage.identity import hash_value
 
@@ -67,7 +67,7 @@ class _Copy:
     def __init__(self, dataset: HubDataset, commit: str, entry: Entry) -> None:
         self._dataset, self._commit, self.entry = dataset, commit, entry
         self.schemas: dict[str, str] = {}
-        self._parts: dict[str, Part] = {}
+        self._parts: dict[str, PreparedPiece] = {}
 
     def load(self) -> bool:
         with contextlib.suppress(OSError, DamagedFrameError):
@@ -87,9 +87,9 @@ class _Copy:
         self.schemas = schemas
         self.entry.store(_LISTING, lambda file: file.write(sealed_footer(json.dumps(schemas).encode())), replace=True)
 
-    def _part(self, split: str) -> Part:
+    def _part(self, split: str) -> PreparedPiece:
         read = partial(_read_again, self._dataset, self._commit, self.entry.folder, split)
-        return Part(self.entry, f"{hash_value(split)[:16]}.rows", read)
+        return PreparedPiece(self.entry, f"{hash_value(split)[:16]}.rows", read)
 
     def source(self, split: str) -> Rows:
         part, title = self._parts.get(split) or self._part(split), f"{self._dataset.title} ({split})"

@@ -21,12 +21,12 @@ from riffle.dataset.unsupported import refuse_options
 from riffle.engine.output import require_finished
 from riffle.engine.plan import load_plan
 from riffle.errors import RefusedError
-from riffle.formats.discovery import InputFile, find_input, is_data_name
-from riffle.formats.faults import unreadable
-from riffle.formats.reading import STRICT, Reading, parse_reading
-from riffle.formats.splits import TRAIN, find_splits, would_leak
-from riffle.formats.strays import open_input
-from riffle.formats.token_files import is_token_file, token_file_for
+from riffle.formats.bad_input import unreadable
+from riffle.formats.files.discovery import InputFile, find_input, is_data_name
+from riffle.formats.files.opening import open_input
+from riffle.formats.files.options import STRICT, Reading, parse_reading
+from riffle.formats.files.splits import TRAIN, find_splits, would_leak
+from riffle.formats.tokens.read import is_token_file, token_file_for
 from riffle.storage.stamps import is_folder, status_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -239,10 +239,10 @@ class _Finder:
         stage = plan.stage if is_folder(path) and (plan := load_plan(path)) else None
         if tokens or stage == "tokenize":
             return self._token_files(tokens or path)
-        if stage == "run":
+        if stage in ("run", "build"):
             # Its other folders hold the same rows again.
             require_finished(find_input(path, allow_empty=True))
-            path /= "shuffled"
+            path /= "shuffled" if stage == "run" else "data"
         found = open_input(path, self.reading, allow_empty=True, is_merged=False)
         if ids := next((other for other in found.ignored if is_token_file(found.root / other)), None):
             # A `.json` beside token files says how they were made.

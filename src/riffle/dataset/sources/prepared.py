@@ -34,9 +34,9 @@ from riffle.dataset.cache.frames import (
 )
 from riffle.dataset.rows import Row
 from riffle.errors import DataError
-from riffle.formats.compression import Sink
-from riffle.formats.json_parse import decode_line
-from riffle.formats.python_rows import python_rows
+from riffle.formats.columns.python_rows import python_rows
+from riffle.formats.jsonl.parse import decode_line
+from riffle.formats.streams.compression import Sink
 from riffle.storage.stamps import stamp
 
 _INDEX_IN_MEMORY_BYTES = 64 << 20
@@ -70,7 +70,7 @@ class _Footer(msgspec.Struct):
 
 
 @dataclass
-class Part:
+class PreparedPiece:
     entry: Entry
     name: str
     read: Callable[[], Iterator[Chunk]]

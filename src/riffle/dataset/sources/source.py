@@ -14,13 +14,13 @@ from riffle.dataset.cache.codec import decode, encode
 from riffle.dataset.cache.entry import share
 from riffle.dataset.cache.values import Segment
 from riffle.dataset.rows import Row, Rows
-from riffle.dataset.sources.prepared import Part
+from riffle.dataset.sources.prepared import PreparedPiece
 from riffle.errors import DataError, RefusedError, import_extra
-from riffle.formats.schema import contains_json
+from riffle.formats.columns.schema import contains_json
 from riffle.functions.fingerprint import Parts
 
 
-class Source(Rows):
+class StoredRows(Rows):
     def __init__(self, title: str, root: Path, columns: list[str], segments: list[Segment]) -> None:
         self._title, self.cache_root, self._columns, self._segments = title, root, columns, segments
         self._starts = list(accumulate((segment.rows for segment in segments), initial=0))
@@ -51,8 +51,10 @@ class Source(Rows):
     inherited_columns = known_columns
 
 
-class PreparedSource(Source):
-    def __init__(self, title: str, root: Path, parts: list[Part], schemas: Callable[[], list[pa.Schema]]) -> None:
+class PreparedSource(StoredRows):
+    def __init__(
+        self, title: str, root: Path, parts: list[PreparedPiece], schemas: Callable[[], list[pa.Schema]]
+    ) -> None:
         """`schemas` gives those that the files store, in their order."""
         share([part.task() for part in parts])
         for entry in {part.entry.folder: part.entry for part in parts}.values():
@@ -75,7 +77,7 @@ class PreparedSource(Source):
         return found
 
 
-class ListSource(Source):
+class ListSource(StoredRows):
     """The rows are copied, so later changes to the list do not reach the dataset."""
 
     def __init__(self, rows: Sequence[Any], root: Path) -> None:
@@ -112,7 +114,7 @@ class ListSource(Source):
         return [decode(self._frames[index]) for index in indices]
 
 
-class DatasetsSource(Source):
+class DatasetsSource(StoredRows):
     """A `datasets.Dataset`, read in place and known by its fingerprint."""
 
     def __init__(self, dataset: Any, root: Path) -> None:

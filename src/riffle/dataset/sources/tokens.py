@@ -7,19 +7,19 @@ from pathlib import Path
 
 from riffle.dataset.cache.values import Segment
 from riffle.dataset.rows import Row
-from riffle.dataset.sources.source import Source
+from riffle.dataset.sources.source import StoredRows
 from riffle.engine.output import require_finished
 from riffle.errors import DataError
-from riffle.formats.discovery import InputFile, find_input
-from riffle.formats.reading import Reading
-from riffle.formats.token_files import TokenFile, is_token_file, open_token_file
+from riffle.formats.files.discovery import InputFile, find_input
+from riffle.formats.files.options import Reading
+from riffle.formats.tokens.read import TokenFile, is_token_file, open_token_file
 from riffle.storage.identity import hash_value
 from riffle.storage.stamps import stamp, status_of
 
 _IDS_AND_INDEXES = Reading(include=("*.bin", "*.idx", "*.ds", "*.ds.index"))
 
 
-class TokenSource(Source):
+class TokenSource(StoredRows):
     """Known by the files' sizes and times, since a checksum would read them all."""
 
     def __init__(self, title: str, root: Path, paths: list[Path]) -> None:

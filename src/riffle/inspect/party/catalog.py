@@ -1,15 +1,16 @@
 """The files that PATH names, in sorted order, each opened only when it is needed."""
 
+import os
 from pathlib import Path
 
 from riffle.errors import RefusedError
-from riffle.formats.discovery import InputFile, find_input
-from riffle.formats.faults import unreadable
-from riffle.formats.form import identify
-from riffle.formats.reading import Reading
-from riffle.formats.token_files import is_token_file, token_file_for
+from riffle.formats.bad_input import unreadable
+from riffle.formats.files.discovery import InputFile, find_input
+from riffle.formats.files.identify import identify
+from riffle.formats.files.options import Reading
+from riffle.formats.tokens.read import is_token_file, token_file_for
 from riffle.inspect.party.jsonl import JsonlFile, is_plain_jsonl
-from riffle.inspect.party.manifests import Manifests
+from riffle.inspect.party.manifests import Manifests, is_build
 from riffle.inspect.party.records import Note, RecordFile
 from riffle.inspect.party.tokens import Tokenizers, TokenRecords
 
@@ -50,6 +51,7 @@ def _layout(file: InputFile) -> str:
 
 def _find_files(source: str, reading: Reading) -> list[InputFile]:
     tokens = token_file_for(Path(source))
+    source = os.path.join(source, "data") if is_build(source) else source  # Its token files hold the same rows.
     found = find_input(tokens or source, reading, allow_empty=True)
     if not found.pattern:
         return found.files

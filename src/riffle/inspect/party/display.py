@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from riffle.inspect.party.escaping import safe_line, safe_text
-from riffle.inspect.party.records import Record, TokenIds
+from riffle.inspect.party.records import ShownRow, TokenIds
 from riffle.inspect.party.selector import Place, children, dotted
 
 MOST_LINES, MOST_CHARACTERS, MOST_ITEMS = 12, 4000, 6
@@ -24,7 +24,7 @@ class Display:
     markdown: bool = False
     truncate: bool = False
 
-    def whole(self, record: Record, labels: Labels) -> Iterator[str]:
+    def whole(self, record: ShownRow, labels: Labels) -> Iterator[str]:
         if isinstance(record.value, dict):
             fields = [((key,), value) for key, value in record.value.items() if key not in record.hidden]
         else:
@@ -32,14 +32,14 @@ class Display:
         yield from self._fields(fields, labels)
         yield from self._origin(record)
 
-    def selected(self, record: Record, matches: Sequence[tuple[Place, Any]], labels: Labels) -> Iterator[str]:
+    def selected(self, record: ShownRow, matches: Sequence[tuple[Place, Any]], labels: Labels) -> Iterator[str]:
         yield from self._origin(record)
         yield from self._fields(matches, labels)
 
     def separator(self) -> str:
         return self._styled("=" * 40, _DIM)
 
-    def _origin(self, record: Record) -> Iterator[str]:
+    def _origin(self, record: ShownRow) -> Iterator[str]:
         number = f"not counted (at byte {record.offset})" if record.number is None else str(record.number)
         yield from (self._heading("filename"), safe_line(str(record.path)), self._heading("line_number"), number)
 

@@ -6,10 +6,10 @@ from itertools import chain, count
 
 from riffle.errors import RiffleError
 from riffle.inspect.party.catalog import Catalog
-from riffle.inspect.party.records import Record
+from riffle.inspect.party.records import ShownRow
 
 
-def records_from(catalog: Catalog, index: int) -> Iterator[Record]:
+def records_from(catalog: Catalog, index: int) -> Iterator[ShownRow]:
     """The record at `index`, which counts from the end if it is negative, and all that follow."""
     position, records = _from_start(catalog, index) if index >= 0 else _from_end(catalog, index)
     yield from records
@@ -17,7 +17,7 @@ def records_from(catalog: Catalog, index: int) -> Iterator[Record]:
         yield from catalog.open(file).read(count())
 
 
-def _from_start(catalog: Catalog, index: int) -> tuple[int, Iterator[Record]]:
+def _from_start(catalog: Catalog, index: int) -> tuple[int, Iterator[ShownRow]]:
     passed = 0
     for position, file in enumerate(catalog.files):
         rows = catalog.manifests.rows(file)
@@ -31,7 +31,7 @@ def _from_start(catalog: Catalog, index: int) -> tuple[int, Iterator[Record]]:
     raise _out_of_range(catalog, index, passed)
 
 
-def _from_end(catalog: Catalog, index: int) -> tuple[int, Iterator[Record]]:
+def _from_end(catalog: Catalog, index: int) -> tuple[int, Iterator[ShownRow]]:
     passed = 0
     for position, file in reversed(list(enumerate(catalog.files))):
         rows, left = catalog.manifests.rows(file), -index - passed

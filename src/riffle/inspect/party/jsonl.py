@@ -7,9 +7,9 @@ from typing import IO, Any
 
 import msgspec
 
-from riffle.formats.discovery import InputFile
-from riffle.formats.form import identify
-from riffle.inspect.party.records import SCAN_BUDGET, Record, RecordFile
+from riffle.formats.files.discovery import InputFile
+from riffle.formats.files.identify import identify
+from riffle.inspect.party.records import SCAN_BUDGET, RecordFile, ShownRow
 
 _BUFFER_BYTES = 1 << 16
 # Longer lines are left to the shared reader, which has the limit for them.
@@ -40,7 +40,7 @@ class JsonlFile(RecordFile):
                 self._count = sum(1 for _ in _lines(stream, 0))
         return self._count
 
-    def read(self, numbers: Iterable[int]) -> Iterator[Record]:
+    def read(self, numbers: Iterable[int]) -> Iterator[ShownRow]:
         with self._open() as stream:
             lines, passed = _lines(stream, 0), 0
             for number in numbers:
@@ -59,7 +59,7 @@ class JsonlFile(RecordFile):
         with self._open() as stream:
             return sum(1 for _ in islice(_starts_backwards(stream, self.file.size), most))
 
-    def last(self, count: int) -> Iterator[Record]:
+    def last(self, count: int) -> Iterator[ShownRow]:
         if self.scan_cost <= SCAN_BUDGET:
             yield from super().last(count)
             return
@@ -68,7 +68,7 @@ class JsonlFile(RecordFile):
             for number, (offset, line) in zip(range(-count, 0), _lines(stream, start), strict=False):
                 yield self._record(number, offset, line)
 
-    def record_after(self, byte: int) -> Record:
+    def record_after(self, byte: int) -> ShownRow:
         """The first that begins after this byte. After the last record comes the first."""
         with self._open() as stream:
             offset, line = next(_lines(stream, byte, skip_first=True), None) or next(_lines(stream, 0))
@@ -77,14 +77,14 @@ class JsonlFile(RecordFile):
     def _open(self) -> IO[bytes]:
         return open(self.file.path, "rb", buffering=_BUFFER_BYTES)
 
-    def _record(self, number: int | None, offset: int, line: bytes) -> Record:
+    def _record(self, number: int | None, offset: int, line: bytes) -> ShownRow:
         try:
             value: Any = msgspec.json.decode(line if offset else line.removeprefix(codecs.BOM_UTF8))
         except _BAD_JSON:
             from riffle.inspect.party.streams import value_at
 
             value = value_at(self.file, offset)
-        return Record(value, self.file.path, number, offset)
+        return ShownRow(value, self.file.path, number, offset)
 
 
 def _lines(stream: IO[bytes], offset: int, *, skip_first: bool = False) -> Iterator[tuple[int, bytes]]:

@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field
 
-from riffle.formats.discovery import InputFile
+from riffle.formats.files.discovery import InputFile
 from riffle.inspect.labels import stored_labels
 from riffle.storage.sealed import unseal
 
@@ -35,6 +35,14 @@ class Manifests:
         if folder not in self._nearest:
             self._nearest[folder] = _load(folder) or self._above(folder)
         return self._nearest[folder]
+
+
+def is_build(folder: str) -> bool:
+    try:
+        with open(os.path.join(folder, ".riffle", "plan.json"), "rb") as plan:
+            return b'"stage": "build"' in plan.read(128)
+    except (OSError, ValueError):
+        return False
 
 
 def _load(folder: str) -> _Manifest | None:

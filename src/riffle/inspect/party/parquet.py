@@ -11,15 +11,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from riffle.errors import DataError
-from riffle.formats.columnar import stored_schema
-from riffle.formats.discovery import InputFile
-from riffle.formats.parquet_write import read_notes
-from riffle.formats.pieces import Piece
-from riffle.formats.python_rows import python_rows
+from riffle.formats.columns.python_rows import python_rows
+from riffle.formats.columns.schema import is_string
+from riffle.formats.files.discovery import InputFile
+from riffle.formats.files.pieces import Piece
+from riffle.formats.parquet.read import stored_schema
+from riffle.formats.parquet.write import read_notes
 from riffle.formats.reader import PieceReader
-from riffle.formats.schema import is_string
 from riffle.inspect.labels import class_label_features, stored_labels
-from riffle.inspect.party.records import Record, RecordFile
+from riffle.inspect.party.records import RecordFile, ShownRow
 
 _types = pa.types
 
@@ -41,7 +41,7 @@ class ParquetFile(RecordFile):
     def count(self) -> int:
         return self._first_rows[-1]
 
-    def read(self, numbers: Iterable[int]) -> Iterator[Record]:
+    def read(self, numbers: Iterable[int]) -> Iterator[ShownRow]:
         wanted, total = iter(numbers), self.count()
         number = next(wanted, total)
         while number < total:
@@ -49,7 +49,7 @@ class ParquetFile(RecordFile):
             for batch in PieceReader(piece).batches():
                 while number < passed + len(batch):
                     value = _row(batch.rows.slice(number - passed, 1))
-                    yield Record(value, self.file.path, number, labels=self._labels)
+                    yield ShownRow(value, self.file.path, number, labels=self._labels)
                     number = next(wanted, total)
                 passed += len(batch)
                 if number >= end:
@@ -87,7 +87,7 @@ def _row(batch: pa.RecordBatch) -> dict[str, Any]:
         if _is_like_json(field.type):
             row |= python_rows(batch.select([index]))[0]
         elif batch.column(index)[0].is_valid:
-            from riffle.formats.json_encode import encode_values  # Loads numba, which most files do not need.
+            from riffle.formats.jsonl.encode import encode_values  # Loads numba, which most files do not need.
 
             row[field.name] = msgspec.json.decode(encode_values(field, batch.column(index))[0].as_py())
     return row

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from riffle.formats.discovery import InputFile
+from riffle.formats.files.discovery import InputFile
 
 SCAN_BUDGET = 256 << 20
 """Reading this much plain JSONL takes a fraction of a second, so its records count as cheap to count."""
@@ -20,7 +20,7 @@ class TokenIds(list[int]):
 
 
 @dataclass(frozen=True)
-class Record:
+class ShownRow:
     value: Any
     path: Path
     number: int | None
@@ -43,7 +43,7 @@ class RecordFile(ABC):
     def count(self) -> int: ...
 
     @abstractmethod
-    def read(self, numbers: Iterable[int]) -> Iterator[Record]:
+    def read(self, numbers: Iterable[int]) -> Iterator[ShownRow]:
         """`numbers` rise. Those past the end give nothing, and no more of the file is read than they need."""
 
     def count_within_budget(self) -> int:
@@ -53,6 +53,6 @@ class RecordFile(ABC):
     def count_up_to(self, most: int) -> int:
         return min(self.count(), most)
 
-    def last(self, count: int) -> Iterator[Record]:
+    def last(self, count: int) -> Iterator[ShownRow]:
         """The file must have that many."""
         return self.read(range(self.count() - count, self.count()))

@@ -7,10 +7,10 @@ from random import Random
 from typing import Protocol
 
 from riffle.errors import DataError
-from riffle.formats.discovery import InputFile
+from riffle.formats.files.discovery import InputFile
 from riffle.inspect.party.catalog import Catalog
 from riffle.inspect.party.jsonl import JsonlFile
-from riffle.inspect.party.records import SCAN_BUDGET, Record
+from riffle.inspect.party.records import SCAN_BUDGET, ShownRow
 
 MOST_FILES_COUNTED = 2000
 
@@ -20,7 +20,7 @@ _MOST_REPEATS_IN_A_ROW = 200
 class Sampler(Protocol):
     method: str
 
-    def take(self, count: int) -> list[Record]:
+    def take(self, count: int) -> list[ShownRow]:
         """Fewer than `count` once the records run out."""
 
 
@@ -69,12 +69,12 @@ class _ByNumber:
         self._moved: dict[int, int] = {}
         self.method = f"uniform over {self._left:,} records"
 
-    def take(self, count: int) -> list[Record]:
+    def take(self, count: int) -> list[ShownRow]:
         drawn = [self._draw() for _ in range(min(count, self._left))]
         by_file = defaultdict(list)
         for number in sorted(drawn):
             by_file[bisect_right(self._firsts, number) - 1].append(number)
-        found: dict[int, Record] = {}
+        found: dict[int, ShownRow] = {}
         for position, numbers in by_file.items():
             first = self._firsts[position]
             records = self._catalog.open(self._files[position]).read([number - first for number in numbers])
@@ -99,8 +99,8 @@ class _ByOffset:
         self._source, self._rng = source, rng
         self._seen: set[int | None] = set()
 
-    def take(self, count: int) -> list[Record]:
-        records: list[Record] = []
+    def take(self, count: int) -> list[ShownRow]:
+        records: list[ShownRow] = []
         repeats = 0
         while len(records) < count and repeats < _MOST_REPEATS_IN_A_ROW:
             record = self._source.record_after(self._rng.randrange(self._source.file.size))
@@ -119,8 +119,8 @@ class _BySize:
         self._files = [file for file in catalog.files if file.size]
         self._samplers: dict[InputFile, Sampler] = {}
 
-    def take(self, count: int) -> list[Record]:
-        records: list[Record] = []
+    def take(self, count: int) -> list[ShownRow]:
+        records: list[ShownRow] = []
         while self._files and len(records) < count:
             # A count far above the number of records must not cost memory.
             draws = min(count - len(records), 1 << 20)

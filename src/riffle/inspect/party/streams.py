@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from riffle.formats.discovery import InputFile
-from riffle.formats.json_parse import decode_rows
-from riffle.formats.lines import Lines
-from riffle.formats.pieces import Piece
+from riffle.formats.files.discovery import InputFile
+from riffle.formats.files.pieces import Piece
+from riffle.formats.jsonl.lines import Lines
+from riffle.formats.jsonl.parse import decode_rows
 from riffle.formats.reader import PieceReader
-from riffle.inspect.party.records import SCAN_BUDGET, Record, RecordFile
+from riffle.inspect.party.records import SCAN_BUDGET, RecordFile, ShownRow
 
 # Small, so that the first record does not wait for many others.
 _BATCH_BYTES = 1 << 18
@@ -50,12 +50,12 @@ class StreamFile(RecordFile):
                 break
         return rows
 
-    def read(self, numbers: Iterable[int]) -> Iterator[Record]:
+    def read(self, numbers: Iterable[int]) -> Iterator[ShownRow]:
         wanted, passed = iter(numbers), 0
         number = next(wanted, None)
         for lines in self._batches():
             while number is not None and number < passed + len(lines):
-                yield Record(_decode(lines.part(number - passed, number - passed + 1)), self.file.path, number)
+                yield ShownRow(_decode(lines.part(number - passed, number - passed + 1)), self.file.path, number)
                 number = next(wanted, None)
             if number is None:
                 return

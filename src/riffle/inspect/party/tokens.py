@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from riffle.errors import RefusedError
-from riffle.formats.discovery import InputFile
-from riffle.formats.token_files import open_token_file
-from riffle.inspect.party.records import Note, Record, RecordFile, TokenIds
+from riffle.formats.files.discovery import InputFile
+from riffle.formats.tokens.read import open_token_file
+from riffle.inspect.party.records import Note, RecordFile, ShownRow, TokenIds
 
 WINDOW = 2048
 MOST_TOKENS = 1_000_000
@@ -85,7 +85,7 @@ class TokenRecords(RecordFile):
     def count(self) -> int:
         return len(self._source)
 
-    def read(self, numbers: Iterable[int]) -> Iterator[Record]:
+    def read(self, numbers: Iterable[int]) -> Iterator[ShownRow]:
         source, path = self._source, self.file.path
         for number in takewhile(lambda number: number < len(source), numbers):
             if source.index_path is None:
@@ -95,4 +95,4 @@ class TokenRecords(RecordFile):
                 self._note(f"Document {number:,} of {path} is cut to the first {len(ids):,} of its {length:,} tokens.")
             decoded = self._tokenizers.decode(ids, self._tokenizer, path)
             value = {**decoded, "tokens": ids, "token_count": length}
-            yield Record(value, path, number, hidden=("tokens",) if decoded else ())
+            yield ShownRow(value, path, number, hidden=("tokens",) if decoded else ())

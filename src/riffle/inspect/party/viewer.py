@@ -11,7 +11,7 @@ from riffle.inspect.party.display import Display
 from riffle.inspect.party.escaping import json_line, safe_text
 from riffle.inspect.party.indexing import no_records
 from riffle.inspect.party.keys import keyboard
-from riffle.inspect.party.records import Record
+from riffle.inspect.party.records import ShownRow
 from riffle.inspect.party.sampling import Sampler
 from riffle.inspect.party.selector import Selector, list_fields
 
@@ -30,7 +30,7 @@ class Viewer:
     """None for JSON."""
     shown: int = 0
 
-    def show(self, records: Iterable[Record]) -> None:
+    def show(self, records: Iterable[ShownRow]) -> None:
         """Records that the selector does not match are passed over, unless all are such."""
         total = missed = 0
         first_missed = None
@@ -64,7 +64,7 @@ class Viewer:
         if not self.shown:
             raise NoMatchError(f"The selector {self.selector.text} matched none of the records.")
 
-    def _print(self, record: Record) -> bool:
+    def _print(self, record: ShownRow) -> bool:
         if not (matches := self.selector.matches(record.value)):
             return False
         if self.display is None:
@@ -80,7 +80,7 @@ class Viewer:
         self.shown += 1
         return True
 
-    def _no_match(self, record: Record, total: int) -> NoMatchError:
+    def _no_match(self, record: ShownRow, total: int) -> NoMatchError:
         place = f"the record at byte {record.offset}" if record.number is None else f"record {record.number}"
         others = f", nor in the {total - 1:,} after it" if total > 1 else ""
         fields = "".join(f"\n  {name}" for name in list_fields(record.value))

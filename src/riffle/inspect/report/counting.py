@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from riffle.annotators import quality
 from riffle.engine.executors.base import Advance
-from riffle.formats import fields
 from riffle.formats.batch import Batch
-from riffle.formats.names import holders
-from riffle.formats.pieces import Piece
-from riffle.formats.reader import PieceReader
+from riffle.formats.columns import fields
+from riffle.formats.columns.names import holders
+from riffle.formats.files.pieces import Piece
+from riffle.formats.reader import PieceReader, View
 from riffle.inspect.labels import labels_for
 from riffle.inspect.report import values
 from riffle.inspect.report.sketch import Counts, Floats, Sketch
@@ -84,7 +84,7 @@ def count_piece(piece: Piece, judging: Judging, tally: Tally, advance: Advance) 
     labels = labels_for({**judging.labels, **notes.get("labels", {})})
     fixed = _Columns.among(fields.names_within(peek.schema), cuts, labels, judging.text_field) if peek else None
     seed, done = xxhash.xxh3_64_intdigest(ascii((piece.file.name, piece.index)).encode()), 0
-    for batch in reader.batches(fixed.to_read(judging.text_field) if fixed else None):
+    for batch in reader.batches(View(columns=fixed.to_read(judging.text_field) if fixed else None)):
         schema = peek.schema if peek else batch.rows.schema
         columns = fixed or _Columns.among(fields.names_within(schema), cuts, labels, judging.text_field)
         tally.note_fields(dict.fromkeys(schema.names))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from riffle.formats.fields import list_names
+from riffle.formats.columns.fields import list_names
 from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import BUCKETS, ROWS, Score, Tally
 from riffle.inspect.report.wording import count_of, number, percent, some_of, unit_of

@@ -9,14 +9,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from riffle.inspect.outputs import Part
+from riffle.inspect.outputs import StageOutput
 from riffle.storage.identity import hash_value
 
 _MOST_REJECTS_SHOWN = 5
+_OF_READING = ("rows_in", "rows_rejected", "rejected", "repairs", "labels")
 
 
 @dataclass(frozen=True)
-class Step:
+class FinishedStage:
     """The finished output of one stage."""
 
     stage: str
@@ -32,14 +33,14 @@ class Step:
 
 @dataclass(frozen=True)
 class History:
-    steps: list[Step]
+    steps: list[FinishedStage]
     rejects: list[tuple[str, str, str]]
     """The file, place and reason of the first few rejected rows."""
 
     @classmethod
-    def of(cls, root: Path, parts: Sequence[Part]) -> "History":
+    def of(cls, root: Path, parts: Sequence[StageOutput]) -> "History":
         steps = [
-            Step(
+            FinishedStage(
                 part.plan.stage,
                 part.folder.relative_to(root).as_posix(),
                 part.plan.settings,
@@ -52,13 +53,53 @@ class History:
         has_rejects = any(step.count("rows_rejected") for step in steps)
         return cls(steps, list(islice(_rejects(root / "_rejected"), _MOST_REJECTS_SHOWN)) if has_rejects else [])
 
-    def by_stage(self) -> dict[str, list[Step]]:
-        stages: dict[str, list[Step]] = {}
+    @classmethod
+    def of_build(cls, root: Path, settings: dict[str, Any], counts: dict[str, Any], shards: str) -> "History":
+        """Its steps stand in for stages."""
+        sound, reached = (
+            counts["rows_in"] - counts["rows_rejected"],
+            counts["rows_in"] - counts["rows_rejected"] - counts["rows_dropped"],
+        )
+        read = {key: own for key, own in counts.items() if key.startswith("files_") or key in _OF_READING}
+        written = {key: counts[key] for key in ("rows_repeated", "rows_held_out", "rows_out", "files_out", "bytes_out")}
+        steps = [
+            FinishedStage(
+                "read",
+                "",
+                {k: v for k, v in settings.items() if k.startswith("source ")},
+                read | {"rows_out": sound},
+                "",
+            ),
+            *(
+                FinishedStage(
+                    name,
+                    "",
+                    _given(settings.get(f"step {name}", {})),
+                    own | {"rows_dropped": own["rows_in"] - own["rows_out"]},
+                    "",
+                )
+                for name, own in counts["steps"].items()
+            ),
+            FinishedStage("shuffle", "data", _given(settings["output"]), written | {"rows_in": reached}, shards),
+        ]
+        if "bytes_of_tokens" in counts:
+            rows = dict.fromkeys(("rows_in", "rows_out"), counts["rows_out"])
+            made = {
+                "tokens": counts["tokens"],
+                "files_out": counts["files_of_tokens"],
+                "bytes_out": counts["bytes_of_tokens"],
+            }
+            steps.append(FinishedStage("tokenize", "tokens", {}, rows | made, ""))
+        rejects = list(islice(_rejects(root / "_rejected"), _MOST_REJECTS_SHOWN)) if counts["rows_rejected"] else []
+        return cls(steps, rejects)
+
+    def by_stage(self) -> dict[str, list[FinishedStage]]:
+        stages: dict[str, list[FinishedStage]] = {}
         for step in self.steps:
             stages.setdefault(step.stage, []).append(step)
         return stages
 
-    def first(self, stage: str) -> Step | None:
+    def first(self, stage: str) -> FinishedStage | None:
         return next((step for step in self.steps if step.stage == stage), None)
 
     def total(self, key: str, stage: str | None = None) -> int:
@@ -72,6 +113,10 @@ class History:
 
     def names(self, key: str) -> list[str]:
         return list(dict.fromkeys(_portable(name) for step in self.steps for name in step.summary.get(key) or ()))
+
+
+def _given(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value not in (None, [], ()) and key != "tokenizer"}
 
 
 def _rejects(folder: Path) -> Iterator[tuple[str, str, str]]:

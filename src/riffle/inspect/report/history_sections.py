@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from riffle.annotators.quality import ALL_CATEGORIES
-from riffle.inspect.report.history import History, Step
+from riffle.inspect.report.history import FinishedStage, History
 from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag
 from riffle.inspect.report.wording import count_of, percent, size
 
@@ -55,12 +55,12 @@ def training_files(history: History) -> Html | None:
     return section("files", "Files to train on", table(columns, rows), blends)
 
 
-def _best_first(step: Step) -> tuple[str, int]:
+def _best_first(step: FinishedStage) -> tuple[str, int]:
     name = step.folder.rpartition("/")[2]
     return step.stage, ALL_CATEGORIES.index(name) if name in ALL_CATEGORIES else len(ALL_CATEGORIES)
 
 
-def _blend(step: Step) -> Html:
+def _blend(step: FinishedStage) -> Html:
     sources = step.summary["sources"]
     whole = sum(source.get("bytes", 0) for source in sources.values())
     rows = (

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from riffle.engine.executors.base import Advance, Executor, Task, Work
-from riffle.formats.discovery import InputFile
-from riffle.formats.names import holders
-from riffle.formats.pieces import PIECE_BYTES, Piece, split
-from riffle.formats.reader import PieceReader
+from riffle.formats.columns.names import holders
+from riffle.formats.files.discovery import InputFile
+from riffle.formats.files.pieces import PIECE_BYTES, Piece, split
+from riffle.formats.reader import PieceReader, View
 from riffle.inspect.report import values
 from riffle.inspect.report.counting import count_piece
 from riffle.inspect.report.subject import Judging
@@ -69,7 +69,7 @@ def _read_excerpts(tally: Tally, text_field: str, executor: Executor) -> None:
 def _excerpts(piece: Piece, rows: list[int], text_field: str, advance: Advance) -> dict[int, str]:
     found: dict[int, str] = {}
     first = 0
-    for batch in PieceReader(piece, advance).batches(holders(text_field), range(max(rows) + 1)):
+    for batch in PieceReader(piece, advance).batches(View(columns=holders(text_field)), range(max(rows) + 1)):
         found |= {row: values.excerpt(batch, row - first, text_field) for row in rows if 0 <= row - first < len(batch)}
         first += len(batch)
     if len(found) < len(rows):

@@ -1,7 +1,7 @@
 """Which files a report reads for the INPUT that was named, and how it judges their rows."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,11 @@ from riffle.annotators.thresholds import Thresholds
 from riffle.engine.output import require_finished
 from riffle.engine.plan import stage_of
 from riffle.errors import RefusedError
-from riffle.formats.discovery import Input, find_input
-from riffle.formats.reading import Reading
-from riffle.formats.strays import open_input
+from riffle.formats.files.discovery import Input, find_input
+from riffle.formats.files.opening import open_input
+from riffle.formats.files.options import Reading
 from riffle.inspect.outputs import find_parts
-from riffle.inspect.report.history import History, Step
+from riffle.inspect.report.history import FinishedStage, History
 from riffle.inspect.report.tally import Cuts
 
 _CUTS_SETTING = "thresholds of "
@@ -39,7 +39,7 @@ class Subject:
     source: Input
     judging: Judging
     history: History
-    step: Step | None = None
+    step: FinishedStage | None = None
     """In a run: the step whose files are read."""
     is_selection: bool = False
     """Its rows were chosen by category, so they cannot fill the buckets evenly."""
@@ -65,6 +65,16 @@ def run_subject(root: Path, history: History, text_field: str, given: dict[str, 
     return Subject("riffle run", find_input(root / step.folder, allow_empty=True), judging, history, step)
 
 
+def build_subject(root: Path, history: History, counts: dict[str, Any], given: dict[str, Thresholds]) -> Subject:
+    used = {score: (tuple(cuts), "recipe") for score, cuts in counts["thresholds"].items()}
+    judging = replace(_judging(history, "text", given, {}, used), default_cuts={})
+    shards = (
+        find_input(root / "data", allow_empty=True) if counts["rows_out"] else Input(root / "data", ("**",), [], [])
+    )
+    is_selection = bool(counts["rows_dropped"] or counts["rows_repeated"])
+    return Subject("riffle build", shards, judging, history, is_selection=is_selection)
+
+
 def find_subject(
     input: str | os.PathLike[str], reading: Reading, text_field: str, given: dict[str, Thresholds]
 ) -> Subject:
@@ -74,6 +84,12 @@ def find_subject(
         subject = run_subject(path, run_history(path), text_field, given)
         require_finished(subject.source)
         return subject
+    if is_folder and stage_of(path) == "build":
+        (built,) = find_parts(path)
+        if built.manifest is None:
+            raise RefusedError(f"{path} is an unfinished output of `riffle build`. Run that command again first.")
+        counts = built.manifest["summary"]
+        return build_subject(path, History.of_build(path, built.plan.settings, counts, ""), counts, given)
     may_be_empty = is_folder and stage_of(path) not in (None, "tokenize")
     source = open_input(input, reading, allow_empty=may_be_empty, is_merged=False)
     require_finished(source)
@@ -104,7 +120,7 @@ def _judging(
     )
 
 
-def _cuts_of(bucketed: Step | None) -> dict[str, Cuts]:
+def _cuts_of(bucketed: FinishedStage | None) -> dict[str, Cuts]:
     if bucketed is None:
         return {}
     origins = bucketed.summary["scores"]

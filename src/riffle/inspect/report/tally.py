@@ -8,8 +8,8 @@ import numpy as np
 
 from riffle.annotators.quality import ALL_CATEGORIES, CATEGORIES
 from riffle.annotators.thresholds import CUTS, Thresholds
-from riffle.formats.faults import BadInputError
-from riffle.formats.pieces import Piece
+from riffle.formats.bad_input import BadInputError
+from riffle.formats.files.pieces import Piece
 from riffle.inspect.report.sketch import Counts, Sketch
 
 GROUPS = ALL_CATEGORIES

@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from riffle.annotators.base import text_buffers
 from riffle.annotators.quality import CATEGORIES
 from riffle.errors import DataError
-from riffle.formats import fields
 from riffle.formats.batch import Batch
+from riffle.formats.columns import fields
 from riffle.inspect.report.sketch import Counts, Floats
 from riffle.inspect.report.tally import UNSCORED
 

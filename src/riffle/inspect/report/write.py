@@ -11,17 +11,17 @@ from riffle._version import __version__
 from riffle.annotators.quality import read_thresholds
 from riffle.engine.executors.base import Executor
 from riffle.engine.executors.local import LocalExecutor
-from riffle.engine.options import Options, Reads
+from riffle.engine.options import Options, ReadingKeywords
 from riffle.engine.output import nearest_existing
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, explain_os_error
-from riffle.formats.discovery import is_data_name
-from riffle.formats.fields import list_names
+from riffle.formats.columns.fields import list_names
+from riffle.formats.files.discovery import is_data_name
 from riffle.inspect.report import page
 from riffle.inspect.report.findings import find_warnings
 from riffle.inspect.report.history import History
 from riffle.inspect.report.scan import scan
-from riffle.inspect.report.subject import Subject, find_subject, run_history, run_subject
+from riffle.inspect.report.subject import Subject, build_subject, find_subject, run_history, run_subject
 from riffle.inspect.report.tally import GROUPS, Tally
 from riffle.storage.atomic import replace_file
 from riffle.storage.identity import hash_value
@@ -35,7 +35,7 @@ def report(
     thresholds: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     progress: bool = False,
-    **reads: Unpack[Reads],
+    **reads: Unpack[ReadingKeywords],
 ) -> Summary:
     """Write to `file` one HTML page about `input`: any readable data, or the OUTPUT of `riffle run`.
 
@@ -70,13 +70,29 @@ def write_run_report(root: Path, executor: Executor) -> Summary:
     return _write(subject, scan(subject.source.files, subject.judging, executor), target, identity)
 
 
+def write_build_report(
+    root: Path, settings: dict[str, Any], counts: dict[str, Any], shards: str, executor: Executor
+) -> Summary:
+    """As `write_run_report`. `shards` is a checksum of those."""
+    target, history = root / "report.html", History.of_build(root, settings, counts, shards)
+    identity, stored = _identity(history), page.read_summary(target)
+    if stored.get("of") == identity:
+        return _summary(target, stored)
+    subject = build_subject(root, history, counts, {})
+    return _write(subject, scan(subject.source.files, subject.judging, executor), target, identity)
+
+
+def require_room_for_report(target: Path) -> None:
+    if target.exists() and target.stat().st_size and not (target.is_file() and page.is_report(target)):
+        raise RefusedError(f"{target} exists, and is not a report of riffle's. Remove it, or choose another name.")
+
+
 def _check_target(target: Path) -> None:
     if is_data_name(target.name):
         raise RefusedError(f"{target} is named like a data file. Give the page a name such as report.html.")
     if target.exists() and not target.is_file():
         raise RefusedError(f"{target} is a folder or a device. Give the name of an HTML file to write.")
-    if target.exists() and target.stat().st_size and not page.is_report(target):
-        raise RefusedError(f"{target} exists, and is not a report of riffle's. Remove it, or choose another name.")
+    require_room_for_report(target)
     nearest = nearest_existing(target.absolute().parent)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise RefusedError(f"Cannot write {target}: {nearest} is not a folder that you may write to. Choose another.")

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from riffle.inspect.salvage.columns import Column
+from riffle.inspect.salvage.file import READ_ERRORS, ParquetBytes, cause_of
 from riffle.inspect.salvage.pages import Page, last_pages, pages_from
-from riffle.inspect.salvage.source import READ_ERRORS, Source, cause_of
 
 _BATCH_BYTES = 4 << 20
 _FIRST_ROWS, _MOST_ROWS = 16, 8192
@@ -32,7 +32,7 @@ class _WrongLength(OSError):
 class Chunk:
     """Creating one reads it through, to find its `losses`."""
 
-    def __init__(self, source: Source, group: int, column: Column) -> None:
+    def __init__(self, source: ParquetBytes, group: int, column: Column) -> None:
         self._source, self._group, self.column = source, group, column
         self._rows: int = source.metadata.row_group(group).num_rows
         self._failure: str | None = None

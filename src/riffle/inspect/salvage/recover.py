@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError, RiffleError, explain_os_error
 from riffle.inspect.salvage.columns import allowing_nulls, columns_of
+from riffle.inspect.salvage.file import READ_ERRORS, ParquetBytes, cause_of
 from riffle.inspect.salvage.footer import footer_problem
 from riffle.inspect.salvage.pages import page_at
 from riffle.inspect.salvage.row_group import RowGroup
-from riffle.inspect.salvage.source import READ_ERRORS, Source, cause_of
 from riffle.storage.atomic import PendingFile
 
 
@@ -30,7 +30,7 @@ def salvage(
     _check_paths(path, target)
     summary = Summary(stage="salvage", file=str(path), output=None)
     try:
-        source = Source(path)
+        source = ParquetBytes(path)
         sizes = [source.metadata.row_group(index).num_rows for index in range(source.metadata.num_row_groups)]
         columns = list(columns_of(source.schema))
         _check_footer(source, sizes)
@@ -69,7 +69,7 @@ def _check_paths(path: Path, target: Path | None) -> None:
         raise RefusedError(f"{target} exists, and salvage replaces nothing. Give a new name for the copy.")
 
 
-def _check_footer(source: Source, sizes: list[int]) -> None:
+def _check_footer(source: ParquetBytes, sizes: list[int]) -> None:
     """A footer has no checksum, so it can be damaged and still be read."""
     metadata = source.metadata
     widths = {metadata.row_group(index).num_columns for index in range(len(sizes))}
@@ -78,14 +78,14 @@ def _check_footer(source: Source, sizes: list[int]) -> None:
         raise pa.ArrowInvalid("its counts of rows or columns disagree")
 
 
-def _has_checksums(source: Source) -> bool:
+def _has_checksums(source: ParquetBytes) -> bool:
     metadata = source.metadata
     spans = (source.chunk_span(g, leaf) for g in range(metadata.num_row_groups) for leaf in range(metadata.num_columns))
     first = next(filter(None, (page_at(source.descriptor, *span) for span in spans)), None)
     return bool(first and first.has_checksum)
 
 
-def _write(source: Source, groups: list[RowGroup], target: Path) -> None:
+def _write(source: ParquetBytes, groups: list[RowGroup], target: Path) -> None:
     kept = (group for group in groups if group.rows_lost < group.rows)
     damaged = {leaf for group in kept for chunk in group.damaged for leaf in chunk.column.leaves}
     schema = pa.schema(allowing_nulls(source.schema, damaged), source.schema.metadata)

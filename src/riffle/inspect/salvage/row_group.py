@@ -9,13 +9,15 @@ import pyarrow as pa
 
 from riffle.inspect.salvage.chunk import Chunk, Lost
 from riffle.inspect.salvage.columns import Column, assemble
-from riffle.inspect.salvage.source import Source
+from riffle.inspect.salvage.file import ParquetBytes
 
 _TABLE_BYTES = 64 << 20
 
 
 class RowGroup:
-    def __init__(self, source: Source, index: int, first_row: int, columns: list[Column], *, keep_parts: bool) -> None:
+    def __init__(
+        self, source: ParquetBytes, index: int, first_row: int, columns: list[Column], *, keep_parts: bool
+    ) -> None:
         """Without `keep_parts`, any damage costs the whole row group."""
         self._index, self._first_row = index, first_row
         self.rows: int = source.metadata.row_group(index).num_rows

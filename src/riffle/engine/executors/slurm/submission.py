@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from riffle.engine.call import Step
+from riffle.engine.call import QueuedPhase
 from riffle.engine.records import FORMAT
 from riffle.storage.atomic import PendingFile, replace_file
 
@@ -29,15 +29,15 @@ class Submission:
         files = sorted(bookkeeping.absolute().glob("slurm/*/jobs.json"), key=lambda file: -file.stat().st_mtime_ns)
         return [cls(file.parent) for file in files]
 
-    def describe(self, identity: str, function: str, arguments: dict[str, Any], steps: list[Step]) -> None:
+    def describe(self, identity: str, function: str, arguments: dict[str, Any], steps: list[QueuedPhase]) -> None:
         listed = [dataclasses.asdict(step) for step in steps]
         self._save("call.json", identity=identity, function=function, arguments=arguments, steps=listed)
 
     def call(self) -> dict[str, Any]:
         return self._load("call.json") or {}
 
-    def steps(self) -> list[Step]:
-        return [Step(**step) for step in self.call().get("steps", ())]
+    def steps(self) -> list[QueuedPhase]:
+        return [QueuedPhase(**step) for step in self.call().get("steps", ())]
 
     def note_jobs(self, jobs: list[str]) -> None:
         self._save("jobs.json", jobs=jobs)

@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from riffle.engine.call import Call, Step
+from riffle.engine.call import Call, QueuedPhase
 from riffle.engine.executors.slurm import commands
 from riffle.engine.executors.slurm.submission import Submission
 from riffle.engine.options import Options
@@ -19,7 +19,7 @@ _BASE_MEGABYTES = 600
 _CPUS = re.compile(r"(?:^| )(?:--cpus-per-task[= ]|-c ?)(\d+)")
 
 
-def submit(call: Call, steps: list[Step], options: Options, most_tasks: int | None) -> Submission:
+def submit(call: Call, steps: list[QueuedPhase], options: Options, most_tasks: int | None) -> Submission:
     """`most_tasks` is the work of the first step, where that is known."""
     limit = commands.largest_array()
     submission, jobs = Submission.new(call.bookkeeping), list[str]()
@@ -64,7 +64,7 @@ def _placing(submission: Submission, step: int, tasks: int, earlier: list[str]) 
     ]
 
 
-def _resources(step: Step, options: Options) -> list[str]:
+def _resources(step: QueuedPhase, options: Options) -> list[str]:
     gpus = options.gpus if step.needs_gpus else 0
     asked = _CPUS.findall(" ".join(options.sbatch))
     workers = options.workers or gpus or max(1, int(asked[-1]) // step.threads if asked else 1)

@@ -1,0 +1,1 @@
+"""`riffle bucket`: sort annotated documents into five quality categories."""

@@ -1,0 +1,56 @@
+"""Count the rows in each immediate subfolder."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from typing_extensions import Unpack
+
+from riffle.engine.executors.base import Task, Work
+from riffle.engine.executors.local import LocalExecutor
+from riffle.engine.options import Options, ReadingKeywords
+from riffle.engine.output import require_finished
+from riffle.engine.summary import Summary, describe_input
+from riffle.formats.files.discovery import Input, is_passed_over
+from riffle.formats.files.opening import open_input
+from riffle.formats.files.pieces import Piece, split
+from riffle.formats.reader import PieceReader
+
+
+def count(
+    input: str | os.PathLike[str],
+    *,
+    workers: int | None = None,
+    progress: bool = False,
+    **reads: Unpack[ReadingKeywords],
+) -> Summary:
+    """Rows under `per_subdir`, by name, and under `TOTAL`. Files in `input` itself count under "."."""
+    options = Options.checked(workers=workers, memory="64MB", progress=progress, **reads)
+    source = open_input(input, options.reading, is_merged=False)
+    require_finished(source)
+    return count_input(input, source, options)
+
+
+def count_input(input: str | os.PathLike[str], source: Input, options: Options) -> Summary:
+    folders = os.scandir(input) if os.path.isdir(input) else ()
+    rows = {folder.name: 0 for folder in folders if folder.is_dir() and not is_passed_over(folder.name)}
+    pieces = split(source.files)
+    with LocalExecutor(options) as executor:
+        counts = list(executor.map(Work("count", [Task(p.label, p.size, partial(_count, p)) for p in pieces])))
+    for piece, (found, _) in zip(pieces, counts, strict=True):
+        name = piece.file.subfolder
+        rows[name] = rows.get(name, 0) + found
+    return Summary(
+        stage="count",
+        per_subdir=dict(sorted(rows.items())),
+        TOTAL=sum(rows.values()),
+        rows_rejected=sum(rejected for _, rejected in counts),
+        **describe_input(source),
+    )
+
+
+def _count(piece: Piece, advance: Callable[[int], None]) -> tuple[int, int]:
+    """The rows, and those that were skipped."""
+    rejected = Counter[str]()
+    return PieceReader(piece, advance, lambda error: rejected.update(rows=error.rows)).count()[0], rejected["rows"]

@@ -1,0 +1,187 @@
+"""Plan the three phases of a deduplication."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from riffle.commands.dedup.writing import Write, spell_place
+from riffle.commands.parts import require_room_for_parts
+from riffle.commands.peeking import peek_for_text
+from riffle.engine.call import Call, QueuedPhase
+from riffle.engine.executors.base import Executor
+from riffle.engine.job import Job
+from riffle.engine.launch import launch
+from riffle.engine.loop import Loop
+from riffle.engine.options import Options, Running
+from riffle.engine.plan import BOOKKEEPING
+from riffle.engine.records import Record
+from riffle.engine.spills import SPILLS
+from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit, piece_unit
+from riffle.engine.summary import Summary, count_repairs, count_rows
+from riffle.engine.workspace import Workspace
+from riffle.formats.columns.chats import describe_chats
+from riffle.formats.columns.names import holders
+from riffle.formats.files.discovery import Input
+from riffle.formats.files.estimate import Volume
+from riffle.formats.files.opening import open_input
+from riffle.formats.files.pieces import Piece, largest_piece, split
+from riffle.formats.reader import View, warm_up_as_stored
+from riffle.keys import Comparing, TextField
+from riffle.steps.dedup import runs
+from riffle.steps.dedup.hashing import HASHED, HashNoter
+from riffle.steps.dedup.matching import REPEAT, Hashed
+from riffle.steps.dedup.step import Dedup, Matches, partitions, unicode_version
+from riffle.storage.identity import hash_value
+
+HASHES = f"{BOOKKEEPING}/hashes"
+"""They outlast the job, so that --update need not parse the files that it has seen."""
+
+DEDUP_PHASES = [QueuedPhase("dedup", phase) for phase in ("hash", "match", "write")]
+
+
+def dedup(
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    text_field: str = TextField.text_field,
+    normalize: bool = Comparing.normalize,
+    **running: Unpack[Running],
+) -> Summary:
+    """Write the first row with each text, files taken in sorted order, to `output/NAME/part-NNNNNN.*`.
+
+    The others go to `output/_dropped/`, each with the place of the row that it repeats. With `normalize`,
+    texts that differ only in case, or in the kind and amount of their white space, count as one.
+    """
+    call, options = Call.of("dedup", locals(), Path(output)), Options.checked(**running)
+    settings = DedupSettings(text_field, normalize)
+
+    def lead(executor: Executor) -> Summary:
+        source = open_input(input, options.reading)
+        require_room_for_parts(source, call.output)
+        return Job(dedup_stage(source, settings, executor), call.output, executor).run()
+
+    return launch(call, options, DEDUP_PHASES, lead)
+
+
+@dataclass(frozen=True)
+class DedupSettings:
+    text_field: str
+    normalize: bool
+
+    def describe(self) -> dict[str, Any]:
+        own = {"--text-field": self.text_field, "--normalize": self.normalize}
+        return own | unicode_version(self.normalize) | describe_chats(self.text_field)
+
+
+def dedup_stage(source: Input, settings: DedupSettings, executor: Executor) -> Stage:
+    peek_for_text(source, settings.text_field, executor)
+    pieces = split(source.files)
+    return Stage(
+        name="dedup",
+        input=source,
+        settings=settings.describe(),
+        phases=[
+            Phase(name="hash", units=lambda _: [_hash_unit(piece, settings) for piece in pieces]),
+            Phase(name="match", units=lambda done: _Planner(pieces, done["hash"], settings).match_units(), spills=True),
+            Phase(name="write", units=lambda done: list(_Planner(pieces, done["hash"], settings).write_units())),
+        ],
+        summarize=_summarize,
+        warm_up=partial(_warm_up, settings.normalize),
+        forecast=partial(forecast_dedup, len(pieces)),
+    )
+
+
+def forecast_dedup(pieces: int, volume: Volume) -> Forecast:
+    """Dropped rows are written too, so the size hardly depends on how many there are."""
+    return Forecast(
+        units=2 * pieces + partitions(volume.rows) + 1,
+        files=max(pieces, volume.bytes // largest_piece()),
+        bytes=volume.bytes + HASHED.itemsize * volume.rows,
+        spill_bytes=REPEAT.itemsize * volume.rows,
+    )
+
+
+def _hash_unit(piece: Piece, settings: DedupSettings) -> Unit:
+    identity = [settings.describe(), runs.VERSION]
+    name = f"{HASHES}/{hash_value([identity, piece.identity])}.runs"
+    return piece_unit(piece, identity, partial(_hash_piece, piece, settings, name))
+
+
+def _hash_piece(piece: Piece, settings: DedupSettings, name: str, workspace: Workspace) -> dict[str, Any]:
+    loop, file = Loop(workspace), workspace.create(name)
+    noter = HashNoter(file, settings.normalize, "line")
+    for batch in loop.read([piece], View(settings.text_field, columns=holders(settings.text_field), as_stored=True)):
+        noter.add(batch)
+    workspace.keep(file, noter.finish())
+    return loop.result() | {"lines": loop.reader.lines_read, "is_parquet": loop.reader.is_columnar}
+
+
+def _warm_up(normalize: bool) -> None:
+    warm_up_as_stored()
+    Dedup(normalize=normalize).warm_up()
+
+
+def _summarize(records: Records) -> dict[str, Any]:
+    return {
+        **count_rows(records["hash"], records["write"]),
+        "rows_dropped": sum(record.result["dropped"] for record in records["write"]),
+        "repairs": count_repairs([*records["hash"], *records["write"]]),
+    }
+
+
+@dataclass(frozen=True)
+class _Known:
+    """A piece that has rows, once they are hashed."""
+
+    piece: Piece
+    record: Record
+    hashed: Hashed
+    history: str
+    """Stands for the texts and their places, in this piece and in all before it."""
+
+
+class _Planner:
+    """Plans the later phases from the records of the first."""
+
+    def __init__(self, pieces: list[Piece], records: list[Record], settings: DedupSettings) -> None:
+        self._settings = settings
+        self._known: list[_Known] = []
+        self._places: list[bytes] = []
+        self._rows, lines, history = 0, 0, ""
+        for piece, record in zip(pieces, records, strict=True):
+            result = record.result
+            if not piece.index:
+                self._places.append(spell_place("kept_", piece.file.name, result["is_parquet"]))
+                lines = 0
+            if result["rows"]:
+                (file,) = (file for file in record.written if not file.aside)
+                history = hash_value([history, piece.file.name, result["is_parquet"], lines, file.checksum])
+                hashed = Hashed(file.name, len(self._places) - 1, self._rows, lines)
+                self._known.append(_Known(piece, record, hashed, history))
+            self._rows, lines = self._rows + result["rows"], lines + result["lines"]
+        names = [piece.file.name for piece in pieces]
+        prefix = f"{SPILLS}/{hash_value([history, names, partitions(self._rows), runs.VERSION])}"
+        self._matches = Matches.of(prefix, self._rows, self._places)
+
+    def match_units(self) -> list[Unit]:
+        return self._matches.units([known.hashed for known in self._known], self._places)
+
+    def write_units(self) -> Iterator[Unit]:
+        """What a piece drops depends on the pieces before it, and not on those after."""
+        for known in self._known:
+            result, first = known.record.result, known.hashed.rows_before
+            write = Write(
+                piece=known.piece,
+                rows=range(first, first + result["rows"]),
+                lines_before=known.hashed.lines_before,
+                is_parquet=result["is_parquet"],
+                has_bad_rows="rejected" in result,
+                text_field=self._settings.text_field,
+                matches=self._matches,
+            )
+            yield piece_unit(known.piece, [known.history, known.record.read[0].checksum], write)

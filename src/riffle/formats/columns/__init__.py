@@ -1,0 +1,1 @@
+"""Types and fields of rows, whichever format they came from."""

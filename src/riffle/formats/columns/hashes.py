@@ -1,0 +1,33 @@
+"""Hashes of texts."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
+
+from riffle.formats.jsonl.lines import value_bytes
+
+
+def wide_hashes(texts: pa.Array) -> NDArray[np.uint64]:
+    """The two halves of each one's XXH3-128. Of large strings or binaries."""
+    digests = np.fromiter(_each(xxh3_128_digest, texts), "S16", len(texts))
+    return digests.view(">u8").reshape(-1, 2).astype(np.uint64)
+
+
+def seeded_hashes(texts: pa.Array, seed: int = 0) -> NDArray[np.uint64]:
+    return np.fromiter(_each(partial(xxh3_64_intdigest, seed=seed % 2**64), texts), np.uint64, len(texts))
+
+
+def held_rows(texts: pa.Array, share: float) -> NDArray[np.bool_]:
+    """Which are held out, as `Dataset.holdout` chooses them: by the text alone, whatever the seed."""
+    return seeded_hashes(texts) < np.uint64(np.ceil(share * 2**64))
+
+
+def _each(function: Callable[[Any], Any], texts: pa.Array) -> Iterator[Any]:
+    data, offsets = value_bytes(texts)
+    bounds = offsets.tolist()
+    return map(function, map(data.data.__getitem__, map(slice, bounds, bounds[1:])))

@@ -1,0 +1,50 @@
+"""TSV is often written without quoting. Its quotes are then part of the text."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from riffle.formats.csv.cells import read_cells
+
+_LINES_JUDGED = 1000
+_QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
+# Excel quotes a cell for a comma too, and DuckDB one that is empty or has a #.
+_NEEDS_NO_QUOTES = re.compile(r'"[^",;#]+"')
+
+
+def with_quoting(lines: Iterator[str], is_bare: bool | None) -> Iterator[tuple[str, str]]:
+    """Each line of a TSV, and how a parser of CSV must get it. Unless told, the lines from the first quote decide."""
+    width, is_header_quoted = 0, False
+    for line in lines:
+        if not width:
+            width, is_header_quoted = line.count("\t") + 1, line.startswith('"')
+        if is_bare is None and (line.startswith('"') or '\t"' in line):
+            ahead = [line, *islice(lines, _LINES_JUDGED)]
+            yield from with_quoting(chain(ahead, lines), _are_bare(ahead, width, is_header_quoted))
+            return
+        yield line, "\t".join(map(_quoted, _cells(line))) + "\n" if is_bare and '"' in line else line
+
+
+def _are_bare(lines: list[str], width: int, is_header_quoted: bool) -> bool:
+    rows = [_cells(line) for line in lines if line.strip()]
+    opened = [cell for row in rows for cell in row if cell.startswith('"')]
+    is_table = all(len(row) == width for row in rows)
+    if is_header_quoted and _QUOTED.fullmatch(opened[0]):
+        return False
+    try:
+        list(read_cells(lines, delimiter="\t", strict=True))
+    except csv.Error as error:
+        if "expected after" in str(error):  # No writer that quotes would give `"Yes," she said`.
+            return '""' not in opened[0]
+        return is_table and width > 1 and not any('""' in cell for cell in opened)
+    return is_table and not is_header_quoted and all(map(_NEEDS_NO_QUOTES.fullmatch, opened))
+
+
+def _cells(line: str) -> list[str]:
+    return line.rstrip("\r\n").split("\t")
+
+
+def _quoted(cell: str) -> str:
+    is_escaped = '""' in cell[1:-1] and _QUOTED.fullmatch(cell)
+    return cell if is_escaped else '"' + cell.replace('"', '""') + '"'

@@ -1,0 +1,244 @@
+"""Turn INPUT (a file, a folder or a glob) into a sorted list of data files."""
+
+import fnmatch
+import os
+import re
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from riffle.errors import DataError, RefusedError
+from riffle.formats.bad_input import unreadable
+from riffle.formats.files.layouts import Partition, hive_partitions, is_saved_dataset, saved_files
+from riffle.formats.files.options import STRICT, Reading
+from riffle.storage.cache_folder import ENTRY_NAME, cache_folders
+from riffle.storage.stamps import is_folder, status_of
+
+_PACKED = r"(\.(gz|gzip|zst|zstd|bz2|xz|snappy))?"
+_DATA_NAME = re.compile(
+    rf"\.(parquet|arrow|feather|jsonl|jsonlines|ndjson|json|csv|tsv)(\.\d+)?{_PACKED}(\.\d+)?$", re.IGNORECASE
+)
+SET_ASIDE = ("_rejected", "_dropped", "_holdout")
+_PASSED_OVER = {
+    *SET_ASIDE,
+    "_piles",
+    "document_counts.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+    "__pycache__",
+    "__MACOSX",
+}
+_NEVER_DATA = re.compile(r"_SUCCESS|README(\..*)?", re.IGNORECASE)
+_BESIDE_DATA = re.compile(
+    r"""(licen[sc]e|copying|notice|authors|citation|changelog|changes|notes?|todo|requirements|makefile|dockerfile
+        |manifest|version|data_path|checksums?|\w*sums)([-_]\w+)?(\.txt)?
+    | _(common_)?metadata | _(committed|started)_\w+ | thumbs\.db
+    | .*\.(md|rst|html?|pdf|bib|cff|py|pyc|ipynb|sh|sbatch|slurm|r|sql|ya?ml|toml|cfg|conf|ini|lock|log|out|err
+        |png|jpe?g|gif|svg|webp|ico|md5|sha\d*|crc|sig|asc|bin|idx|ds|index|metadata)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+"""Documentation, code, logs, pictures, checksums, weights and token files."""
+_WILDCARD = re.compile(r"[*?[]")
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str
+    """The path below the input's root, with forward slashes. Plans know a file by this name."""
+    path: Path
+    size: int
+    mtime_ns: int
+    reading: Reading = STRICT
+    is_stray: bool = False
+    """It seems to describe the other files, rather than to be one of them."""
+    partition: Partition = ()
+    ctime_ns: int = 0
+
+    @property
+    def subfolder(self) -> str:
+        """The immediate subfolder of the input that holds it; "." for the input itself."""
+        folder, slash, _ = self.name.partition("/")
+        return folder if slash else "."
+
+    @property
+    def folder(self) -> str:
+        """For what is made from it. A name that a search passes over would hide that from the next stage."""
+        return "/".join(f"_{name}" if is_passed_over(name) else name for name in self.name.split("/"))
+
+
+@dataclass(frozen=True)
+class Input:
+    root: Path
+    pattern: tuple[str, ...]
+    """The parts of the glob that select files below `root`; empty for a single file."""
+    files: list[InputFile]
+    ignored: list[str]
+    """Names of files that are plainly not data."""
+    reading: Reading = STRICT
+    members: tuple[tuple[str, "Input"], ...] = ()
+    """If it joins several inputs: each, after the prefix that the names of its files have here."""
+
+    @property
+    def empty_files(self) -> list[str]:
+        """Names of files that have no bytes."""
+        return [file.name for file in self.files if not file.size]
+
+    def would_search(self, folder: Path) -> bool:
+        """Whether files written to `folder` would be in this input's tree."""
+        folder, root = folder.resolve(), self.root.resolve()
+        # A link can lead the search into a folder outside the root.
+        parents = {file.path.parent for file in self.files}
+        if any(parent.resolve().is_relative_to(folder) for parent in parents) and not root.is_relative_to(folder):
+            return True
+        if not self.pattern or not folder.is_relative_to(root):
+            return False
+        parts = folder.relative_to(root).parts
+        for part, wanted in zip(parts, self.pattern, strict=False):
+            if wanted == "**":
+                return True
+            if not fnmatch.fnmatchcase(part, wanted):
+                return False
+        return len(parts) < len(self.pattern) or not _DATA_NAME.search(self.pattern[-1])
+
+    def would_read(self, file: Path) -> bool:
+        """Whether a file written under this name would be taken for data."""
+        if any(file.name == own.path.name and file.resolve() == own.path.resolve() for own in self.files):
+            return True
+        named = self.pattern and fnmatch.fnmatchcase(file.name, self.pattern[-1]) and not _is_beside_data(file)
+        return bool(named) and not is_passed_over(file.name) and self.would_search(file.parent)
+
+
+def changed_while_read(file: InputFile) -> DataError:
+    return DataError(f"{file.path}: changed while it was being read. Run again when it is complete.", str(file.path))
+
+
+def is_data_name(name: str) -> bool:
+    return bool(_DATA_NAME.search(name))
+
+
+def named_format(name: str) -> str | None:
+    """The suffix that names a format, in lower case."""
+    found = _DATA_NAME.search(name)
+    return found[1].lower() if found else None
+
+
+def is_passed_over(name: str) -> bool:
+    """Whether a search skips a file or folder of this name."""
+    return name.startswith(".") or _is_not_data(name)
+
+
+def _is_not_data(name: str) -> bool:
+    return name in _PASSED_OVER or bool(ENTRY_NAME.fullmatch(name))
+
+
+def find_input(source: str | os.PathLike[str], reading: Reading = STRICT, *, allow_empty: bool = False) -> Input:
+    path = Path(source)
+    if not os.fspath(source):
+        raise RefusedError("The input is an empty name. Give a file, a folder or a quoted glob.")
+    try:
+        if is_folder(path):
+            return _sort_out(path, path, ("**",), list(_walk(path, cache_folders())), reading, allow_empty)
+        if status_of(path):
+            return Input(path.parent, (), [describe_file(path.name, path, reading)], [], reading)
+        if not _WILDCARD.search(str(path)):
+            raise RefusedError(f"The input {path} does not exist. Give a file, a folder or a quoted glob.")
+        fixed = next(i for i, part in enumerate(path.parts) if _WILDCARD.search(part))
+        root, pattern = Path(*path.parts[:fixed]), path.parts[fixed:]
+        return _sort_out(path, root, pattern, _select(root, pattern), reading, allow_empty)
+    except OSError as error:
+        raise unreadable(Path(os.fsdecode(error.filename or path)), error) from error
+
+
+def _select(root: Path, pattern: tuple[str, ...]) -> list[Path]:
+    candidates: list[Path] = []
+    visited = cache_folders()
+    for path in sorted(set(_matches(root, pattern, cache_folders())) if is_folder(root) else ()):
+        candidates += _walk(path, visited) if is_folder(path) else [path]
+    # `**` follows links, so it can reach one folder by several paths.
+    distinct: dict[tuple[str, str], Path] = {}
+    for path in sorted(candidates, key=lambda path: (len(path.parts), path)):
+        distinct.setdefault((os.path.realpath(path.parent), path.name), path)
+    return list(distinct.values())
+
+
+def _matches(folder: Path, pattern: tuple[str, ...], above: set[str]) -> Iterator[Path]:
+    """As `glob` gives them, which however takes a folder that it cannot list for an empty one."""
+    wanted, rest = pattern[0], pattern[1:]
+    if wanted == "**":
+        if (real := os.path.realpath(folder)) not in above:
+            yield from _matches(folder, rest, above) if rest else [folder]
+            inner = (path for path, is_inner in _entries(folder) if is_inner and not is_passed_over(path.name))
+            yield from (match for path in (inner if rest else ()) for match in _matches(path, pattern, above | {real}))
+        return
+    if _WILDCARD.search(wanted):
+        found = [
+            (path, is_inner)
+            for path, is_inner in _entries(folder)
+            if fnmatch.fnmatchcase(path.name, wanted) and (wanted[0] == "." or path.name[0] != ".")
+            if not _is_not_data(path.name)
+        ]
+    else:
+        path = folder / wanted
+        found = [(path, is_folder(path))] if status_of(path) or path.is_symlink() else []
+    for path, is_inner in found:
+        yield from [path] if not rest else _matches(path, rest, above) if is_inner else ()
+
+
+def _entries(folder: Path) -> list[tuple[Path, bool]]:
+    """Each with whether it leads to a folder. Links come last."""
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: (entry.is_symlink(), entry.name))
+    return [(folder / entry.name, is_folder(entry) if entry.is_symlink() else entry.is_dir()) for entry in entries]
+
+
+def _walk(folder: Path, visited: set[str]) -> Iterator[Path]:
+    """Files below `folder`. Links are followed, and each real folder is read once."""
+    if (real := os.path.realpath(folder)) not in visited:
+        visited.add(real)
+        entries = _entries(folder)
+        if is_saved_dataset([path.name for path, _ in entries]):
+            entries = [(path, False) for path in saved_files(folder)]
+        for path, is_inner in entries:
+            if not is_passed_over(path.name):
+                yield from _walk(path, visited) if is_inner else [path]
+
+
+def _sort_out(
+    source: Path, root: Path, pattern: tuple[str, ...], paths: list[Path], reading: Reading, allow_empty: bool
+) -> Input:
+    files, ignored = [], []
+    named = sorted((path.relative_to(root).as_posix(), path) for path in paths)
+    for name, path in (pair for pair in named if not (reading.include or reading.exclude) or reading.wants(pair[0])):
+        if reading.asks_for(name) or not _is_beside_data(path):
+            files.append(describe_file(name, path, reading))
+        elif not _NEVER_DATA.fullmatch(path.name):
+            ignored.append(name)
+    if named and not files and not ignored and (reading.include or reading.exclude):
+        raise RefusedError(f"--include and --exclude leave none of the files in {source}, such as {named[0][0]}.")
+    if not files and not allow_empty:
+        others = f" It has {len(ignored):,} of other types, such as {ignored[0]}." if ignored else ""
+        raise RefusedError(
+            f"Found no data files in {source}.{others} riffle reads Parquet and Arrow; and JSONL, JSON, CSV and TSV, "
+            "plain or compressed. For such data under the name of something else, pass --include."
+        )
+    partitions = zip(files, hive_partitions([file.name for file in files]), strict=True)
+    return Input(root, pattern, [replace(f, partition=own) if own else f for f, own in partitions], ignored, reading)
+
+
+def _is_beside_data(path: Path) -> bool:
+    """Whether it is plainly something else. Any other file is read, or refused, by its content."""
+    if _DATA_NAME.search(path.name):
+        return False
+    if _NEVER_DATA.fullmatch(path.name) or _BESIDE_DATA.fullmatch(path.name):
+        return True
+    status = status_of(path)
+    return status is not None and not (stat.S_ISREG(status.st_mode) and status.st_size)
+
+
+def describe_file(name: str, path: Path, reading: Reading = STRICT) -> InputFile:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise RefusedError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
+    return InputFile(name, path, status.st_size, status.st_mtime_ns, reading, ctime_ns=status.st_ctime_ns)

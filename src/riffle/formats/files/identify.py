@@ -1,0 +1,110 @@
+"""Tell what a file holds from its start. The name decides only where the content leaves it open."""
+
+import codecs
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from riffle.formats.files.discovery import InputFile, named_format
+from riffle.formats.files.options import WHOLE_OBJECT, Reading
+from riffle.formats.streams.compression import Container, container_of
+from riffle.formats.streams.text import Content, is_wide, unicode_chunks
+
+Layout = Literal["parquet", "arrow", "lines", "objects", "array", "keyed", "table", "other"]
+""""objects" are JSON objects that span lines, one after another; "keyed" is an array under a key of one."""
+
+_HEAD_BYTES = 1 << 16
+_AGAIN = "Download the file again, or leave it out with --exclude"
+_UNPACK = "Unpack it first, or leave it out with --exclude"
+_PAGE = f"an HTML or XML page, not data (an error page?). {_AGAIN}"
+_MESSAGE = f"a server's error message, not data. {_AGAIN}"
+_STRAY = (
+    "one object unlike the rows of the other files (statistics or settings?). "
+    "Leave it out with --exclude, or choose the data with --include"
+)
+_CONVERT = "Save its rows as JSONL or Parquet, or leave it out with --exclude"
+_LEFT_OVER = re.compile(r"(\.(bak|old|orig|tmp|temp|part|partial|incomplete|crdownload|download)|~)$", re.IGNORECASE)
+_ARROW = rb"ARROW1|\xff\xff\xff\xff"
+_NOT_DATA = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
+    rb"(?i:\s*<(!--|(!doctype|html|head|body|h1|meta|script|div|center|pre|\?xml|error)\b))": _PAGE,
+    rb"(?i:(\d{3}\W+)?[a-z ]*(not found|denied|forbidden|unauthorized|too many requests)\.?\s*\Z)": _MESSAGE,
+    rb"PK\x03\x04": f"a zip archive or a workbook. {_UNPACK}",
+    rb"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY": f"packed with 7z, RAR, LZ4 or Snappy. {_UNPACK}",
+    rb"(?s:.{257}ustar[\0 ])": f"a tar archive. {_UNPACK}",
+    _ARROW: f"a compressed Arrow file. {_UNPACK}",
+    rb"Obj\x01|ORC|\x89HDF|\x93NUMPY|SQLite format 3": f"Avro, ORC, HDF5, NumPy or SQLite data. {_CONVERT}",
+    rb"WARC/": f"a web archive. {_CONVERT}",
+    rb"(?s:([^\0]\0){4}|(\0[^\0]){4})": "UTF-16 without a byte order mark. Save it as UTF-8",
+}
+_BINARY = re.compile(rb"[\0-\x08]")
+_OPENS_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*("|\}|\Z)|\s*\[\s*\]\s*\Z')
+_LINE_OF_JSON = re.compile(rb'[\r\n]\{"')
+_OPENS_ARRAY = re.compile(rb"\s*\[(\s*[{\]]|[ \t]*[\r\n]|\s*\Z)")
+_ARRAY_ON_FIRST_LINE = re.compile(rb"\s*\[[^\r\n]*\][ \t]*[\r\n]\s*[\[{]")
+# A first line that stops between two tokens, with no new record after it; or any brace alone above a key.
+_OPENS_TALL_OBJECT = re.compile(rb'\s*\{([^\r\n]*([\[:][ \t]*[\r\n]|[,{][ \t]*[\r\n]+\s*"))')
+_TALL_OBJECT = re.compile(rb'(\A\s*|[\r\n])\{[ \t]*[\r\n]\s*["}]')
+_NAMES_OF_COLUMNS = re.compile(rb'(sep=.\s+)?"?\w+"?([,;\t]"?\w+"?)+[\r\n]')
+
+
+@dataclass(frozen=True)
+class Form:
+    container: Container
+    layout: Layout
+    can_seek: bool
+    """Whether a piece of it can be read without what comes before."""
+    problem: str = ""
+    """For the layout "other": what the file is, and the remedy."""
+
+
+def identify(file: InputFile) -> Form:
+    with open(file.path, "rb") as stream:
+        raw = stream.read(_HEAD_BYTES)
+        container = container_of(raw)
+        if container == "parquet":
+            return Form(container, "parquet", True)
+        if re.match(_ARROW, raw):
+            return Form(container, "arrow", False)
+        as_stored = container == "plain" and not is_wide(raw)
+        stream.seek(0)
+        head = raw if as_stored else Content(unicode_chunks(stream, container)).read(_HEAD_BYTES)
+    if file.is_stray:
+        return Form(container, "other", False, _STRAY)
+    if _LEFT_OVER.search(file.name) and not file.reading.asks_for(file.name):
+        left = "named as a backup or an unfinished download. Rename it, or leave it out with --exclude"
+        return Form(container, "other", False, left)
+    if container != "plain" and (inner := container_of(head)) != "plain":
+        return Form(container, "other", False, f"{inner} data inside {container}. {_UNPACK}")
+    head = head.removeprefix(codecs.BOM_UTF8)
+    problem = next((problem for start, problem in _NOT_DATA.items() if re.match(start, head)), None)
+    # A page's tag may be one bad line of JSONL.
+    if problem and not (head.lstrip().startswith(b"<") and _LINE_OF_JSON.search(head)):
+        return Form(container, "other", False, problem)
+    layout = _layout(head, named_format(file.name), file.reading)
+    if layout == "other":
+        kind = "binary data of no known format" if _BINARY.search(head) else "plain text, not JSON or a table"
+        return Form(container, layout, False, f"{kind}. {_CONVERT}")
+    return Form(container, layout, layout == "parquet" or (layout == "lines" and as_stored))
+
+
+def _layout(head: bytes, named: str | None, reading: Reading) -> Layout:
+    if not _OPENS_RECORD.match(head):
+        if named in ("csv", "tsv") or (_NAMES_OF_COLUMNS.match(head) and not _LINE_OF_JSON.search(head)):
+            return "table"
+        if named in ("arrow", "feather"):
+            return "arrow"
+        if not named and head.strip() and not _LINE_OF_JSON.search(head) and not _OPENS_ARRAY.match(head):
+            return "table" if reading.header and b"\0" not in head else "other"
+        if named == "parquet":  # Otherwise one that is empty or zeroed would pass for JSONL with no rows.
+            return "parquet"
+    if reading.rows_key not in (None, WHOLE_OBJECT) and named in ("json", None) and head.lstrip().startswith(b"{"):
+        return "keyed"
+    if _OPENS_ARRAY.match(head) and not _ARRAY_ON_FIRST_LINE.match(head):
+        return "array"
+    return "objects" if _OPENS_TALL_OBJECT.match(head) or _has_tall_object(head) else "lines"
+
+
+def _has_tall_object(head: bytes) -> bool:
+    return any(mark in head for mark in (b"{\n", b"{\r", b"{ ")) and bool(_TALL_OBJECT.search(head))

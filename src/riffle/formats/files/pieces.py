@@ -1,0 +1,80 @@
+"""Cut input files into pieces that workers read independently."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from riffle.errors import DataError
+from riffle.formats.bad_input import unreadable
+from riffle.formats.files.discovery import InputFile, named_format
+from riffle.formats.files.identify import identify
+
+PIECE_BYTES = 32 << 20
+
+# Pieces of a large file grow, so that a large corpus does not turn into many small parts.
+_PIECES_BEFORE_GROWING = 16
+_MOST_GROWTH = 8
+_TABLE_RULES = "tables 2"
+"""Raised when the same table may give other rows."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The lines or row groups of a file that begin within a range of its bytes."""
+
+    file: InputFile
+    index: int
+    start: int
+    end: int
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start
+
+    @property
+    def label(self) -> str:
+        whole = self.size == self.file.size
+        return str(self.file.path) + ("" if whole else f" (bytes {self.start:,} to {self.end:,})")
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """All that decides its rows, but for the file's bytes."""
+        file = self.file
+        options = {option: value for option, value in file.reading.describe().items() if option != "--encoding"}
+        rules = _TABLE_RULES if named_format(file.name) in ("csv", "tsv") else None
+        rare = (file.reading.encoding, file.is_stray, options, file.partition, rules)
+        return file.name, self.index, self.start, self.end, *filter(None, rare)
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether its file can only be read from its start, and so is one piece however large."""
+        return not _can_seek(self.file)
+
+    def changed_since_counted(self) -> DataError:
+        path = str(self.file.path)
+        return DataError(f"{path}: changed after its rows were counted. Run again with --update.", path)
+
+
+def largest_piece(piece_bytes: int = PIECE_BYTES) -> int:
+    return piece_bytes * _MOST_GROWTH
+
+
+def split(files: Iterable[InputFile], piece_bytes: int = PIECE_BYTES) -> list[Piece]:
+    """Each file's pieces depend on that file alone. One that must be read from its start is one piece."""
+    return [piece for file in files for piece in _split_file(file, piece_bytes)]
+
+
+def _split_file(file: InputFile, piece_bytes: int) -> list[Piece]:
+    if file.size <= piece_bytes or not _can_seek(file):
+        return [Piece(file, 0, 0, file.size)]
+    step = piece_bytes
+    while step < largest_piece(piece_bytes) and file.size > step * _PIECES_BEFORE_GROWING:
+        step *= 2
+    starts = range(0, file.size, step)
+    return [Piece(file, index, start, min(start + step, file.size)) for index, start in enumerate(starts)]
+
+
+def _can_seek(file: InputFile) -> bool:
+    try:
+        return identify(file).can_seek
+    except OSError as error:  # To guess would cut the file otherwise than its reader does.
+        raise unreadable(file.path, error) from error

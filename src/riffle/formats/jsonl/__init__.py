@@ -1,0 +1,1 @@
+"""JSON lines, and other layouts of JSON, which are read as such lines."""

@@ -1,0 +1,1 @@
+"""A file's bytes as UTF-8, through compression and encodings."""

@@ -1,0 +1,125 @@
+"""Tell a file's container by its first bytes, and stream through compression."""
+
+import bz2
+import lzma
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import IO, Any, Literal, Protocol
+
+from zlib_ng import zlib_ng
+
+from riffle.storage.atomic import Bytes
+
+if sys.version_info >= (3, 14):
+    from compression import zstd as zstd
+else:
+    from backports import zstd as zstd
+
+Container = Literal["plain", "parquet", "gzip", "zstd", "bzip2", "xz"]
+
+SUFFIXES = {"none": "", "gzip": ".gz", "zstd": ".zst"}
+"""The compressions that riffle writes."""
+
+DECOMPRESSION_ERRORS: tuple[Any, ...] = (OSError, lzma.LZMAError, zlib_ng.error, zstd.ZstdError)
+
+_MAGIC: dict[bytes, Container] = {
+    b"PAR1": "parquet",
+    b"\x1f\x8b": "gzip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"BZh": "bzip2",
+    b"\xfd7zXZ\x00": "xz",
+    # A zstd file may open with a skippable frame, as pzstd writes them.
+    **{bytes([first]) + b"\x2a\x4d\x18": "zstd" for first in range(0x50, 0x60)},
+}
+# Tapes pad a file with zeros, and some scripts end it with a line break.
+_PADDING = b"\0\r\n"
+_COMPRESSOR_BLOCK = 1 << 20
+_READ_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 18
+
+
+def container_of(head: bytes) -> Container:
+    return next((container for magic, container in _MAGIC.items() if head.startswith(magic)), "plain")
+
+
+def decompressed(
+    file: IO[bytes], container: Container, end: int | None, member_ends: Callable[[int], None]
+) -> Iterator[bytes]:
+    """The content, of all members or frames. A cut file raises EOFError, after all that precedes the cut.
+
+    `end`, and what `member_ends` is told, are offsets in a compressed file.
+    """
+    if container == "plain":
+        yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+        return
+
+    def read() -> bytes:
+        return file.read(_READ_BYTES if end is None else min(_READ_BYTES, end - file.tell()))
+
+    data = read()
+    while data:
+        member = _decompressor(container)
+        while not member.eof:
+            if member.needs_input and not data and not (data := read()):
+                raise EOFError
+            if chunk := member.decompress(data, _CHUNK_BYTES):
+                yield chunk
+            data = b""
+        member_ends(file.tell() - len(member.unused_data))
+        data = member.unused_data.lstrip(_PADDING)
+        while not data and (more := read()):
+            data = more.lstrip(_PADDING)
+
+
+def _decompressor(container: Container) -> Any:
+    if container == "gzip":
+        return _GzipDecompressor()
+    if container == "zstd":
+        limit = zstd.DecompressionParameter.window_log_max
+        return zstd.ZstdDecompressor(options={limit: limit.bounds()[1]})
+    return bz2.BZ2Decompressor() if container == "bzip2" else lzma.LZMADecompressor()
+
+
+class _GzipDecompressor:
+    """Gives zlib the interface that the others share."""
+
+    def __init__(self) -> None:
+        self._zlib = zlib_ng.decompressobj(wbits=31)
+        self.eof, self.needs_input, self.unused_data = False, True, b""
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        chunk = self._zlib.decompress(self._zlib.unconsumed_tail + data, most)
+        self.eof, self.needs_input, self.unused_data = self._zlib.eof, len(chunk) < most, self._zlib.unused_data
+        return chunk
+
+
+class Sink(Protocol):
+    def write(self, data: Bytes, /) -> object: ...
+
+
+class CompressingWriter:
+    """Compresses to the same bytes however the data is cut into writes."""
+
+    def __init__(self, sink: Sink, compression: str) -> None:
+        self._sink = sink
+        self._waiting = bytearray()
+        self._compressor: Any = None
+        if compression == "gzip":
+            self._compressor = zlib_ng.compressobj(4, wbits=31)
+        elif compression == "zstd":
+            self._compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.checksum_flag: 1})
+
+    def write(self, data: Bytes) -> None:
+        if self._compressor is None:
+            self._sink.write(data)
+            return
+        # A compressor's choices depend on the sizes that it is fed, so those are fixed.
+        self._waiting += data
+        while len(self._waiting) >= _COMPRESSOR_BLOCK:
+            self._sink.write(self._compressor.compress(self._waiting[:_COMPRESSOR_BLOCK]))
+            del self._waiting[:_COMPRESSOR_BLOCK]
+
+    def finish(self) -> None:
+        if self._compressor is not None:
+            self._sink.write(self._compressor.compress(self._waiting) + self._compressor.flush())

@@ -1,0 +1,1 @@
+"""Megatron's and datatrove's token files."""

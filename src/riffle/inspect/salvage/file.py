@@ -1,0 +1,76 @@
+"""The damaged file, opened for reading only."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from riffle.inspect.salvage.pages import Page
+
+# A damaged length can ask for any amount of memory.
+READ_ERRORS = (OSError, pa.ArrowException, MemoryError, UnicodeDecodeError)
+
+
+def cause_of(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    # A page that is read alone is always the first.
+    return lines[0].partition(" for page_ordinal")[0].rstrip(".: ")
+
+
+class ParquetBytes:
+    def __init__(self, path: Path) -> None:
+        self._file = pa.OSFile(os.fsencode(path))
+        self.descriptor: int = self._file.fileno()
+        self.size: int = self._file.size()
+        self.whole = _open(self._file, None)
+        self.metadata, self.schema = self.whole.metadata, self.whole.schema_arrow
+
+    def close(self) -> None:
+        self._file.close()
+
+    def chunk_span(self, group: int, leaf: int) -> tuple[int, int]:
+        chunk = self.metadata.row_group(group).column(leaf)
+        start, dictionary = chunk.data_page_offset, chunk.dictionary_page_offset
+        start = dictionary if dictionary and 0 < dictionary < start else start
+        return start, min(start + chunk.total_compressed_size, self.size)
+
+    def with_only(self, pages: Sequence[Page], chunk_start: int) -> pq.ParquetFile:
+        """The file as it would be if a chunk began with those pages. Arrow cannot skip one that is damaged."""
+        data = b"".join(os.pread(self.descriptor, page.end - page.start, page.start) for page in pages)
+        return _open(_Excerpt(data, chunk_start, self.size), self.metadata)
+
+
+def _open(file: Any, metadata: pq.FileMetaData | None) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        file,
+        metadata=metadata,
+        buffer_size=1 << 16,
+        pre_buffer=False,
+        page_checksum_verification=True,
+        # Spark's 96-bit timestamps overflow nanoseconds outside the years 1677 to 2262.
+        coerce_int96_timestamp_unit="us",
+    )
+
+
+class _Excerpt(io.RawIOBase):
+    """A file of that size, in which only `data` can be read, at `start`."""
+
+    def __init__(self, data: bytes, start: int, size: int) -> None:
+        self._data, self._start, self._size, self._at = data, start, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        offset = self._at - self._start
+        data = self._data[offset : offset + size] if offset >= 0 else b""
+        self._at += len(data)
+        return data

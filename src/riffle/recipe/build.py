@@ -1,0 +1,253 @@
+"""`riffle build`: a recipe as the phases of one job."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from riffle.annotators.encoder.device import check_choices
+from riffle.engine.call import Call, QueuedPhase
+from riffle.engine.executors.base import Executor
+from riffle.engine.job import Job
+from riffle.engine.launch import launch
+from riffle.engine.options import Options, ReadingKeywords, Running
+from riffle.engine.plan import earlier_settings
+from riffle.engine.sql import closing_duckdb
+from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
+from riffle.engine.steps import Step, Upstream
+from riffle.engine.summary import Summary, count_repairs, count_rows
+from riffle.errors import RiffleError
+from riffle.formats.files.estimate import Volume
+from riffle.inspect.query import ROWS
+from riffle.inspect.report.write import require_room_for_report, write_build_report
+from riffle.keys import Hardware
+from riffle.recipe.card import require_room_for_card, sql_type, write_card
+from riffle.recipe.check import checked
+from riffle.recipe.fates import JoinFates, rows_schema
+from riffle.recipe.file import Recipe, blaming, read_recipe
+from riffle.recipe.passes import Pass, PassPlanner, divide
+from riffle.recipe.schemas import as_written
+from riffle.recipe.shards import DATA, TOKEN_FOLDERS, Shards, tokenize_units
+from riffle.recipe.sources import bundles, joined_input
+from riffle.steps.annotate import device_for
+from riffle.steps.mix import OUTPUT
+from riffle.steps.shuffle import plan as shuffle
+from riffle.steps.tokenize.listing import describe_tokens, forecast_tokens, listing_units, tokens_by_prefix
+from riffle.steps.tokenize.parts import load_encoder
+from riffle.storage.identity import hash_value
+
+_SOURCE_FLAG = re.compile(f"--({'|'.join(['text_field', *ReadingKeywords.__annotations__]).replace('_', '-')})")
+# Of web text: the table `rows`, and the annotators' values.
+_BESIDE_SHARDS = 0.06
+
+
+def build(
+    recipe: str | os.PathLike[str] | Mapping[str, Any],
+    output: str | os.PathLike[str],
+    *,
+    device: str = Hardware.device,
+    dtype: str = Hardware.dtype,
+    **running: Unpack[Running],
+) -> Summary:
+    """Write `data/`, `README.md` and `report.html` into `output`, and the token files and holdout that it asks for.
+
+    `recipe` is the path of a TOML file, or the same as a dict. The reading options hold for sources that lack that key.
+    """
+    call, options = Call.of("build", locals(), Path(output)), Options.checked(**running)
+    check_choices(device, dtype)
+    with closing_duckdb():
+        read = read_recipe(recipe)
+    if read.has_encoders:
+        read = read.on(device_for(device, dtype, earlier_settings(call.output), options))
+    passes = divide([*read.steps, *read.output.steps])
+
+    def lead(executor: Executor) -> Summary:
+        job = Job(_Build(read, call.output, executor).stage(), call.output, executor)
+        if job.changes or not job.is_finished:
+            require_room_for_card(call.output / "README.md")
+        require_room_for_report(call.output / "report.html")
+        return job.run()
+
+    try:
+        return launch(call.with_planned(read.describe()), options, list(_queued(passes, read)), lead)
+    except RiffleError as error:
+        if flag := _SOURCE_FLAG.search(str(error)):
+            error.args = (f"{error}\nIn a recipe, {flag[0]} is a source's key `{flag[1].replace('-', '_')}`.",)
+        raise
+
+
+def _queued(passes: list[Pass], recipe: Recipe) -> Iterator[QueuedPhase]:
+    for own in passes:
+        yield QueuedPhase.of("build", own.name, own.needs)
+        yield from [QueuedPhase("build", own.name_after)] * bool(own.after)
+    for name in ("rows", "scatter", "gather", *("tokenize", "list") * bool(recipe.output.tokenizing)):
+        yield QueuedPhase("build", name)
+
+
+class _Build:
+    def __init__(self, recipe: Recipe, output: Path, executor: Executor) -> None:
+        members = []
+        for name, source in recipe.sources.items():
+            with blaming(f"{recipe.title}, [source.{name}]"):
+                members += [(f"{name}/{prefix}", own) for prefix, own in source.open(recipe.folder, executor.options)]
+        self._input = joined_input(members, Path(recipe.title), executor.options)
+        with closing_duckdb():
+            self._recipe = recipe = checked(recipe, self._input)
+        self._output, self._executor, self._tokenizing = output, executor, recipe.output.tokenizing
+        self._steps: list[Step] = [*recipe.steps, *recipe.output.steps]
+        own = bundles(self._input.files, recipe.sources, recipe.added, takes_chats=not self._tokenizing)
+        self._planner = PassPlanner(divide(self._steps), own, self._input, output, executor)
+
+    def stage(self) -> Stage:
+        phases = [
+            *self._planner.phases(),
+            Phase(name="rows", units=self._rows_units),
+            Phase(name="scatter", units=lambda records: self._shards(records).scatter_units(), spills=True),
+            Phase(name="gather", units=lambda records: self._shards(records).gather_units()),
+        ]
+        if settings := self._tokenizing:
+            tokenize = Phase(
+                name="tokenize", units=lambda done: list(tokenize_units(done["gather"], settings, self._output))
+            )
+            phases += tokenize, Phase(name="list", units=self._listing_units)
+        return Stage(
+            name="build",
+            input=self._input,
+            settings=self._recipe.describe(),
+            phases=phases,
+            summarize=self._summarize,
+            forecast=self._forecast,
+            warm_up=partial(_warm_up, self._steps, self._tokenizing),
+            conclude=self._conclude,
+        )
+
+    def _rows_units(self, records: Records) -> list[Unit]:
+        planner, by_bundle = self._planner, defaultdict(list)
+        for done in (done for own in planner.passes for done in planner.done(own, records)):
+            by_bundle[done.bundle].append(done)
+        given = [name for name in self._recipe.added if name not in ("source", "file")]
+        schema = rows_schema([done.result["fates"] for parts in by_bundle.values() for done in parts], given)
+        units, shape = [], hash_value(schema.serialize().to_pybytes().hex())
+        for (number, parts), origin in zip(by_bundle.items(), planner.origins(records), strict=True):
+            if rows := parts[0].result["rows"]:
+                name = f"{ROWS}/part-{number:06}.parquet"
+                work = JoinFates([done.spill("fates") for done in parts], origin.first_record, schema, name)
+                identity = [name, origin.first_record, shape, [done.checksums for done in parts]]
+                units.append(
+                    Unit(label=f"the fates of {planner.bundles[number].label}", identity=identity, work=work, size=rows)
+                )
+        return units
+
+    def _shards(self, records: Records) -> Shards:
+        last: dict[str, Any] = {"source": None}
+        for step in self._recipe.steps:
+            if step.replaces_all and not step.only:
+                last = dict.fromkeys(step.adds)
+            last |= {name: None for name in step.adds if name != "text"}
+        return Shards(self._planner, records, self._recipe.output, list(last), self._notes(records))
+
+    def _notes(self, records: Records) -> dict[str, Any]:
+        planner = self._planner
+        steps = Upstream(
+            Path(), [step for own in planner.passes for step in (*planner.verdicts(own, records), *own.steps)]
+        )
+        return {key: {name: own for name, own in steps.notes(key).items() if own} for key in ("thresholds", "labels")}
+
+    def _listing_units(self, records: Records) -> list[Unit]:
+        assert self._tokenizing
+        tokens = tokens_by_prefix(records["tokenize"])
+        folders = dict.fromkeys(
+            f"{own}/" for prefix in tokens for own in (prefix.partition("/")[0], prefix.rpartition("/")[0])
+        )
+        return listing_units(tokens, self._tokenizing, self._output.resolve(), list(folders))
+
+    def _summarize(self, records: Records) -> dict[str, Any]:
+        planner, shards = self._planner, self._shards(records)
+        counts = count_rows(records[planner.passes[0].name], records["gather"])
+        drops: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for name, reasons in (
+            p for own in planner.passes for r in records[own.name] for p in r.result.get("drops", {}).items()
+        ):
+            drops[name].update(reasons)
+        steps, rows = {}, counts["rows_in"] - counts["rows_rejected"]
+        for name in [step.name for step in self._recipe.steps] + [OUTPUT] * bool(self._recipe.output.mix):
+            dropped = dict(sorted(drops[name].items(), key=lambda pair: (-pair[1], pair[0])))
+            steps[name] = {"rows_in": rows, "rows_out": (rows := rows - drops[name].total()), "dropped": dropped}
+        held = sum(file.rows for record in records["gather"] for file in record.written if file.aside)
+        repeated = sum(own["rows_out"] - own["rows"] for own in shards.groups.values())
+        if rows + repeated != counts["rows_out"] + held:
+            raise RiffleError(f"The steps kept {rows:,} rows, but others were written. Build into a new output folder.")
+        return {
+            **counts,
+            **{
+                "rows_repeated": repeated,
+                "rows_dropped": sum(own.total() for own in drops.values()),
+                "rows_held_out": held,
+            },
+            "steps": steps,
+            "groups": self._groups(shards, records),
+            "columns": {field.name: sql_type(field.type) for field in as_written(shards.schema)},
+            "repairs": count_repairs([*records[planner.passes[0].name], *records["gather"]]),
+            **self._notes(records),
+            **self._tokens(records),
+            **({"device": own.kind, "dtype": own.dtype} if (own := self._recipe.device) else {}),
+        }
+
+    def _groups(self, shards: Shards, records: Records) -> dict[str, dict[str, Any]]:
+        mix = self._recipe.output.mix
+        found = records[self._planner.passes[-2].name_after][0].result if mix else {"passes": {}}
+        names = [*(mix.shares if mix else ()), *self._recipe.sources, *sorted({*shards.groups, *found["passes"]})]
+        groups: dict[str, dict[str, Any]] = {}
+        for name in (name for name in names if name in shards.groups or name in found["passes"]):
+            own = shards.groups.get(name, Counter())
+            groups[name] = {key: own[key] for key in ("rows_out", "rows_held_out")}
+            groups[name] |= {"passes": round(found["passes"][name], 6)} if mix else {}
+            groups[name] |= {"tokens": own["tokens"], "share": float(mix.shares[name])} if mix and mix.shares else {}
+        return groups
+
+    def _tokens(self, records: Records) -> dict[str, Any]:
+        if not self._tokenizing:
+            counts = [own["tokens"] for own in self._shards(records).groups.values()]
+            return {"tokens": sum(counts)} if self._recipe.output.mix and self._recipe.output.mix.shares else {}
+        tokens, folder = tokens_by_prefix(records["tokenize"]), TOKEN_FOLDERS[DATA]
+        trained = {prefix: count for prefix, count in tokens.items() if prefix.startswith(f"{folder}/")}
+        described = describe_tokens(trained, self._tokenizing, self._output.resolve())
+        files = [
+            file for record in records["tokenize"] for file in record.written if file.name.startswith(f"{folder}/")
+        ]
+        return described | {
+            "data_path": described["data_path"] and f"{folder}/{described['data_path']}",
+            "tokens_held_out": sum(tokens.values()) - described["tokens"],
+            "files_of_tokens": len(files),
+            "bytes_of_tokens": sum(file.size for file in files),
+        }
+
+    def _forecast(self, volume: Volume) -> Forecast:
+        """As if no row were dropped or repeated."""
+        count = len(self._planner.bundles)
+        parts = [shuffle.forecast_shuffle(count, self._recipe.output, volume)]
+        parts += [forecast_tokens(self._tokenizing, parts[0].files, volume)] if self._tokenizing else []
+        return Forecast(
+            units=count * len(self._planner.passes) + sum(own.units for own in parts),
+            files=sum(own.files for own in parts),
+            bytes=sum(own.bytes for own in parts) + int(_BESIDE_SHARDS * volume.bytes),
+            spill_bytes=parts[0].spill_bytes + volume.bytes,
+        )
+
+    def _conclude(self, records: Records, counts: dict[str, Any]) -> dict[str, Any]:
+        write_card(self._output / "README.md", self._recipe, counts, as_written(self._shards(records).schema))
+        shards = hash_value([file.checksum for record in records["gather"] for file in record.written])
+        return {"report": write_build_report(self._output, self._recipe.describe(), counts, shards, self._executor)}
+
+
+def _warm_up(steps: list[Step], tokenizing: Any) -> None:
+    for step in (step for own in divide(steps) for step in (*own.steps, own.after) if step):
+        step.warm_up()
+    shuffle.warm_up(True)
+    if tokenizing:
+        load_encoder(tokenizing.model, tokenizing.eos)

@@ -1,0 +1,139 @@
+"""`README.md`: a dataset card with the recipe and the counts, by which `datasets` opens the output."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from riffle.errors import RefusedError
+from riffle.formats.columns.schema import is_list
+from riffle.formats.streams.compression import SUFFIXES
+from riffle.recipe.file import Recipe
+from riffle.recipe.shards import DATA, HOLDOUT
+from riffle.storage.atomic import replace_file
+from riffle.storage.identity import hash_value
+
+_SEAL = "<!-- Written by riffle: {} -->\n"
+
+
+def is_users(card: Path) -> bool:
+    """Whether a file of that name is there that riffle did not write, or that was edited since."""
+    if not card.exists():
+        return False
+    text = card.read_text(encoding="utf-8", errors="replace")
+    return _sealed(text[: -len(_sealed(""))]) != text
+
+
+def require_room_for_card(card: Path) -> None:
+    if is_users(card):
+        raise RefusedError(f"{card} is not as riffle wrote it, and this build would replace it. Move it first.")
+
+
+def write_card(card: Path, recipe: Recipe, counts: Mapping[str, Any], schema: pa.Schema) -> None:
+    import yaml
+
+    output = recipe.output
+    suffix = ".parquet" if output.format == "parquet" else f".jsonl{SUFFIXES[output.compression]}"
+    splits = {"train": (DATA, counts["rows_out"]), "validation": (HOLDOUT, counts["rows_held_out"])}
+    files = [
+        {"split": n, "path": f"{f}/{'*/' * output.apart}part-*{suffix}"} for n, (f, rows) in splits.items() if rows
+    ]
+    header: dict[str, Any] = {"configs": [{"config_name": "default", "data_files": files}]}
+    if output.format == "jsonl":  # The first rows of a shard need not show every type.
+        header["dataset_info"] = {"features": [{"name": field.name, **_feature(field.type)} for field in schema]}
+    toml = "\n".join(_toml(recipe.tables))
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", toml)))
+    lines = [
+        f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---\n\n# A corpus built with riffle\n",
+        *_counts(counts),
+        f"## Recipe\n\n{fence}toml\n{toml}{fence}\n\n",
+    ]
+    text = _sealed("\n".join(lines)).encode(errors="replace")
+    if not is_users(card) and not (card.exists() and card.read_bytes() == text):
+        replace_file(card, text)
+
+
+def _sealed(text: str) -> str:
+    return text + _SEAL.format(hash_value(text))
+
+
+def _counts(counts: Mapping[str, Any]) -> Iterator[str]:
+    tokens = f", {counts['tokens']:,} tokens" if "tokens" in counts else ""
+    held = f" {counts['rows_held_out']:,} more are held out, in `{HOLDOUT}/`." * bool(counts["rows_held_out"])
+    rejected = f" {counts['rows_rejected']:,} bad records were skipped." * bool(counts["rows_rejected"])
+    read = f"from {counts['rows_in']:,} that were read"
+    yield f"{counts['rows_out']:,} shuffled rows{tokens}, in `{DATA}/`, {read}.{held}{rejected}\n"
+    steps = [
+        [name, own["rows_in"], own["rows_in"] - own["rows_out"], own["rows_out"]]
+        for name, own in counts["steps"].items()
+    ]
+    yield from _table(["Step", "Rows in", "Dropped", "Rows out"], steps)
+    has_tokens = any("tokens" in own for own in counts["groups"].values())
+    keys = {"rows_out": "Rows", **({"tokens": "Tokens"} if has_tokens else {})}
+    yield from _table(
+        ["Group", *keys.values()], [[name, *map(own.get, keys)] for name, own in counts["groups"].items()]
+    )
+
+
+def _table(titles: list[str], rows: list[list[Any]]) -> Iterator[str]:
+    if rows:
+        cells = [[f"{cell:,}" if isinstance(cell, int) else _escaped(cell) for cell in row] for row in rows]
+        yield "".join(f"| {' | '.join(row)} |\n" for row in (titles, ["---", *["---:"] * (len(titles) - 1)], *cells))
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[^\w .,-]|^_|_$", lambda found: f"&#{ord(found[0])};", text)
+
+
+def _feature(kind: pa.DataType) -> dict[str, Any]:
+    if pa.types.is_struct(kind):
+        return {"struct": [{"name": field.name, **_feature(field.type)} for field in kind]}
+    return {"list": _feature(kind.value_type)} if is_list(kind) else {"dtype": _in_json(kind)[0]}
+
+
+def sql_type(kind: pa.DataType) -> str:
+    """As DuckDB is to read it from JSON."""
+    if pa.types.is_struct(kind):
+        members = (f'"{field.name.replace(chr(34), 2 * chr(34))}" {sql_type(field.type)}' for field in kind)
+        return f"STRUCT({', '.join(members)})"
+    return f"{sql_type(kind.value_type)}[]" if is_list(kind) else _in_json(kind)[1]
+
+
+def _in_json(kind: pa.DataType) -> tuple[str, str]:
+    """Its names in `datasets` and in DuckDB."""
+    if pa.types.is_integer(kind):
+        return ("uint64", "UBIGINT") if kind == pa.uint64() else ("int64", "BIGINT")
+    if pa.types.is_floating(kind):
+        return "float64", "DOUBLE"
+    return ("bool", "BOOLEAN") if pa.types.is_boolean(kind) else ("string", "VARCHAR")
+
+
+def _toml(tables: dict[str, Any]) -> Iterator[str]:
+    named = [(f"[source.{_key(name)}]", table) for name, table in tables["source"].items()]
+    for title, table in (*named, *(("[[step]]", own) for own in tables["step"]), ("[output]", tables["output"])):
+        if lines := [
+            f"{_key(key)} = {_value(value, key in _PATHS)}\n" for key, value in table.items() if value is not None
+        ]:
+            yield "".join([f"{title}\n", *lines])
+
+
+_PATHS = ("path", "model", "profile", "thresholds", "depends", "tokenizer")
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _value(name, False)
+
+
+def _value(value: Any, is_path: bool) -> str:
+    """A card is published, so it names no folder of the machine that built it."""
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(f'{_key(str(key))} = {_value(item, False)}' for key, item in value.items())} }}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_value(item, is_path) for item in value)}]"
+    if is_path and isinstance(value, str | os.PathLike) and os.path.isabs(value):
+        value = f".../{Path(value).name}"
+    return json.dumps(os.fspath(value) if isinstance(value, os.PathLike) else value, ensure_ascii=False)

@@ -1,0 +1,84 @@
+"""The table `rows`: a line for each row that was read. Each pass spills those of the rows that end in it."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from riffle.engine.batch_files import BatchReader, BatchWriter
+from riffle.engine.loop import GIVEN
+from riffle.engine.steps import RowStep
+from riffle.engine.workspace import Workspace
+from riffle.formats.batch import Batch, as_rows, columns_of, named
+from riffle.formats.parquet.write import PartWriter
+from riffle.inspect.query import ROWS_VERSION
+from riffle.recipe.schemas import SchemaTally, as_written, in_schema, unified
+from riffle.steps.mix import TOKENS
+from riffle.storage.atomic import PendingFile
+
+_EXCERPT_CHARACTERS = 300
+_TEXT = pa.large_string()
+_OWN = {
+    **{"source": _TEXT, "file": _TEXT, "row": pa.int64(), "dropped_by": _TEXT, "reason": _TEXT, "detail": _TEXT},
+    **{"bytes": pa.int64(), "excerpt": _TEXT, "url": _TEXT, "copies": pa.int64()},
+}
+
+
+def _name_in_rows(column: str) -> str:
+    return f"step_{column}" if column.lower() in _OWN else column
+
+
+class FateWriter:
+    def __init__(self, file: PendingFile) -> None:
+        self._writer, self.schemas = BatchWriter(file), SchemaTally()
+
+    def drop(self, step: RowStep, batch: Batch, reasons: pa.Array, details: pa.Array | None) -> None:
+        names, none = pa.repeat(step.name, len(batch)), np.zeros(len(batch), np.int64)
+        self._write(batch, dropped_by=names, reason=reasons, detail=details, copies=pa.array(none))
+
+    def keep(self, batch: Batch) -> None:
+        self._write(batch)
+
+    def _write(self, batch: Batch, **own: pa.Array | None) -> None:
+        excerpts = pc.utf8_slice_codeunits(batch.texts, 0, _EXCERPT_CHARACTERS)
+        own |= {"row": pa.array(batch.places["record"]), "bytes": pc.binary_length(batch.texts), "excerpt": excerpts}
+        found = {name: own[name] if name in own else batch.mark(name) for name in _OWN}
+        columns = [named(n, pa.nulls(len(batch), _OWN[n]) if a is None else a.cast(_OWN[n])) for n, a in found.items()]
+        for field, array in columns_of(batch.marks):
+            if field.name.startswith(GIVEN) and (name := field.name.removeprefix(GIVEN)) != TOKENS:
+                columns.append((field.with_name(_name_in_rows(name)), array))
+        self.schemas.add(rows := as_rows(columns))
+        self._writer.write(rows)
+
+    def finish(self) -> tuple[PendingFile, int]:
+        return self._writer.finish(), self._writer.rows
+
+
+def rows_schema(tallies: list[dict[str, Any]], given: list[str]) -> pa.Schema:
+    """`given` are the steps' columns, which may have reached no row."""
+    declared = SchemaTally()
+    declared.add(as_rows(named(name, pa.nulls(0, kind)) for name, kind in _OWN.items()))
+    declared.add(as_rows(named(name, pa.nulls(0)) for name in ("source", *map(_name_in_rows, given))))
+    return unified([declared.result(), *tallies])
+
+
+@dataclass(frozen=True)
+class JoinFates:
+    """Those of one bundle."""
+
+    spills: list[str]
+    first_record: int
+    schema: pa.Schema
+    name: str
+
+    def __call__(self, workspace: Workspace) -> dict[str, Any]:
+        writer = PartWriter(partial(workspace.create, self.name), {"rows": ROWS_VERSION}, "zstd")
+        written, at = as_written(self.schema), self.schema.get_field_index("row")
+        for (rows,) in (section for spill in self.spills for section in BatchReader(workspace.output / spill)):
+            rows = in_schema(rows, self.schema, written)
+            writer.write(rows.set_column(at, "row", pc.add(rows.column(at), self.first_record)))
+        workspace.keep(writer.finish(), writer.rows)
+        return {}

@@ -1,0 +1,202 @@
+"""Plan the shuffle of the rows that the last pass kept, and the token files of its shards."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import pyarrow as pa
+
+from riffle import permutation
+from riffle.engine.records import Record
+from riffle.engine.spills import SPILLS
+from riffle.engine.stage import Records, Unit
+from riffle.engine.workspace import Workspace
+from riffle.formats.batch import Batch
+from riffle.formats.columns.schema import count_leaves
+from riffle.formats.files.discovery import describe_file, is_passed_over
+from riffle.formats.files.options import Reading
+from riffle.formats.jsonl.lines import value_bytes
+from riffle.formats.reader import as_lines
+from riffle.recipe.kept_rows import KeptRows
+from riffle.recipe.output import Output
+from riffle.recipe.passes import PassPlanner, require_few_groups
+from riffle.recipe.schemas import as_written, in_schema, unified
+from riffle.steps.shuffle import layout
+from riffle.steps.shuffle.gather import Gather, Spills
+from riffle.steps.shuffle.parquet_shards import ParquetShards, pack_rows
+from riffle.steps.shuffle.plan import gather_units, unit_bytes
+from riffle.steps.shuffle.scatter import FrameWriter, positions_in, run_bytes
+from riffle.steps.tokenize.layout import lay_out
+from riffle.steps.tokenize.parts import tokenize_part
+from riffle.steps.tokenize.settings import TokenizeSettings
+from riffle.storage.identity import derived_seed, hash_value
+
+DATA, HOLDOUT = "data", "_holdout"
+TOKEN_FOLDERS = {DATA: "tokens", HOLDOUT: "holdout_tokens"}
+
+_LONGEST_FOLDER_NAME = 120
+_MOST_CELLS = 1 << 21
+# Its lines have been held to the input's limit, and may have grown since.
+_OF_SHARDS = Reading(max_record=1 << 40)
+
+
+def folder_of(group: str) -> str:
+    """A name that is one folder, and that no search passes over."""
+    name = "".join(own if own.isalnum() or own in "-_.+=" else quote(own, safe="") for own in group)
+    if len(name.encode()) > _LONGEST_FOLDER_NAME:
+        name = f"{name[: _LONGEST_FOLDER_NAME // 4]}%{hash_value(group)[:16]}"
+    return f"%{name}" if not name or is_passed_over(name) else name
+
+
+class Shards:
+    def __init__(
+        self, planner: PassPlanner, records: Records, output: Output, added: list[str], notes: dict[str, Any]
+    ) -> None:
+        last, self._output, self._notes = planner.passes[-1], output, notes
+        parts = [done for done in planner.done(last, records) if done.result["kept"]]
+        self.groups: dict[str, Counter[str]] = {}
+        self._rows: list[Counter[str]] = []
+        """For each part, by folder."""
+        for done in parts:
+            self._rows.append(Counter())
+            for group, counts in done.result["groups"].items():
+                self.groups.setdefault(group, Counter()).update(counts)
+                below = f"/{folder_of(group)}" * output.apart
+                self._rows[-1].update({DATA + below: counts["rows_out"], HOLDOUT + below: counts["rows_held_out"]})
+        require_few_groups(len(self.groups))
+        totals = sum(self._rows, Counter[str]())
+        folders = sorted(totals, key=lambda folder: (folder.startswith(HOLDOUT), folder))
+        ends = accumulate(totals[folder] for folder in folders)
+        self._sections = {folder: range(end - totals[folder], end) for folder, end in zip(folders, ends, strict=True)}
+        self._kept = planner.each_kept(last, records)
+        self._sizes = [
+            done.result["bytes"] * rows.total() // done.result["kept"]
+            for done, rows in zip(parts, self._rows, strict=True)
+        ]
+        self.schema = _ordered(
+            unified([done.result["shards"] for done in parts], as_json=output.format == "jsonl"), added
+        )
+        shape = [output.seed, output.apart, output.format, permutation.VERSION, layout.VERSION]
+        self._order = hash_value(
+            [[done.checksums for done in (*planner.done(planner.passes[0], records), *parts)], shape, self.schema.names]
+        )
+        self._lots = list(self._divided())
+
+    def _divided(self) -> Iterator[range]:
+        start, size, enough = 0, 0, unit_bytes(sum(self._sizes))
+        for end, own in enumerate(self._sizes, 1):
+            if (size := size + own) >= enough or end == len(self._sizes):
+                yield range(start, end)
+                start, size = end, 0
+
+    def scatter_units(self) -> list[Unit]:
+        sections = {
+            name: (rows, derived_seed("build", self._output.seed, name)) for name, rows in self._sections.items()
+        }
+        units, firsts = [], {name: rows.start for name, rows in self._sections.items()}
+        for number, lot in enumerate(self._lots):
+            spill, kept = Spills.name(f"{SPILLS}/{self._order}", number), self._kept[lot.start : lot.stop]
+            work = _Scatter(kept, sections, dict(firsts), self.schema, self._output.apart, self._output.format, spill)
+            units.append(
+                Unit(
+                    label=f"the shuffle of {kept[0].paths[0]}",
+                    identity=spill,
+                    work=work,
+                    size=sum(k.size for k in kept),
+                )
+            )
+            for name, rows in (pair for at in lot for pair in (+self._rows[at]).items()):
+                firsts[name] += rows
+        return units
+
+    def gather_units(self) -> list[Unit]:
+        whole = Gather(
+            lines_per_shard=self._output.lines_per_shard,
+            section=range(0),
+            total_rows=sum(map(len, self._sections.values())),
+            parquet=ParquetShards(as_written(self.schema), self._notes) if self._output.format == "parquet" else None,
+            compression=self._output.compression,
+            spills=Spills(f"{SPILLS}/{self._order}", len(self._lots)),
+            size=sum(self._sizes),
+        )
+        order = [self._order, self._notes if whole.parquet else None]
+        gathers = (replace(whole, section=rows, folder=folder) for folder, rows in self._sections.items())
+        return [unit for gather in gathers for unit in gather_units(gather, order)]
+
+
+def _ordered(schema: pa.Schema, added: list[str]) -> pa.Schema:
+    """`added` come last, in their order, and are there even if they reached no row."""
+    own = {field.name: field for field in schema}
+    last = [own.pop(name, pa.field(name, pa.null())) for name in added]
+    return pa.schema([*own.values(), *last])
+
+
+@dataclass(frozen=True)
+class _Scatter:
+    kept: list[KeptRows]
+    sections: dict[str, tuple[range, int]]
+    firsts: dict[str, int]
+    """By folder, the number of the first of these rows."""
+    schema: pa.Schema
+    apart: bool
+    format: str
+    spill: str
+
+    def __call__(self, workspace: Workspace) -> dict[str, Any]:
+        file, sections, firsts = workspace.create(self.spill), list(self.sections.values()), dict(self.firsts)
+        runs = FrameWriter(file, sections[-1][0].stop, partial(positions_in, sections), run_bytes(workspace.memory))
+        written = as_written(self.schema)
+        for kept in self.kept:
+            for whole in kept.batches(workspace):
+                for batch in _narrow_enough(whole, self.schema):
+                    batch = replace(batch, rows=in_schema(batch.rows, self.schema, written))
+                    encoded = as_lines(batch, runs.notes) if self.format == "jsonl" else pack_rows(batch.rows)
+                    self._add(runs, batch, *value_bytes(encoded), firsts)
+                workspace.advance(kept.size * len(whole) // kept.rows)
+        runs.finish()
+        workspace.keep(file, runs.rows)
+        return {}
+
+    def _add(self, runs: FrameWriter, batch: Batch, data: Any, offsets: Any, firsts: dict[str, int]) -> None:
+        """A row's copies have neighbouring numbers, so that none depends on where a batch ends."""
+        groups, copies = batch.marks.column("group").dictionary_encode(), batch.marks.column("copies").to_numpy()  # type: ignore[union-attr]
+        names, sizes = groups.dictionary.to_pylist(), np.diff(offsets)
+        sections = 2 * groups.indices.to_numpy() * self.apart + (copies == 0)
+        for section in np.unique(sections).tolist():
+            folder = (DATA, HOLDOUT)[section % 2] + f"/{folder_of(names[section // 2])}" * self.apart
+            rows = np.flatnonzero(sections == section)
+            times = copies[rows].clip(min=1)
+            numbers, firsts[folder] = firsts[folder] + np.cumsum(times) - times, firsts[folder] + int(times.sum())
+            for copy in range(times.max()):
+                own = rows[times > copy]
+                runs.add(data, offsets[own], sizes[own], numbers[times > copy] + copy)
+
+
+def _narrow_enough(batch: Batch, schema: pa.Schema) -> Iterator[Batch]:
+    """Every row gets a cell for every field of every source."""
+    step = _MOST_CELLS // count_leaves(schema) + 1
+    return (batch.part(start, start + step) for start in range(0, len(batch), step))
+
+
+def tokenize_units(gathers: list[Record], settings: TokenizeSettings, output: Path) -> Iterator[Unit]:
+    for folder, made in TOKEN_FOLDERS.items():
+        shards = {f.name: f for record in gathers for f in record.written if f.name.startswith(f"{folder}/")}
+        files = [describe_file(name.removeprefix(f"{folder}/"), output / name, _OF_SHARDS) for name in shards]
+        for part in lay_out(files):
+            inputs = tuple(dict.fromkeys(piece.file for piece in part.pieces))
+            checksums = {file.name: shards[f"{folder}/{file.name}"].checksum for file in inputs}
+            part = replace(part, prefix=f"{made}/{part.prefix}")
+            yield Unit(
+                label=part.label,
+                identity=[settings.describe(), part.prefix, [piece.identity for piece in part.pieces], checksums],
+                work=partial(tokenize_part, part, settings),
+                size=sum(piece.size for piece in part.pieces),
+                inputs=inputs,
+                own_checksums=checksums,
+            )

@@ -1,1 +1,0 @@
-"""Add the columns of a profile to every document, as Parquet."""

@@ -1,1 +1,0 @@
-"""Sort annotated documents into five quality categories."""

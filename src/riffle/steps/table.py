@@ -1,0 +1,16 @@
+"""The kinds of step, besides those of the annotators."""
+
+from riffle.engine.steps import Step
+from riffle.steps.annotate import Annotate
+from riffle.steps.bucket import Bucket
+from riffle.steps.dedup.step import Dedup
+from riffle.steps.keep import Keep
+from riffle.steps.select import Select
+
+STEPS: dict[str, type[Step]] = {
+    "annotate": Annotate,
+    "bucket": Bucket,
+    "dedup": Dedup,
+    "keep": Keep,
+    "select": Select,
+}

@@ -1,0 +1,61 @@
+"""The work of one unit: read texts, encode them, and write them as a part."""
+
+import os
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from riffle.annotators.models.files import ModelFile, as_planned
+from riffle.annotators.tokens.reference import special_tokens
+from riffle.engine.loop import Loop
+from riffle.engine.workspace import Workspace
+from riffle.formats.batch import Batch
+from riffle.formats.columns.chats import no_text
+from riffle.formats.columns.names import holders
+from riffle.formats.reader import View
+from riffle.formats.tokens.write import MOST_TOKENS_IN_A_DOCUMENT, WRITERS, TokenWriter
+from riffle.steps.tokenize.layout import TokenPart
+from riffle.steps.tokenize.settings import TokenizeSettings
+
+if TYPE_CHECKING:
+    from riffle.annotators.tokens.encoder import TokenEncoder
+
+
+@lru_cache(maxsize=1)
+def load_encoder(model: ModelFile, eos: str) -> "TokenEncoder":
+    """A worker loads it once and keeps it."""
+    from riffle.annotators.tokens.encoder import TokenEncoder  # Loads numba.
+
+    with as_planned(model):
+        encoder = TokenEncoder(model, skips_offsets=True, plain={eos, *special_tokens(model)})
+    if encoder.is_fast:
+        encoder.encode(pa.array(["warm up"], pa.large_string()))
+    return encoder
+
+
+def tokenize_part(part: TokenPart, settings: TokenizeSettings, workspace: Workspace) -> dict[str, Any]:
+    """A part without rows gets no files, since Megatron cannot map an empty one."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The other cores have workers of their own.
+    loop, writer = Loop(workspace), None
+    view = View(settings.text_field, no_text, holders(settings.text_field))
+    for batch in (batch for piece in part.pieces for batch in loop.read([piece], view)):
+        writer = writer or WRITERS[settings.format](workspace.create, part.prefix, settings.width)
+        _write(batch, settings, writer)
+    if writer:
+        ids, index = writer.finish()
+        workspace.keep(ids, writer.documents)
+        workspace.keep(index, 0)
+    return loop.result() | {"tokens": writer.tokens if writer else 0, "prefix": writer and writer.prefix}
+
+
+def _write(batch: Batch, settings: TokenizeSettings, writer: TokenWriter) -> None:
+    encoded, before = load_encoder(settings.model, settings.eos).encode(batch.texts), settings.bos_ids
+    lengths = encoded.lengths + len(before) + 1
+    if lengths.max(initial=0) > MOST_TOKENS_IN_A_DOCUMENT:
+        raise batch.error(int(lengths.argmax()), f"the text has over {MOST_TOKENS_IN_A_DOCUMENT:,} tokens. Split it")
+    ids = encoded.ids.astype(f"u{settings.width}", copy=False)
+    ends = np.cumsum(encoded.lengths)
+    places = np.column_stack([*[ends - encoded.lengths] * len(before), ends]).ravel()
+    writer.write(np.insert(ids, places, np.tile([*before, settings.eos_id], len(ends))), lengths)

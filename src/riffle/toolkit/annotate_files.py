@@ -1,0 +1,247 @@
+"""`annotate.annotate_v2`: `annotate` into a hidden folder, then one Parquet file for each input.
+
+Files go through in waves, so that finished ones appear as the job goes on and the hidden copy stays small.
+"""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from riffle.commands.annotate.settings import AnnotateSettings, settle
+from riffle.commands.annotate.stage import annotate_stage
+from riffle.engine.call import Call
+from riffle.engine.executors.base import Advance, Executor, Task, Work
+from riffle.engine.job import Job
+from riffle.engine.launch import launch
+from riffle.engine.ledger import Ledger
+from riffle.engine.options import Options, Running
+from riffle.engine.output import sweep_temporaries
+from riffle.engine.plan import BOOKKEEPING, has_plan, load_plan, stage_of
+from riffle.engine.stage import Records
+from riffle.engine.summary import Summary
+from riffle.errors import DataError, RefusedError
+from riffle.formats.columns.chats import first_message
+from riffle.formats.files.discovery import Input, InputFile
+from riffle.keys import Hardware, TextField
+from riffle.storage.identity import hash_value
+from riffle.toolkit.inputs import find_matches
+from riffle.toolkit.join import join_parts, stamp
+from riffle.toolkit.receipts import Finished, Target, finished_files, output_name
+
+# For each rank. Between waves the models are loaded again, which is a small share of the time that this takes.
+_WAVE_BYTES = 4 << 30
+_FILES_IN_TASK = 64
+_MOST_ERRORS_SHOWN = 50
+
+
+def annotate_files(
+    input_dir: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str],
+    *,
+    glob: str = "**/*.jsonl",
+    text_field: str = TextField.text_field,
+    profile: str | os.PathLike[str] = "full",
+    device: str = Hardware.device,
+    dtype: str = Hardware.dtype,
+    **running: Unpack[Running],
+) -> Summary:
+    """Annotate the files that have no finished output yet. Bad ones are named in an error, once the others are done."""
+    call, options = Call.of("annotate_v2", locals(), Path(output_dir)), Options.checked(**running, _keep_going=True)
+    output = call.output
+    if output.resolve().is_relative_to(Path(input_dir).resolve()):
+        raise RefusedError(f"The output {output} lies inside the input {input_dir}. Choose a folder outside the input.")
+    if output.exists() and not output.is_dir():
+        raise RefusedError(f"--output-dir {output} is not a folder. Choose another.")
+    if has_plan(output):
+        raise RefusedError(f"{output} holds the output of `riffle {stage_of(output)}`. Use a new output folder.")
+    # Runs with other globs may be at work in the same output.
+    staging = output / BOOKKEEPING / f"parts-{hash_value([os.path.abspath(input_dir), glob])[:16]}"
+    settings = settle(staging, profile, None, text_field, True, device, dtype, options, first_message)
+
+    def lead(executor: Executor) -> Summary:
+        source, broken = find_matches(Path(input_dir), glob)
+        _require_distinct_names(source, output)
+        run = _Run(source, output, staging, settings, executor)
+        for path in broken:
+            run.fail(DataError(f"{path}: is a link to nothing. Restore or remove it.", str(path)))
+        return run.finish()
+
+    return launch(call.with_planned(settings.step.describe()), options, settings.phases(), lead)
+
+
+def _require_distinct_names(source: Input, output: Path) -> None:
+    taken: dict[str, InputFile] = {}
+    for file in source.files:
+        name = output_name(file.name)
+        if (first := taken.setdefault(name, file)) is not file:
+            raise RefusedError(f"{first.path} and {file.path} would both become {output / name}. Rename one of them.")
+
+
+def _states(targets: list[Target], columns: list[str], advance: Advance) -> list[Finished | DataError | None]:
+    states: list[Finished | DataError | None] = []
+    for target in targets:
+        try:
+            states.append(target.state(columns))
+        except DataError as error:
+            states.append(error)
+        advance(target.source.size)
+    return states
+
+
+class _Run:
+    def __init__(
+        self, source: Input, output: Path, staging: Path, settings: AnnotateSettings, executor: Executor
+    ) -> None:
+        self._source, self._output, self._staging = source, output, staging
+        self._settings, self._executor = settings, executor
+        self._started = time.monotonic()
+        self._errors: list[DataError] = []
+        self._skipped: list[Finished] = []
+        self._counts, self._repairs = Counter[str](), Counter[str]()
+
+    def fail(self, error: DataError) -> None:
+        self._errors.append(error)
+
+    def finish(self) -> Summary:
+        self._require_one_model()
+        sweep_temporaries(self._output)
+        for wave in self._waves(self._unfinished()):
+            self._join(self._annotate(wave))
+        if has_plan(self._staging):
+            with contextlib.suppress(FileNotFoundError):  # A twin of this job is removing it too.
+                Ledger(self._staging, []).remove_output()
+        if self._errors:
+            raise self._failure()
+        rows = self._counts["rows"]
+        return Summary.of(
+            "annotate_v2",
+            self._source,
+            self._output,
+            self._started,
+            **{name: self._counts[name] for name in ("units_run", "units_reused", "files_out")},
+            rows_in=rows,
+            rows_out=rows,
+            files_skipped=len(self._skipped),
+            columns=self._settings.columns,
+            repairs=dict(self._repairs),
+            notes=self._differences(),
+        )
+
+    def _require_one_model(self) -> None:
+        """For each column, in all of the folder. --update deletes the files that this run can make again."""
+        now, own = stamp(self._settings), {output_name(file.name) for file in self._source.files}
+        others = {
+            name: model
+            for name, then in finished_files(self._output)
+            for model in now
+            if model.startswith("model of") and then.get(model, now[model]) != now[model]
+        }
+        if kept := sorted(others.keys() - (own if self._executor.options.update else set())):
+            remedy = "Pass --update to make them again" if own.issuperset(others) else "Delete them"
+            raise RefusedError(
+                f"{len(kept):,} of the files in {self._output}, such as {kept[0]}, were made with another "
+                f"{others[kept[0]]}. {remedy}, or use a new output folder."
+            )
+        for name in others:
+            (self._output / name).unlink(missing_ok=True)
+
+    def _unfinished(self) -> list[InputFile]:
+        """An input that was touched is hashed, so this is work for the executor."""
+        begun = [target for target in map(partial(Target, self._output), self._source.files) if target.path.exists()]
+        groups = [begun[start : start + _FILES_IN_TASK] for start in range(0, len(begun), _FILES_IN_TASK)]
+        tasks = [
+            Task(str(g[0].path), sum(target.source.size for target in g), partial(_states, g, self._settings.columns))
+            for g in groups
+        ]
+        states = [state for found in self._executor.map(Work("look for finished files", tasks)) for state in found]
+        self._executor.stop_workers()  # The next are forked with their models already loaded.
+        self._skipped = [state for state in states if isinstance(state, Finished)]
+        self._errors += [state for state in states if isinstance(state, DataError)]
+        settled = {target.source.name for target, state in zip(begun, states, strict=True) if state is not None}
+        return [file for file in self._source.files if file.name not in settled]
+
+    def _waves(self, files: list[InputFile]) -> Iterator[list[InputFile]]:
+        """The first has all that a stopped run had begun, whose parts would otherwise be deleted."""
+        begun = plan.inputs if (plan := load_plan(self._staging)) else {}
+        wave: list[InputFile] = []
+        size = 0
+        for file in sorted(files, key=lambda file: file.name not in begun):
+            if size >= _WAVE_BYTES * self._executor.options.rank.world and file.name not in begun:
+                yield wave
+                wave, size = [], 0
+            wave.append(file)
+            size += file.size
+        if wave:
+            yield wave
+
+    def _annotate(self, files: list[InputFile]) -> dict[InputFile, list[Path]]:
+        """The parts of each file that does not fail. After a failure the job goes on without that file."""
+        while files:
+            try:
+                return self._annotate_all(files)
+            except DataError as error:
+                others = [file for file in files if str(file.path) not in error.paths]
+                if len(others) == len(files):
+                    raise
+                self.fail(error)
+                files = others
+        return {}
+
+    def _annotate_all(self, files: list[InputFile]) -> dict[InputFile, list[Path]]:
+        # Nothing is peeked at, as a file's faults must come out as its own failure.
+        stage = annotate_stage(dataclasses.replace(self._source, files=files), self._settings, {}, self._staging)
+        parts: dict[InputFile, list[Path]] = {file: [] for file in files}
+
+        def note_parts(records: Records) -> dict[str, Any]:
+            for unit, record in zip(stage.phases[-1].units(records), records["annotate"], strict=True):
+                parts[unit.inputs[0]] += [self._staging / part.name for part in record.written]
+            return stage.summarize(records)
+
+        job = Job(dataclasses.replace(stage, summarize=note_parts), self._staging, self._executor, update=True)
+        summary = job.run()
+        self._counts.update({name: summary[name] for name in ("units_run", "units_reused")})
+        self._repairs.update(summary["repairs"])
+        return parts
+
+    def _join(self, parts: dict[InputFile, list[Path]]) -> None:
+        tasks = [
+            Task(
+                str(file.path),
+                sum(path.stat().st_size for path in paths),
+                partial(join_parts, Target(self._output, file), paths, self._settings),
+            )
+            for file, paths in parts.items()
+        ]
+        for _, result in self._executor.run(Work("write the files", tasks)):
+            if isinstance(result, DataError):
+                self.fail(result)
+            else:
+                self._counts.update(rows=result, files_out=1)
+        self._executor.stop_workers()
+
+    def _differences(self) -> list[str]:
+        now = stamp(self._settings)
+        made = [file.settings for file in self._skipped if file.settings and file.settings != now]
+        names = ", ".join(dict.fromkeys(name for then in made for name in now if then.get(name) != now[name]))
+        note = f"{len(made):,} of the finished files had another {names}. Delete those that should be made again."
+        return [note] if made else []
+
+    def _failure(self) -> DataError:
+        paths = list(dict.fromkeys(path for error in self._errors for path in error.paths))
+        lines = [line for error in self._errors for line in str(error).splitlines()]
+        lines[_MOST_ERRORS_SHOWN:] = [f"And {len(lines) - _MOST_ERRORS_SHOWN:,} more."] * (
+            len(lines) > _MOST_ERRORS_SHOWN
+        )
+        done = self._counts["files_out"] + len(self._skipped)
+        lines.append(f"Failed files: {len(paths):,}. Finished: {done:,}, which the next run skips.")
+        error = DataError("\n".join(lines), paths[0])
+        error.paths = paths
+        return error

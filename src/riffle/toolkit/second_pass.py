@@ -1,0 +1,134 @@
+"""The shuffle's gather, as a job that needs only the piles."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import msgspec
+from typing_extensions import Unpack
+
+from riffle import permutation
+from riffle.commands.shuffle.stage import SHUFFLE_PHASES
+from riffle.engine.call import Call
+from riffle.engine.executors.base import Executor
+from riffle.engine.job import Job
+from riffle.engine.launch import launch
+from riffle.engine.options import Options, Running
+from riffle.engine.output import load_manifest
+from riffle.engine.plan import load_plan
+from riffle.engine.records import Written
+from riffle.engine.spills import SPILLS
+from riffle.engine.stage import Forecast, Phase, Stage, Unit
+from riffle.engine.summary import Summary, count_repairs, count_rows
+from riffle.errors import RefusedError, require_integer
+from riffle.formats.files.discovery import Input, InputFile
+from riffle.keys import Sharding
+from riffle.steps.shuffle import layout
+from riffle.steps.shuffle.gather import Spills
+from riffle.steps.shuffle.plan import warm_up
+from riffle.steps.shuffle.settings import ShuffleSettings
+from riffle.storage.identity import hash_value
+from riffle.toolkit.first_pass import FIRST_PASS, FORMAT, PILE_PREFIX, PILES, Piles
+from riffle.toolkit.pile_readers import GatherShards, ScatterAgain, blaming_piles
+
+_MOST_SHARDS_IN_UNIT = 256
+
+
+def second_pass(
+    base: str | os.PathLike[str],
+    num_piles: int,
+    *,
+    lines_per_shard: int = Sharding.lines_per_shard,
+    seed: int = Sharding.seed,
+    **running: Unpack[Running],
+) -> Summary:
+    """Write the rows of `base/_piles/` to `base/_jsonl/`. A seed other than the first pass's shuffles them again."""
+    call, options = Call.of("shuffle_2ndpass", locals(), Path(base, "_jsonl")), Options.checked(**running)
+    require_integer("--num-piles", num_piles, minimum=1)
+    settings = ShuffleSettings(seed=seed, lines_per_shard=lines_per_shard)
+
+    def lead(executor: Executor) -> Summary:
+        piles, source, rows = _open_piles(Path(base, PILES))
+        if piles.num_piles != num_piles:
+            raise RefusedError(f"--num-piles is {num_piles}, but pass 1 of {base} had {piles.num_piles}. Give that.")
+        return Job(_stage(call.function, piles, source, rows, settings), call.output, executor, update=True).run()
+
+    return launch(call, options, SHUFFLE_PHASES[1:], lead)
+
+
+def _open_piles(folder: Path) -> tuple[Piles, Input, int]:
+    plan = load_plan(folder)
+    if plan is None or plan.stage != FIRST_PASS:
+        raise RefusedError(
+            f"{folder} holds no record of pass 1. Run `python -m shuffle.shuffle_1stpass` first; "
+            "piles that the toolkit wrote cannot be used."
+        )
+    manifest = load_manifest(folder, plan)
+    if manifest is None:
+        raise RefusedError(f"Pass 1 of {folder.parent} is not complete. Wait for it, or run it again to finish it.")
+    stored = manifest["summary"]["piles"]
+    if (stored["format"], stored["layout"]) != (FORMAT, layout.VERSION):
+        raise RefusedError(f"{folder} was written by another version of riffle. Run both passes with one version.")
+    files, written = [], [Written(**file) for file in manifest["files"]]
+    for pile in written:
+        path = folder / pile.name
+        if not path.is_file() or (status := path.stat()).st_size != pile.size:
+            raise RefusedError(f"{path} is missing or cut short. Run pass 1 again to restore it.")
+        files.append(InputFile(pile.name, path, pile.size, status.st_mtime_ns, ctime_ns=status.st_ctime_ns))
+    return msgspec.convert(stored, Piles), Input(folder, (), files, []), sum(pile.rows for pile in written)
+
+
+def _stage(name: str, piles: Piles, source: Input, rows: int, settings: ShuffleSettings) -> Stage:
+    size = sum(file.size for file in source.files)
+    order = hash_value([piles.order, settings.seed, permutation.VERSION])
+    kept = Spills(str(source.root.absolute() / PILE_PREFIX), len(source.files))
+    if settings.seed == piles.seed:
+        gathers = [blaming_piles(unit) for unit in _gathers(kept, order, rows, size, settings.lines_per_shard)]
+        phases = []
+    else:
+        spills = Spills(f"{SPILLS}/{order}", kept.count)
+        scatters = [blaming_piles(unit) for unit in _scatters(kept, spills, rows, size, settings.seed)]
+        gathers = list(_gathers(spills, order, rows, size, settings.lines_per_shard))
+        phases = [Phase(name="scatter", units=lambda _: scatters, spills=True)]
+    shards = -(-rows // settings.lines_per_shard)
+    return Stage(
+        name=name,
+        input=source,
+        settings={**settings.describe(), "piles": piles.order},
+        phases=[*phases, Phase(name="gather", units=lambda _: gathers)],
+        summarize=lambda records: {
+            **count_rows([], records["gather"]),
+            "rows_in": rows,
+            "repairs": count_repairs(records["gather"]),
+        },
+        warm_up=partial(warm_up, False),
+        forecast=lambda _: Forecast(units=len(gathers), files=shards, bytes=size, spill_bytes=size * len(phases)),
+    )
+
+
+def _scatters(piles: Spills, spills: Spills, rows: int, size: int, seed: int) -> Iterator[Unit]:
+    for number, spill in enumerate(spills):
+        positions = range(rows * number // spills.count, rows * (number + 1) // spills.count)
+        share = size // spills.count
+        work = ScatterAgain(piles=piles, positions=positions, total_rows=rows, seed=seed, spill=spill, size=share)
+        yield Unit(label=f"part {number} of the second shuffle", identity=spill, work=work, size=share)
+
+
+def _gathers(spills: Spills, order: str, rows: int, size: int, lines: int) -> Iterator[Unit]:
+    """About as many as there are piles, whose size was chosen to suit both passes."""
+    shards = -(-rows // lines)
+    step = max(1, min(shards // max(spills.count, 1), _MOST_SHARDS_IN_UNIT))
+    for first in range(0, shards, step):
+        own = range(first, min(first + step, shards))
+        share = size * len(own) // shards
+        work = GatherShards(
+            shards=own,
+            lines_per_shard=lines,
+            section=range(rows),
+            total_rows=rows,
+            compression="none",
+            spills=spills,
+            size=share,
+        )
+        yield Unit(label=work.shard_name(first), identity=[order, lines, first, own.stop], work=work, size=share)
