@@ -13,9 +13,9 @@ import numpy as np
 
 from benchmarks.corpus import Corpus
 from benchmarks.measure import Row, ratio
+from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.annotators.encoder.device import Device, choose_device
 from riffle.annotators.encoder.prefixes import PrefixTokenizer
-from riffle.annotators.entries import EncoderEntry
 from riffle.annotators.models.source import find_model
 
 LIMITS = {"BERT": 512, "GTE": 8192}
@@ -39,9 +39,9 @@ class _Ours:
     def __init__(self, folder: Path, device: Device) -> None:
         from riffle.annotators.encoder.runner import load_batcher
 
-        annotator = EncoderEntry(column="value", model=str(folder)).prepare(Path())
+        annotator = EncoderAnnotator(column="value", model=str(folder)).prepared(Path())
         self._batcher = load_batcher(dataclasses.replace(annotator, device=device))
-        self._tokenizer, self._limit = PrefixTokenizer(annotator.tokenizer), annotator.max_tokens
+        self._tokenizer, self._limit = PrefixTokenizer(annotator.tokenizer), annotator.token_limit
 
     def documents(self, texts: list[str]) -> list[np.ndarray]:
         return [self._tokenizer.framed(ids, self._limit) for ids in self._tokenizer.starts(texts, self._limit)]
@@ -174,7 +174,7 @@ def bfloat16_changes(corpus: Corpus, rounds: int) -> Iterator[Row]:
 def _lite_scores(texts: list[str]) -> np.ndarray:
     import pyarrow as pa
 
-    from riffle.annotators.base import load_scorer
+    from riffle.annotators.base import load_starter
     from riffle.annotators.profile import load_profile
 
-    return load_scorer(load_profile("lite", None))(pa.array(texts, pa.large_string()))[0][1].to_numpy()
+    return load_starter(load_profile("lite", None))(pa.array(texts, pa.large_string()), {})()[0].to_numpy()

@@ -4,10 +4,10 @@ import math
 from pathlib import Path
 
 from riffle.cli.text import size
+from riffle.commands.shuffle.counted import Counted
 from riffle.engine.records import Read, Record
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.files.pieces import Piece, largest_piece
-from riffle.commands.shuffle.counted import Counted
 from riffle.steps.shuffle.gather import window_bytes
 from riffle.steps.shuffle.scatter import run_bytes
 from riffle.steps.shuffle.settings import ShuffleSettings
@@ -21,7 +21,7 @@ def plan(total: int) -> tuple[int, list[int], list[int]]:
     step = largest_piece()
     pieces = [Piece(InputFile(f"{n}", Path(f"{n}"), step, 0), 0, 0, step) for n in range(total // step)]
     record = Record([], [Read("", step, 0, [], "")], {"rows": step // ROW_BYTES, "bytes": step})
-    counted = Counted(pieces, [record] * len(pieces), ShuffleSettings(42, 100_000, "none"))
+    counted = Counted(pieces, [record] * len(pieces), ShuffleSettings())
     return len(pieces), [unit.size for unit in counted.scatter_units()], [unit.size for unit in counted.gather_units()]
 
 

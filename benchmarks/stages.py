@@ -15,7 +15,7 @@ import pyarrow as pa
 from benchmarks.corpus import Corpus
 from benchmarks.measure import Row, at_most, median_seconds, peak_megabytes, ratio
 from benchmarks.peers import library_scores
-from riffle.annotators.base import load_scorer
+from riffle.annotators.base import load_starter
 from riffle.annotators.models.source import find_model
 from riffle.annotators.profile import load_profile
 
@@ -34,14 +34,14 @@ def fasttext_scoring(corpus: Corpus, rounds: int) -> Iterator[Row]:
     import fasttext
 
     path = corpus.fasttext_models()[1]
-    library, score = fasttext.load_model(str(path)), load_scorer(load_profile(_profile(corpus, [path]), None))
+    library, score = fasttext.load_model(str(path)), load_starter(load_profile(_profile(corpus, [path]), None))
     texts = [row["text"] for row in corpus.rows]
     array = pa.array(texts, pa.large_string())
-    score(array[:1])
+    score(array[:1], {})()
     ours = theirs = 0.0
     for _ in range(max(1, round(corpus.gigabytes * 1e9 / array.nbytes))):
         started = time.perf_counter()
-        scores = score(array)[0][1].to_numpy()
+        scores = score(array, {})()[0].to_numpy()
         between = time.perf_counter()
         expected = library_scores(library, texts)
         ours, theirs = ours + between - started, theirs + time.perf_counter() - between

@@ -76,7 +76,7 @@ def cache(tmp_path, monkeypatch):
 def local_models(tmp_path_factory):
     """A lock file that stands tiny local models in for the six of the `full` profile."""
     from checkpoints import write_bert, write_gte
-    from test_fasttext import train_small
+    from fasttext_models import train_small
 
     folder, wordpiece = tmp_path_factory.mktemp("checkpoints"), hub_tokenizer("google-bert/bert-base-uncased")
     write_gte(folder / "topic", wordpiece, seed=1)

@@ -106,11 +106,11 @@ def write(folder, files):
 
 def read(path, skip=False, **reading):
     """The rows of one file, and what was rejected."""
-    from riffle.formats.files.discovery import find_input
-    from riffle.formats.files.pieces import split
     from riffle.formats.columns.python_rows import python_rows
-    from riffle.formats.reader import PieceReader
+    from riffle.formats.files.discovery import find_input
     from riffle.formats.files.options import Reading
+    from riffle.formats.files.pieces import split
+    from riffle.formats.reader import PieceReader
 
     rejected = []
     pieces = split(find_input(path, Reading(skip=skip, **reading)).files)

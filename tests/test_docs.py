@@ -12,16 +12,17 @@ from importlib.metadata import metadata
 from pathlib import Path
 from types import ModuleType
 
-import commands
 import pyarrow.parquet as pq
 import pytest
+import shell_commands as commands
 from helpers import EXAMPLE_TEXTS, ROOT, hub_tokenizer, read_rows, write_jsonl, write_parquet
 from markdown_it import MarkdownIt
 from packaging.requirements import Requirement
 
 import riffle
-from riffle.annotators.entries import KINDS
-from riffle.annotators.profile import read_profile
+from riffle.annotators.profile import ANNOTATORS, read_profile
+from riffle.recipe.file import read_recipe
+from riffle.steps.table import STEPS
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 AFTER_A_RUN = ("docs/clusters.md", "docs/report.md", "docs/tokenize.md")
@@ -109,6 +110,12 @@ def write_damaged(path):
     path.write_bytes(data)
 
 
+def with_a_source(name):
+    if "[source." not in (text := Path(name).read_text()):
+        Path(name).write_text(f'[source.web]\npath = "corpus"\n{text}')
+    return name
+
+
 def tiny_model():
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -149,7 +156,7 @@ def test_a_page_runs_from_top_to_bottom(page, folder, finished_run, monkeypatch,
             assert block in capsys.readouterr().out
         elif language == "toml":
             Path("shown.toml").write_text(block)
-            read_profile("shown.toml", None)
+            read_profile("shown.toml", None) if "[[annotator]]" in block else read_recipe(with_a_source("shown.toml"))
         else:
             assert language == "json" and json.loads(block)
 
@@ -167,25 +174,28 @@ def extensions(folder):
 
 
 def test_the_annotator_of_the_architecture_page_works(extensions, monkeypatch):
-    from matches import MatchesEntry
+    from matches import Matches
 
-    monkeypatch.setitem(KINDS, "matches", MatchesEntry)
+    monkeypatch.setitem(ANNOTATORS, "matches", Matches)
     Path("p.toml").write_text('[[annotator]]\nkind = "matches"\ncolumn = "numbers"\npattern = "[0-9]+"\n')
     riffle.annotate("corpus", "out", profile="p.toml")
     counts = [row["numbers"] for row in read_rows(Path("out"))]
     assert any(counts) and counts == [len(re.findall("[0-9]+", text)) for text in EXAMPLE_TEXTS]
 
 
-def test_the_stage_of_the_architecture_page_works_and_resumes(extensions):
-    from trim import trim
+def test_the_filter_of_the_architecture_page_works(extensions, monkeypatch):
+    from short import DropShort
 
-    kept = [text for text in EXAMPLE_TEXTS if len(text) >= 300]
-    summary = trim("corpus", "out", shortest=300)
-    assert kept and [row["text"] for row in read_rows(Path("out"))] == kept
-    assert summary.rows_dropped == len(EXAMPLE_TEXTS) - len(kept) > 0
-    assert trim("corpus", "out", shortest=300).units_run == 0 and riffle.status("out").complete
-    with pytest.raises(riffle.RefusedError, match="--shortest was 300, now 200"):
-        trim("corpus", "out")
+    monkeypatch.setitem(STEPS, "short", DropShort)
+    recipe = {"source": {"web": {"path": "corpus"}}, "step": [{"kind": "short", "least": 300}]}
+    kept, short = ([text for text in EXAMPLE_TEXTS if (len(text) >= 300) == keeps] for keeps in (True, False))
+    assert riffle.build(recipe, "out").steps["short"]["dropped"] == {"too short": len(short)}
+    assert kept and sorted(row["text"] for row in read_rows(Path("out/data"))) == sorted(kept)
+    details = riffle.sql("out", "select detail::int from rows where dropped_by = 'short'")[0].to_pylist()
+    assert sorted(details) == sorted(map(len, short))
+    recipe["step"][0]["least"] = 200
+    with pytest.raises(riffle.RefusedError, match="step short: least was 300, now 200"):
+        riffle.build(recipe, "out")
 
 
 def anchors(page):

@@ -15,7 +15,7 @@ from importlib import metadata
 
 import pytest
 from helpers import ROOT, snapshot, write_bytes
-from test_models import OLD, Hub
+from small_hub import OLD, Hub
 
 import riffle
 from riffle.annotators.encoder.annotator import require_torch

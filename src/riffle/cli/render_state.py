@@ -40,7 +40,9 @@ def _verify(summary: _Summary) -> list[str]:
     if not lines:
         return [f"{read}: they are sound, but {summary['output']} is unfinished. Run its command again."]
     remedy = "Run the command that made it again; it redoes just those."
-    if not summary["flagged"]:
+    if all(problem["problem"].startswith("lists") for problem in summary["problems"]):
+        remedy = "Training would read the files of another folder."
+    elif not summary["flagged"]:
         remedy = "Remove files that are not riffle's. To have others redone, verify again with permission to write."
     return [*lines, "", f"{read}: {many(len(lines), 'problem')}. {remedy}"]
 

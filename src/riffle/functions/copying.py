@@ -85,7 +85,8 @@ class FrozenModule(types.ModuleType):
     def __init__(self, imports: Imports, name: str, is_importable: bool) -> None:
         super().__init__(name)
         self._imports, self._is_importable = imports, is_importable
-        vars(self).update({"__builtins__": imports.builtins, FROZEN: self})
+        # Python would add its record of warnings at the first one, which must not pass for state that a call changed.
+        vars(self).update({"__builtins__": imports.builtins, "__warningregistry__": {}, FROZEN: self})
         if is_importable:
             imports.modules[name] = self
 
@@ -98,7 +99,8 @@ class FrozenModule(types.ModuleType):
         raise AttributeError(f"module {self.__name__!r} had no attribute {name!r} that riffle could see the code use")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        members = {k: v for k, v in vars(self).items() if k not in ("__builtins__", "__spec__", "__loader__", FROZEN)}
+        own = ("__builtins__", "__spec__", "__loader__", "__warningregistry__", FROZEN)
+        members = {name: value for name, value in vars(self).items() if name not in own}
         return FrozenModule, (self._imports, self.__name__, self._is_importable), members
 
 

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from riffle.errors import RefusedError, RiffleError
@@ -59,6 +60,7 @@ class PlannedFunction:
                 f"{self.name} is not as it was when the job was planned: {changed[0]} differs. Undo that edit, or "
                 "run the command again with --update"
             )
+        loaded.take_over_module()
         return loaded
 
 
@@ -72,6 +74,13 @@ class LoadedFunction:
         )
         self.parts = {name: part for name, part in self._frozen.parts.items() if name not in ("version", "depends")}
         self.parts |= {f"depends on {os.path.basename(path)}": "" for path in planned.depends}
+
+    def take_over_module(self) -> None:
+        """Pickle finds a function by its name, as when the user's own sends one to a pool of processes."""
+        for name, value in getattr(self._frozen.copies["function"], "__globals__", {}).items():
+            module = sys.modules.get(getattr(value, "__module__", ""))
+            if isinstance(value, FunctionType | type) and value.__qualname__ == name and hasattr(module, name):
+                setattr(module, name, value)
 
     def __call__(self, compute: Callable[[Callable[..., Any], Sequence[Any]], list[Any]], items: Sequence[Any]) -> Any:
         """What `compute` gives with the function, for the items."""

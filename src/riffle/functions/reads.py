@@ -369,26 +369,27 @@ _Environ: Any = type(os.environ)
 class _ObservedEnviron(_Environ):  # type: ignore[misc]
     """Gives a function the variables as they were when it was handed over."""
 
-    def __getitem__(self, name: str) -> str:
+    def __getitem__(self, name: Any) -> Any:
         with _observed() as reads:
             if not reads:
                 return super().__getitem__(name)
-            reads._note((VARIABLE, name))
-            if (value := reads._variables.get(name)) is None:
+            reads._note((VARIABLE, plain := os.fsdecode(self.encodekey(name))))
+            if (value := reads._variables.get(plain)) is None:
                 raise KeyError(name)
-            return value
+            return self.decodevalue(os.fsencode(value))
 
-    def __iter__(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Any]:
         with _observed() as reads:
-            if reads:
-                reads._note(_VARIABLES)
-            return iter(reads._variable_names()) if reads else super().__iter__()
+            if not reads:
+                return super().__iter__()
+            reads._note(_VARIABLES)
+            return map(self.decodekey, map(os.fsencode, reads._variable_names()))
 
-    def __setitem__(self, name: str, value: str) -> None:
+    def __setitem__(self, name: Any, value: Any) -> None:
         super().__setitem__(name, value)
         if reads := _observer():
-            reads._variables[name] = value
-            reads._written.add(name)
+            reads._variables[os.fsdecode(name)] = os.fsdecode(value)
+            reads._written.add(os.fsdecode(name))
 
 
 class _ObservedArguments(list[str]):
@@ -477,8 +478,9 @@ class _Wrappers:
     def _put(self, members: dict[tuple[object, str], Any], environ: type) -> None:
         for (owner, name), member in members.items():
             setattr(owner, name, member)
-        if isinstance(os.environ, _Environ):
-            os.environ.__class__ = environ
+        for variables in (os.environ, os.environb):
+            if isinstance(variables, _Environ):
+                variables.__class__ = environ
 
 
 _wrappers = _Wrappers()

@@ -62,7 +62,8 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
 
 def _lists_another_folder(part: StageOutput) -> Iterator[dict[str, str]]:
     """As in a copy, from which training would read the original's files, whatever has become of those."""
-    if part.manifest and part.plan.stage == "tokenize" and (listing := part.folder / "data_path.txt").exists():
+    names = (file["name"] for file in (part.manifest or {}).get("files", ()))
+    for listing in (part.folder / name for name in names if os.path.basename(name) == "data_path.txt"):
         folders = {prefix.parent for prefix in listed_prefixes(listing.read_bytes())}
         if others := [f for f in folders if f.is_dir() and not f.resolve().is_relative_to(part.folder.resolve())]:
             yield {"file": str(listing), "problem": f"lists the files in {min(others)}; run the command again here"}

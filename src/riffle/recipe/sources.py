@@ -113,7 +113,7 @@ def bundles(
     for piece in split(files):
         name, last = source_of(piece.file), found[-1].pieces if found else []
         is_small = piece.size == piece.file.size and size + piece.size <= _BUNDLE_BYTES
-        if last and is_small and found[-1].source == name and len(last) < _MOST_FILES_IN_BUNDLE:
+        if last and is_small and not last[0].index and found[-1].source == name and len(last) < _MOST_FILES_IN_BUNDLE:
             last.append(piece)
             size += piece.size
         else:

@@ -17,12 +17,28 @@ from riffle.errors import RefusedError
 from riffle.formats.batch import Batch, named
 from riffle.formats.columns.fields import list_names
 from riffle.formats.columns.hashes import held_rows, seeded_hashes
-from riffle.steps.ranked import Cuts, CutTable, Ranking, RankingStep, Ranks, Totals, group_numbers
+from riffle.steps.ranked import (
+    Cuts,
+    CutTable,
+    Ranking,
+    RankingStep,
+    Ranks,
+    Skipped,
+    Totals,
+    are_skipped,
+    cuts_by_group,
+    group_numbers,
+)
+from riffle.steps.ranking import Search
 from riffle.storage.identity import derived_seed
 
 OUTPUT = "output"
 TOKENS = "tokens, for the shares"
 """A column that is not written."""
+
+# A document that would make a group miss its tokens by more than this share is passed over for the next ones.
+_MOST_MISS = 0.0025
+_MOST_SKIPPED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +51,7 @@ class Place(RowStep):
     passes: dict[str, float] | None = None
     """By group. Without them, each row goes in once."""
     cuts: Cuts = field(default_factory=dict)
+    skipped: Skipped = field(default_factory=dict)
 
     def ranks(self, batch: Batch) -> tuple[Ranks, NDArray[np.bool_]]:
         """And which rows would be held out."""
@@ -53,7 +70,8 @@ class Place(RowStep):
             own, copies = np.ones(len(batch)), np.ones(len(batch), np.int64)
             if self.passes is not None:
                 own = passes[group_numbers(ranks.groups, groups)]
-                copies = own.astype(np.int64) + table.are_within(ranks, batch.places["index"] + context.rows.start)
+                is_drawn = table.are_within(ranks, batch.places["index"] + context.rows.start)
+                copies = own.astype(np.int64) + (is_drawn & ~are_skipped(ranks.groups, ranks.words[0], self.skipped))
             change = Change.dropping({"group left out": own == 0, "not drawn": (copies == 0) & ~is_held})
             return replace(change, marks=[named("group", ranks.groups), named("copies", copies * ~is_held)])
 
@@ -82,8 +100,22 @@ class Mix(RankingStep):
         else:
             self.require_groups([*totals, *ALL_CATEGORIES * (self.place.group.text == "quality_category")])
             passes = {group: self.repeat.get(group, Fraction(1)) for group in totals}
-        cuts = ranking.cuts({group: own % 1 for group, own in passes.items() if own % 1}, 1)
-        return {"passes": {group: float(passes[group]) for group in totals}, "cuts": cuts, "available": totals}
+        wanted = {group: own * int(totals[group]) for group, own in passes.items() if own % 1 and totals[group]}
+        return {"passes": {group: float(passes[group]) for group in totals}, **self._draw(ranking, wanted, totals)}
+
+    def _draw(self, ranking: Ranking, wanted: dict[str, Fraction], totals: Totals) -> dict[str, Any]:
+        """Where each group's last, partial pass ends."""
+        cuts, skipped, misses = Cuts(), Skipped(), dict.fromkeys(wanted, math.inf)
+        trying: Skipped = {group: [] for group in wanted}
+        for _ in range(1 + _MOST_SKIPPED * bool(self.shares)):
+            parts = [float(wanted[group] % int(totals[group])) for group in trying]
+            search = ranking.search(Search.start(2, range(len(parts)), parts), list(trying), None, trying)
+            for (group, cut), miss in zip(cuts_by_group(search, trying).items(), search.misses, strict=True):
+                if miss < misses[group]:
+                    cuts[group], skipped[group], misses[group] = cut, trying[group], miss
+                trying[group] = [*trying[group], cut[1]]
+            trying = {group: own for group, own in trying.items() if misses[group] > _MOST_MISS * wanted[group]}
+        return {"cuts": cuts, "skipped": skipped}
 
     def require_groups(self, groups: list[str]) -> None:
         key, named = ("shares", self.shares) if self.shares else ("repeat", self.repeat)
@@ -111,4 +143,4 @@ class Mix(RankingStep):
         return {group: total / most[group] if group in most else Fraction(0) for group in totals}
 
     def verdicts(self, noted: Noted, records: list[Record]) -> RowStep:
-        return replace(self.place, passes=records[0].result["passes"], cuts=records[0].result["cuts"])
+        return replace(self.place, **records[0].result)

@@ -1,6 +1,6 @@
 """Corpus steps that rank rows: a pass notes each row's group, weight and key, and the leader searches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -33,6 +33,8 @@ Totals = dict[str, float]
 """The weight of each group."""
 Cuts = dict[str, list[int]]
 """By group: 1 if the cut's own row is within, and the cut's words."""
+Skipped = dict[str, list[int]]
+"""By group, the first words of rows that do not count."""
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,12 @@ class Ranking:
         """Where those shares of the groups end. Between rows with equal words, the earlier comes first."""
         parts, wholes = ([getattr(share, side) for share in shares.values()] for side in ("numerator", "denominator"))
         search = self.search(Search.start(words + 1, range(len(shares)), parts, wholes), list(shares), None)
-        return dict(zip(shares, np.vstack([search.is_nearer_above, search.cuts]).T.tolist(), strict=True))
+        return cuts_by_group(search, shares)
 
-    def search(self, search: Search, groups: Sequence[str], word: int | None) -> Search:
+    def search(self, search: Search, groups: Sequence[str], word: int | None, skipped: Skipped | None = None) -> Search:
         """By that word alone, or by all of them."""
         while not search.is_done:
-            observe = partial(_observe, search.without_cuts(), pa.array(groups, pa.large_string()), word)
+            observe = partial(_observe, search.without_cuts(), pa.array(groups, pa.large_string()), word, skipped or {})
             search = search.narrow(sum(self._passes(f"pass {len(search.levels)}", observe), Histogram.empty()))
         return search
 
@@ -147,7 +149,9 @@ def _totals(batches: Iterator[pa.RecordBatch]) -> Totals:
     return totals
 
 
-def _observe(search: Search, groups: pa.Array, word: int | None, batches: Iterator[pa.RecordBatch]) -> Histogram:
+def _observe(
+    search: Search, groups: pa.Array, word: int | None, skipped: Skipped, batches: Iterator[pa.RecordBatch]
+) -> Histogram:
     histogram = Histogram.empty()
     for batch in batches:
         names = (
@@ -155,8 +159,20 @@ def _observe(search: Search, groups: pa.Array, word: int | None, batches: Iterat
         )
         keys = np.vstack([batch.column(name).to_numpy().astype(np.uint64) for name in names])
         weights = batch.column(f"weight {word or 0}").to_numpy()
+        weights = np.where(are_skipped(batch.column("group"), keys[0], skipped), 0, weights)
         histogram += search.observe(group_numbers(batch.column("group"), groups), keys, weights)
     return histogram
+
+
+def cuts_by_group(search: Search, groups: Iterable[str]) -> Cuts:
+    return dict(zip(groups, np.vstack([search.is_nearer_above, search.cuts]).T.tolist(), strict=True))
+
+
+def are_skipped(groups: pa.Array, words: NDArray[np.uint64], skipped: Skipped) -> NDArray[np.bool_]:
+    found = np.isin(words, np.array([word for own in skipped.values() for word in own], np.uint64))
+    for row in np.flatnonzero(found).tolist():
+        found[row] = int(words[row]) in skipped.get(groups[row].as_py(), ())
+    return found
 
 
 def group_numbers(groups: pa.Array, known: pa.Array) -> NDArray[np.int64]:

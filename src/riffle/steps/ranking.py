@@ -83,23 +83,34 @@ class Search:
     """Whether the weight up to and with the cut's own row is the nearer to what was asked."""
     is_found: NDArray[np.bool_]
     """False for a group without weight."""
+    misses: _Floats
+    """By how much weight the nearer of the two misses."""
     open_cuts: _Integers
     ranges: _Integers
     """Of the last level, for each open cut."""
     wanted: _Floats
-    """Within that range. Before the first pass: the parts."""
+    """Within that range. Before the first pass, with `wholes`: the parts."""
     wholes: _Floats | None
 
     @classmethod
-    def start(cls, words: int, groups: Any, parts: Any, wholes: Any) -> "Search":
+    def start(cls, words: int, groups: Any, parts: Any, wholes: Any = None) -> "Search":
+        """Without `wholes`, `parts` are weights."""
         distinct, ranges = np.unique(np.asarray(groups, np.int64), return_inverse=True)
         lowest, nothing = np.zeros(len(distinct), np.uint64), np.zeros(len(ranges), np.bool_)
         level = _Level.of(distinct, np.zeros(len(distinct), np.int64), lowest, ~lowest)
-        cuts, amounts = (
-            np.zeros((words, len(ranges)), np.uint64),
-            (np.asarray(own, np.float64) for own in (parts, wholes)),
+        cuts, wanted = np.zeros((words, len(ranges)), np.uint64), np.asarray(parts, np.float64)
+        wholes = None if wholes is None else np.asarray(wholes, np.float64)
+        return cls(
+            (level,),
+            cuts,
+            nothing,
+            nothing,
+            np.full(len(ranges), np.inf),
+            np.arange(len(ranges)),
+            ranges,
+            wanted,
+            wholes,
         )
-        return cls((level,), cuts, nothing, nothing, np.arange(len(ranges)), ranges, *amounts)
 
     @property
     def is_done(self) -> bool:
@@ -107,7 +118,7 @@ class Search:
 
     def without_cuts(self) -> "Search":
         """All that `observe` needs."""
-        return Search(self.levels, *[np.zeros(0)] * 7)  # type: ignore[arg-type]
+        return Search(self.levels, *[np.zeros(0)] * 8)  # type: ignore[arg-type]
 
     def observe(self, groups: _Integers, keys: Keys, weights: _Floats) -> Histogram:
         """This pass's histogram of some of the rows."""
@@ -141,7 +152,9 @@ class Search:
         parents, one_of_each, ranges = np.unique(histogram.bins[chosen[~ends]], return_index=True, return_inverse=True)
         lowest, highest = np.where(is_word_known, 0, lowest), np.where(is_word_known, ~np.uint64(0), highest)
         level = _Level.of(parents, *(a[~ends][one_of_each] for a in (words + is_word_known, lowest, highest)))
-        found = {"cuts": cuts, "is_nearer_above": is_nearer_above, "is_found": is_found}
+        misses = self.misses.copy()
+        misses[own[ends]] = np.minimum(wanted, abs(histogram.weights[chosen] - wanted))[ends]
+        found = {"misses": misses, "cuts": cuts, "is_nearer_above": is_nearer_above, "is_found": is_found}
         rest = {"open_cuts": own[~ends], "ranges": ranges, "wanted": wanted[~ends], "wholes": None}
         return replace(self, levels=(*self.levels, level), **found, **rest)  # type: ignore[arg-type]
 

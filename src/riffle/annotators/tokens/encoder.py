@@ -78,7 +78,8 @@ class TokenEncoder:
         if self._fast is None:
             return Encoded.of([self._encode_slowly(text) for text in texts.to_pylist()])
         encoded, is_unfit = self._fast.encode(texts)
-        if self._plain and len(spelled := np.flatnonzero(self._is_plain[encoded.ids])):
+        # An unfit text may have ids beyond the vocabulary.
+        if self._plain and len(spelled := np.flatnonzero(self._is_plain.take(encoded.ids, mode="clip"))):
             is_unfit[np.searchsorted(np.cumsum(encoded.lengths), spelled, side="right")] = True
         rows = np.union1d(np.flatnonzero(is_unfit), self._disputed(self._fast, texts)).tolist()
         return encoded.replacing({row: self._encode_slowly(texts[row].as_py()) for row in rows})

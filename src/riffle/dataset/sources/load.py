@@ -19,7 +19,7 @@ from riffle.dataset.sources.source import DatasetsSource, ListSource
 from riffle.dataset.sources.tokens import TokenSource, find_token_files, is_of_tokens
 from riffle.dataset.unsupported import refuse_options
 from riffle.engine.output import require_finished
-from riffle.engine.plan import load_plan
+from riffle.engine.plan import load_plan, stage_of
 from riffle.errors import RefusedError
 from riffle.formats.bad_input import unreadable
 from riffle.formats.files.discovery import InputFile, find_input, is_data_name
@@ -190,7 +190,9 @@ class _Finder:
         self._refuse(f"the path {name}", "revision")
         if is_folder(path) and not _token_file(path):
             has_chosen = self.data_files is not None or self.data_dir is not None or self.reading.include
-            return self._folder(name, path, {} if has_chosen and not self.subset else subset_in_card(path, self.subset))
+            # A build's card lists its holdout as a split, which is not for training.
+            ignores_card = (has_chosen or stage_of(path) == "build") and not self.subset
+            return self._folder(name, path, {} if ignores_card else subset_in_card(path, self.subset))
         self._refuse(f"the path {name}", "subset", "data_files", "data_dir")
         return self._by_names(name, path, has_chosen=True)
 
@@ -242,7 +244,8 @@ class _Finder:
         if stage in ("run", "build"):
             # Its other folders hold the same rows again.
             require_finished(find_input(path, allow_empty=True))
-            path /= "shuffled" if stage == "run" else "data"
+            if not (path := path / ("shuffled" if stage == "run" else "data")).exists():
+                raise RefusedError(f"{path.parent} has no rows to train on: every one was dropped or held out.")
         found = open_input(path, self.reading, allow_empty=True, is_merged=False)
         if ids := next((other for other in found.ignored if is_token_file(found.root / other)), None):
             # A `.json` beside token files says how they were made.

@@ -115,11 +115,19 @@ def numbers(batch: Batch, name: str) -> NDArray[np.float64]:
     column = _typed_column(batch.rows, name)
     if column is not None and is_number(column.type):
         return column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    values = [None if value is _ABSENT else value for value in _python_values(batch.rows, name)]
+    values = [None if value is _ABSENT else _as_number(value) for value in _python_values(batch.rows, name)]
     for row, value in enumerate(values):
         if value is not None and type(value) not in (int, float):
             raise batch.error(row, f"{name!r} is not a number ({type(value).__name__}). Fix or remove that row")
     return np.array(values, np.float64)
+
+
+def _as_number(value: Any) -> Any:
+    """A table's cells are all strings."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return float(value) if value.strip() else None
+    return value
 
 
 def cast(batch: Batch, name: str, kind: pa.DataType) -> pa.Array:

@@ -19,6 +19,8 @@ _IDENTIFIER = re.compile(r"[^\W\d][\w.]*")
 _NUMBER = re.compile(r"\s*[-+]?\d*[.,]?\d+([eE][-+]?\d+)?\s*")
 _DATE_OR_ADDRESS = re.compile(r"\s*(\d{4}-\d\d-\d\d|https?://).*")
 _SENTENCE = re.compile(r"\s*((\S+\s+){7}.*|(\S+\s+){2}.*[.!?]\W*|.*[。！？].*)", re.DOTALL)
+_ENDS_AS_SENTENCE = re.compile(r".*[.!。！]\s*", re.DOTALL)
+_COUNTED = re.compile(r"(\D+)\d+")
 _COLUMN_NAME = re.compile(r"\s*[^\W\d][\w .()/%#:-]{0,48}")
 
 
@@ -72,6 +74,10 @@ def is_like_a_row(lines: list[str], delimiter: str) -> bool:
     for name, *below in zip(first, *rows, strict=True):
         filled = list(filter(None, below))
         kinds = [kind for kind in (*[_NUMBER] * (not is_series), _DATE_OR_ADDRESS, _SENTENCE) if kind.fullmatch(name)]
+        if filled and (counted := _COUNTED.fullmatch(name)):
+            kinds.append(re.compile(rf"{re.escape(counted[1])}\d+"))
+        if filled and all(map(_ENDS_AS_SENTENCE.fullmatch, first)):
+            kinds.append(_ENDS_AS_SENTENCE)
         if (name and name in filled) or any(2 * sum(map(bool, map(k.fullmatch, filled))) >= len(filled) for k in kinds):
             return True
     return False

@@ -1,6 +1,8 @@
 """Turn INPUT (a file, a folder or a glob) into a sorted list of data files."""
 
+import contextlib
 import fnmatch
+import json
 import os
 import re
 import stat
@@ -23,6 +25,8 @@ SET_ASIDE = ("_rejected", "_dropped", "_holdout")
 _PASSED_OVER = {
     *SET_ASIDE,
     "_piles",
+    "_temporary",
+    "_delta_log",
     "document_counts.json",
     "dataset_info.json",
     "dataset_infos.json",
@@ -40,6 +44,7 @@ _BESIDE_DATA = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 """Documentation, code, logs, pictures, checksums, weights and token files."""
+_LONGEST_FIRST_LINE = 1 << 24
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -199,7 +204,12 @@ def _walk(folder: Path, visited: set[str]) -> Iterator[Path]:
         visited.add(real)
         entries = _entries(folder)
         if is_saved_dataset([path.name for path, _ in entries]):
-            entries = [(path, False) for path in saved_files(folder)]
+            others = [pair for pair in entries if pair[0].suffix != ".arrow" and pair[0].name != "state.json"]
+            entries = [*((path, False) for path in saved_files(folder)), *others]
+        if any(path.name == "_delta_log" for path, _ in entries):
+            raise RefusedError(
+                f"{folder} is a Delta table, whose files may hold deleted rows. Export it, or give a glob."
+            )
         for path, is_inner in entries:
             if not is_passed_over(path.name):
                 yield from _walk(path, visited) if is_inner else [path]
@@ -232,9 +242,19 @@ def _is_beside_data(path: Path) -> bool:
     if _DATA_NAME.search(path.name):
         return False
     if _NEVER_DATA.fullmatch(path.name) or _BESIDE_DATA.fullmatch(path.name):
-        return True
+        return not _opens_with_document(path)
     status = status_of(path)
     return status is not None and not (stat.S_ISREG(status.st_mode) and status.st_size)
+
+
+def _opens_with_document(path: Path) -> bool:
+    """Logs and settings may be JSON too, but have no text."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                row = json.loads(file.readline(_LONGEST_FIRST_LINE)) if file.peek()[:1] == b"{" else {}
+            return not row.keys().isdisjoint(("text", "messages"))
+    return False
 
 
 def describe_file(name: str, path: Path, reading: Reading = STRICT) -> InputFile:

@@ -7,7 +7,7 @@ TRAIN = "train"
 
 # In this order, so that a name such as `train_eval` is held out.
 _WORDS = {"test": "test|testing|eval|evaluation", "validation": "validation|valid|dev|val", TRAIN: "train|training"}
-_NAMED = {split: re.compile(rf"(^|[-._ 0-9/=])({words})([-._ 0-9/]|$)", re.I) for split, words in _WORDS.items()}
+_NAMED = {split: re.compile(rf"(^|[-._ 0-9/=])({words})(set)?([-._ 0-9/]|$)", re.I) for split, words in _WORDS.items()}
 _ORDER = {TRAIN: 0, "validation": 1, "test": 2}
 _SHARD = re.compile(r"data/(?P<split>\w+(\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 

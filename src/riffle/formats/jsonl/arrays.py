@@ -52,15 +52,30 @@ def rows_within(line: bytes | memoryview) -> str | None:
     heads = {key: b"".join(bytes(memoryview(value)[:200]).split())[:2] for key, value in members.items()}
     if any(head[:1] == b'"' for key, head in heads.items() if loose_name(key) == "text"):
         return None
-    key = max(members, key=lambda key: len(members[key]), default="")
-    if key and heads[key] == b"[{" and 2 * len(members[key]) > len(line):
-        items = msgspec.json.decode(members[key], type=list[msgspec.Raw])
-        if not is_chat([json.loads(bytes(items[0]))]):
-            return f"has {len(items):,} rows under the key {key!r}. Read them with --rows-key {key}. {whole}"
+    lists = dict(_lists_within(members))
+    if 3 * sum(map(len, (members[key] for key in {path[0] for path in lists}))) > len(line):
+        path, items = max(lists.items(), key=lambda pair: sum(map(len, pair[1])))
+        is_readable = len(path) == 1 and bytes(items[0])[:1] == b"{"
+        remedy = f"Read them with --rows-key {path[0]}" if is_readable else "Save them as JSONL"
+        return f"has {len(items):,} rows under the key {'.'.join(path)!r}. {remedy}. {whole}"
     kinds = {head[:1] for head in heads.values()}
     if (kinds == {b"{"} and len(heads) > 1) or (kinds <= {b"[", b"{"} and "text" in heads):
         return f"is one object that seems to hold a table, by keys or by columns. Save it as JSONL. {whole}"
     return None
+
+
+def _lists_within(
+    members: dict[str, msgspec.Raw], depth: int = 2
+) -> Iterator[tuple[tuple[str, ...], list[msgspec.Raw]]]:
+    """Those that could be rows."""
+    for key, value in members.items():
+        if (opening := bytes(memoryview(value)[:1])) == b"{" and depth:
+            inner = _lists_within(msgspec.json.decode(value, type=dict[str, msgspec.Raw]), depth - 1)
+            yield from (((key, *path), items) for path, items in inner)
+        elif opening == b"[" and (items := msgspec.json.decode(value, type=list[msgspec.Raw])):
+            first = json.loads(bytes(items[0]))
+            if (isinstance(first, dict) and not is_chat([first])) or (isinstance(first, list | str) and len(items) > 1):
+                yield (key,), items
 
 
 def _keyed(text: "_Text", key: str) -> Iterator[ConvertedRow]:

@@ -11,6 +11,7 @@ from riffle.formats.streams.compression import DECOMPRESSION_ERRORS, Container, 
 
 _BUFFER_BYTES = 1 << 16
 _EVIDENCE_BYTES = 1 << 20
+_AMPLE_EVIDENCE_BYTES = 250
 # UTF-32 comes first, as its mark begins with that of UTF-16.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -140,11 +141,13 @@ def _utf8_evidence(data: bytes) -> tuple[int, int]:
 def _detected(data: bytes) -> str:
     import chardet
 
-    # With DOS's and the old Mac's code pages among the candidates, it is wrong twice as often on short tables.
     telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
-    if not (name := chardet.detect(telling, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"]):
+    # With the rarer code pages among the candidates, it is wrong twice as often on a few lines.
+    era = chardet.EncodingEra.ALL if len(telling) >= _AMPLE_EVIDENCE_BYTES else chardet.EncodingEra.MODERN_WEB
+    if not (name := chardet.detect(telling, encoding_era=era)["encoding"]):
         raise EncodingError("is not UTF-8. Name its code page, as in --encoding cp1251")
-    return codecs.lookup(name).name
+    # Where both fit, the commoner is the likelier to fit the rest of the file.
+    return "cp1252" if data.decode(name, "replace") == data.decode("cp1252", "replace") else codecs.lookup(name).name
 
 
 def _never_utf8(stretches: Iterator[bytes]) -> Iterator[bytes]:

@@ -11,7 +11,12 @@ from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import GROUPS, NO_LABEL, ROWS, TIE, UNSCORED, Sample, Score, Tally
 from riffle.inspect.report.wording import count_of, number, percent, unit_of
 
-_ORIGINS = {"recipe": "from the recipe", "built in": "built in", "stored": "stored with the data", "--thresholds": "from a thresholds file"}
+_ORIGINS = {
+    "recipe": "from the recipe",
+    "built in": "built in",
+    "stored": "stored with the data",
+    "--thresholds": "from a thresholds file",
+}
 _CLASS_TITLES = {"TopicClassifier": "Topics", "FormatClassifier": "Formats"}
 _MOST_LABELS = 30
 _SERIES_COLOURS = 4
