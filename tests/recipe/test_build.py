@@ -111,7 +111,7 @@ def test_real_sources_meet_their_shares_and_open_in_other_tools(shared, format):
         riffle.status("out").complete and riffle.verify("out").ok and str(web) not in Path("out/README.md").read_text()
     )
     assert json.loads(cli("inspect", "out", "-i", 0, "--json").stdout)["text"] == rows[0]["text"]
-    assert riffle.report("out", "page.html").rows == riffle.count("out").TOTAL == len(rows)
+    assert riffle.count("out").TOTAL == len(rows) == riffle.report("out", "page.html").rows + summary.rows_repeated
 
 
 @pytest.mark.parametrize("format", ["jsonl", "parquet"])

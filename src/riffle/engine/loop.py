@@ -25,8 +25,8 @@ from riffle.formats.reader import PieceReader, View, parse_lines
 GIVEN = "given "
 """Before the name of each mark that keeps what a step gave a row, whatever later steps do to that column."""
 
-Dropped = Callable[[RowStep, Batch, pa.Array, pa.Array | None], None]
-"""Takes the rows that a step drops, with their reasons and details."""
+Dropped = Callable[[Batch, pa.Array, pa.Array, pa.Array | None], None]
+"""Takes the rows that are dropped, with the names of the steps, the reasons and the details."""
 
 
 class Loop:
@@ -142,9 +142,14 @@ class Loop:
         assert change.reasons is not None
         own = np.flatnonzero(change.reasons.is_valid().to_numpy(zero_copy_only=False))
         rows, reasons = own if chosen is None else chosen[own], change.reasons.take(own)
-        self._dropped[step.name].update({one["values"]: one["counts"] for one in pc.value_counts(reasons).to_pylist()})
+        names = pa.repeat(step.name, len(own)) if change.dropped_by is None else change.dropped_by.take(own)
+        for pair in pc.value_counts(pc.binary_join_element_wise(names, reasons, "\0")).to_pylist():
+            name, _, reason = pair["values"].rpartition("\0")
+            self._dropped[name][reason] += pair["counts"]
         if self._on_drop:
-            self._on_drop(step, batch.take(rows), reasons, None if change.details is None else change.details.take(own))
+            self._on_drop(
+                batch.take(rows), names, reasons, None if change.details is None else change.details.take(own)
+            )
         return batch.take(np.delete(np.arange(len(batch)), rows))
 
 

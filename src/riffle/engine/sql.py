@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, ClassVar
 
@@ -184,6 +184,14 @@ class Condition(Sql):
     def verdicts(self, batch: Batch) -> pa.Array:
         """True, false or null."""
         return self.column(batch)[1]
+
+
+def first_failing(conditions: Sequence[Condition], batch: Batch) -> NDArray[np.int64]:
+    """For each row: twice the number of the first that is not true, plus one if that is null. -1 if all are true."""
+    cases = (f"WHEN ({c.code}) IS NOT TRUE THEN {2 * n} + (({c.code}) IS NULL)::INT" for n, c in enumerate(conditions))
+    names = {name.lower(): name for condition in conditions for name in condition.fields}
+    joined = Sql(conditions[0].text, f"CASE {' '.join(cases)} ELSE -1 END", tuple(names.values()))
+    return joined.column(batch)[1].to_numpy().astype(np.int64)
 
 
 def _call(function: str, argument: str) -> str:

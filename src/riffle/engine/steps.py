@@ -33,6 +33,8 @@ class Change:
     """For each row, why it is dropped; null if it stays."""
     details: pa.Array | None = None
     """For each row, the value that broke the rule."""
+    dropped_by: pa.Array | None = None
+    """For each row, the name of the step that drops it, where several were joined."""
     replaces_all: bool = False
     marks: Sequence[Column] = ()
 

@@ -17,7 +17,7 @@ from riffle.errors import DataError, RiffleError
 from riffle.formats.files.discovery import InputFile, changed_while_read
 from riffle.storage.atomic import PendingFile, replace_file
 from riffle.storage.identity import Span, hash_file
-from riffle.storage.stamps import stamp
+from riffle.storage.stamps import settled_status
 
 _REPORT_SECONDS = 0.2
 _TRIES_WHILE_TOUCHED = 3
@@ -56,6 +56,13 @@ class Workspace:
         self.reads.append(Read.of(file, spans, checksum))
 
 
+def _stamp(file: InputFile) -> tuple[int, int]:
+    status = settled_status(file.path)
+    if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
+        raise changed_while_read(file)
+    return status.st_ino, status.st_ctime_ns
+
+
 class _Seldom:
     """Each report wakes the leader, which takes a core from the workers."""
 
@@ -90,11 +97,11 @@ class UnitTask:
         require_spills_in_reach(self.output)
         for _ in range(_TRIES_WHILE_TOUCHED):
             workspace = Workspace(self.output, self.memory, _Seldom(advance), self.top)
-            stamps = {file: stamp(file.path) for file in self.inputs}
+            stamps = [_stamp(file) for file in self.inputs]
             try:
                 result = self.work(workspace)
                 # A new link or mode changes the stamp as a hidden edit does, so the work is done again.
-                if not (touched := [file for file in stamps if self._stamp_if_planned(file) != stamps[file]]):
+                if not (touched := [f for f, before in zip(self.inputs, stamps, strict=True) if _stamp(f) != before]):
                     self._check_against_manifest(workspace.reads)
                     require_standing(self.plans)
                     return self._publish(workspace, result)
@@ -102,12 +109,6 @@ class UnitTask:
                 for file in workspace.created:
                     file.discard()
         raise changed_while_read(touched[0])
-
-    def _stamp_if_planned(self, file: InputFile) -> str:
-        status = file.path.stat()
-        if (status.st_size, status.st_mtime_ns) != (file.size, file.mtime_ns):
-            raise changed_while_read(file)
-        return stamp(file.path)
 
     def _check_against_manifest(self, reads: list[Read]) -> None:
         """The unit that reads the start of a file answers for all of it."""

@@ -35,6 +35,7 @@ from riffle.storage.identity import Span, hash_spans
 
 _PEEK_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 16
+_SMALLEST_SPLIT_BYTES, _LONG_LINE_BYTES = 1 << 20, 256
 _MOST_BYTES_OF_A_BAD_FILE = 1 << 20
 # These come from `reject`, not from the input.
 _OF_WRITING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -272,15 +273,35 @@ def parse_lines(batches: Iterable[Lines], view: View, repairs: Counter[str], rej
     # What the parser repairs in lines that are passed on as they are is not a repair of the output.
     parser = JsonParser(Counter() if view.as_stored else repairs)
     for lines in batches:
-        texts = None
-        if view.as_stored and view.text_field:
-            from riffle.formats.jsonl.texts import texts_under  # Loads numba.
-
-            texts = texts_under(view.text_field, lines)
-        if texts is not None or (view.as_stored and not view.text_field):
-            yield Batch(no_columns(len(lines)), lines.error, lines.places, texts, lines)
+        if view.as_stored:
+            yield from _as_stored(parser, lines, view, reject)
+        elif view.text_field and len(lines.data) >= max(_SMALLEST_SPLIT_BYTES, _LONG_LINE_BYTES * len(lines)):
+            yield from _with_long_texts(parser, lines, view, reject)
         else:
             yield from _parsed(parser, lines, view, reject)
+
+
+def _as_stored(parser: JsonParser, lines: Lines, view: View, reject: Reject) -> Iterator[Batch]:
+    from riffle.formats.jsonl.texts import texts_under  # Loads numba.
+
+    texts = texts_under(view.text_field, lines) if view.text_field else None
+    if texts is None and view.text_field:
+        yield from _parsed(parser, lines, view, reject)
+    else:
+        yield Batch(no_columns(len(lines)), lines.error, lines.places, texts, lines)
+
+
+def _with_long_texts(parser: JsonParser, lines: Lines, view: View, reject: Reject) -> Iterator[Batch]:
+    """The kernel takes them several times as fast as Arrow, which then parses the rest."""
+    from riffle.formats.jsonl.texts import split_off_texts  # Loads numba.
+
+    if not (found := split_off_texts(name := view.text_field or "", lines)):
+        yield from _parsed(parser, lines, view, reject)
+        return
+    texts, rest = found
+    for parsed, part in parser.parse(rest):
+        own, texts = texts[: len(part)], texts[len(part) :]
+        yield Batch(parsed.set_column(parsed.schema.get_field_index(name), name, own), part.error, part.places, own)
 
 
 def warm_up_as_stored() -> None:

@@ -23,6 +23,7 @@ from riffle.engine.steps import Step, Upstream
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.errors import RiffleError
 from riffle.formats.files.estimate import Volume
+from riffle.formats.reader import warm_up_as_stored
 from riffle.inspect.query import ROWS
 from riffle.inspect.report.write import require_room_for_report, write_build_report
 from riffle.keys import Hardware
@@ -122,7 +123,9 @@ class _Build:
             phases=phases,
             summarize=self._summarize,
             forecast=self._forecast,
-            warm_up=partial(_warm_up, self._steps, self._tokenizing),
+            warm_up=partial(
+                _warm_up, self._steps, self._tokenizing, len(self._planner.bundles) > len(self._recipe.sources)
+            ),
             conclude=self._conclude,
         )
 
@@ -241,13 +244,15 @@ class _Build:
 
     def _conclude(self, records: Records, counts: dict[str, Any]) -> dict[str, Any]:
         write_card(self._output / "README.md", self._recipe, counts, as_written(self._shards(records).schema))
-        shards = hash_value([file.checksum for record in records["gather"] for file in record.written])
-        return {"report": write_build_report(self._output, self._recipe.describe(), counts, shards, self._executor)}
+        fates = hash_value([file.checksum for record in records["rows"] for file in record.written])
+        return {"report": write_build_report(self._output, self._recipe.describe(), counts, fates, self._executor)}
 
 
-def _warm_up(steps: list[Step], tokenizing: Any) -> None:
+def _warm_up(steps: list[Step], tokenizing: Any, is_large: bool) -> None:
     for step in (step for own in divide(steps) for step in (*own.steps, own.after) if step):
         step.warm_up()
+    if is_large:  # Only large batches go through that kernel.
+        warm_up_as_stored()
     shuffle.warm_up(True)
     if tokenizing:
         load_encoder(tokenizing.model, tokenizing.eos)

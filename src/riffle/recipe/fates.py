@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from riffle.engine.batch_files import BatchReader, BatchWriter
 from riffle.engine.loop import GIVEN
-from riffle.engine.steps import RowStep
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch, as_rows, columns_of, named
 from riffle.formats.parquet.write import PartWriter
@@ -35,9 +33,8 @@ class FateWriter:
     def __init__(self, file: PendingFile) -> None:
         self._writer, self.schemas = BatchWriter(file), SchemaTally()
 
-    def drop(self, step: RowStep, batch: Batch, reasons: pa.Array, details: pa.Array | None) -> None:
-        names, none = pa.repeat(step.name, len(batch)), np.zeros(len(batch), np.int64)
-        self._write(batch, dropped_by=names, reason=reasons, detail=details, copies=pa.array(none))
+    def drop(self, batch: Batch, steps: pa.Array, reasons: pa.Array, details: pa.Array | None) -> None:
+        self._write(batch, dropped_by=steps, reason=reasons, detail=details, copies=pa.repeat(0, len(batch)))
 
     def keep(self, batch: Batch) -> None:
         self._write(batch)

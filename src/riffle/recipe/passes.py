@@ -198,14 +198,7 @@ class PassPlanner:
             return [
                 _unit(
                     bundle.label,
-                    [
-                        common,
-                        number,
-                        bundle.text_field,
-                        bundle.added,
-                        bundle.takes_chats,
-                        [p.identity for p in bundle.pieces],
-                    ],
+                    [common, number, bundle.identity],
                     run(rows=bundle, bundle=number, steps=own.steps, shelf=shelves[number]),
                 )
                 for number, bundle in enumerate(self.bundles)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from riffle.formats.files.options import Reading, parse_reading
 from riffle.formats.files.pieces import Piece, split
 from riffle.formats.reader import View
 from riffle.keys import Names, TextField
+from riffle.storage.identity import hash_value
 
 _BUNDLE_BYTES = 8 << 20
 # Each may have a file of rejects open.
@@ -85,7 +86,11 @@ class Bundle:
     def source(self) -> str:
         return source_of(self.pieces[0].file)
 
-    @property
+    @cached_property
+    def identity(self) -> str:
+        return hash_value([self.text_field, self.added, self.takes_chats, [piece.identity for piece in self.pieces]])
+
+    @cached_property
     def paths(self) -> list[str]:
         return [str(piece.file.path) for piece in self.pieces]
 

@@ -1,18 +1,20 @@
 """Drop the rows that fail a condition, or that are not among the best."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from riffle.engine.records import Record
-from riffle.engine.sql import Condition, Sql
+from riffle.engine.sql import Condition, Sql, first_failing
 from riffle.engine.steps import Change, Context, Noted, RowFunction, RowStep, Step, Upstream
-from riffle.errors import RefusedError
+from riffle.errors import DataError, RefusedError
 from riffle.formats.batch import Batch
 from riffle.formats.columns.hashes import seeded_hashes
+from riffle.keys import found
 from riffle.steps.ranked import Cuts, CutTable, Ranking, RankingStep, Ranks, groups_of, weights_of
 from riffle.steps.ranking import sortable
 
@@ -47,13 +49,32 @@ def _share(given: float | str) -> float:
 @dataclass(frozen=True, kw_only=True)
 class Where(RowStep):
     where: Condition
+    following: tuple["Where", ...] = found(())
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {f"then {step.name}": step.describe() for step in self.following}
+
+    def joined(self, following: RowStep) -> RowStep | None:
+        """Neighbours share one query, and copy the rows that they keep once."""
+        is_alike = isinstance(following, Where) and following.only == self.only
+        return replace(self, following=(*self.following, following)) if is_alike else None  # type: ignore[arg-type]
 
     def load(self, context: Context) -> RowFunction:
         return self._judge
 
     def _judge(self, batch: Batch) -> Change:
-        verdicts = self.where.verdicts(batch)
-        return Change.dropping({NULL: verdicts.is_null(), "false": ~np.asarray(verdicts.fill_null(True))})
+        steps = (self, *self.following)
+        try:
+            fates = first_failing([step.where for step in steps], batch)
+        except DataError:  # The rows at fault may be dropped before they reach that step.
+            fates = np.full(len(batch), -1)
+            for number, step in enumerate(steps):
+                if len(left := np.flatnonzero(fates < 0)):
+                    own = first_failing([step.where], batch.take(left))
+                    fates[left] = np.where(own < 0, own, own + 2 * number)
+        numbers, are_null = (pa.array(own, mask=fates < 0) for own in np.divmod(fates, 2))
+        names = pa.array([step.name for step in steps])
+        return Change(reasons=pa.array(["false", NULL]).take(are_null), dropped_by=names.take(numbers))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,10 +42,16 @@ def is_folder(path: str | os.PathLike[str]) -> bool:
 
 def stamp(path: Path) -> str:
     """Any later change to the file changes this. Unlike the mtime, the ctime cannot be set back by a copy."""
+    status = settled_status(path)
+    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def settled_status(path: Path) -> os.stat_result:
+    """Once a change to the file would give it another ctime."""
     status = path.stat()
     changed = status.st_ctime_ns
     wait_past(changed if changed % _SECOND else changed + _SECOND)  # Lustre keeps whole seconds.
-    return f"{os.path.realpath(path)} {status.st_size} {status.st_mtime_ns} {changed}"
+    return status
 
 
 def remembered_checksum(path: Path) -> str:

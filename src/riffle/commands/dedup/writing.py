@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from riffle.commands.parts import LineParts, write_parts
 from riffle.engine.loop import Loop
-from riffle.engine.steps import RowStep
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch
 from riffle.formats.files.pieces import Piece
@@ -65,7 +64,7 @@ class _Dropped:
         self._rows = 0
         self._repairs: Counter[str] = Counter()
 
-    def write(self, step: RowStep, batch: Batch, reasons: pa.Array, kept_places: Any) -> None:
+    def write(self, batch: Batch, steps: pa.Array, reasons: pa.Array, kept_places: Any) -> None:
         piece = self._unit.piece
         name = f"_dropped/{piece.file.folder}/part-{piece.index:06}.jsonl"
         self._file = self._file or self._workspace.create_aside(name)

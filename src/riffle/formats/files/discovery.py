@@ -94,7 +94,7 @@ class Input:
         """Whether files written to `folder` would be in this input's tree."""
         folder, root = folder.resolve(), self.root.resolve()
         # A link can lead the search into a folder outside the root.
-        parents = {file.path.parent for file in self.files}
+        parents = map(Path, {os.path.dirname(file.path) for file in self.files})
         if any(parent.resolve().is_relative_to(folder) for parent in parents) and not root.is_relative_to(folder):
             return True
         if not self.pattern or not folder.is_relative_to(root):
@@ -219,7 +219,7 @@ def _sort_out(
     source: Path, root: Path, pattern: tuple[str, ...], paths: list[Path], reading: Reading, allow_empty: bool
 ) -> Input:
     files, ignored = [], []
-    named = sorted((path.relative_to(root).as_posix(), path) for path in paths)
+    named = sorted(("/".join(path.parts[len(root.parts) :]), path) for path in paths)
     for name, path in (pair for pair in named if not (reading.include or reading.exclude) or reading.wants(pair[0])):
         if reading.asks_for(name) or not _is_beside_data(path):
             files.append(describe_file(name, path, reading))

@@ -1,6 +1,7 @@
 """Tell what a file holds from its start. The name decides only where the content leaves it open."""
 
 import codecs
+import io
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -60,8 +61,11 @@ class Form:
 
 
 def identify(file: InputFile) -> Form:
-    with open(file.path, "rb") as stream:
-        raw = stream.read(_HEAD_BYTES)
+    with open(file.path, "rb", buffering=0) as unbuffered:
+        if _is_plainly_lines(file, raw := unbuffered.read(_HEAD_BYTES)):
+            return Form("plain", "lines", True)
+        stream = io.BufferedReader(unbuffered)
+        raw += stream.read(_HEAD_BYTES - len(raw))
         container = container_of(raw)
         if container == "parquet":
             return Form(container, "parquet", True)
@@ -87,6 +91,14 @@ def identify(file: InputFile) -> Form:
         kind = "binary data of no known format" if _BINARY.search(head) else "plain text, not JSON or a table"
         return Form(container, layout, False, f"{kind}. {_CONVERT}")
     return Form(container, layout, layout == "parquet" or (layout == "lines" and as_stored))
+
+
+def _is_plainly_lines(file: InputFile, head: bytes) -> bool:
+    """As most files are. The other checks would take longer than reading a small one."""
+    if not head.startswith(b'{"') or not file.name.endswith(".jsonl") or file.is_stray or b"\r" in head:
+        return False
+    first, *others = head.split(b"\n")
+    return first.endswith(b"}") and all(line.startswith(b'{"') for line in others if line)
 
 
 def _layout(head: bytes, named: str | None, reading: Reading) -> Layout:

@@ -39,7 +39,7 @@ class Reading:
 
     def asks_for(self, name: str) -> bool:
         """Whether --include names the file's own suffix, which makes it data whatever that is."""
-        suffix = PurePosixPath(name).suffix
+        suffix = PurePosixPath(name).suffix if self.include else ""
         return bool(suffix) and _matches(name, tuple(one for one in self.include if one.endswith(suffix)))
 
     def describe(self) -> dict[str, str]:

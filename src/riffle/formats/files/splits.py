@@ -8,13 +8,14 @@ TRAIN = "train"
 # In this order, so that a name such as `train_eval` is held out.
 _WORDS = {"test": "test|testing|eval|evaluation", "validation": "validation|valid|dev|val", TRAIN: "train|training"}
 _NAMED = {split: re.compile(rf"(^|[-._ 0-9/=])({words})(set)?([-._ 0-9/]|$)", re.I) for split, words in _WORDS.items()}
+_ANY_SPLIT = re.compile("|".join([*_WORDS.values(), "-of-"]), re.I)
 _ORDER = {TRAIN: 0, "validation": 1, "test": 2}
 _SHARD = re.compile(r"data/(?P<split>\w+(\.\w+)*)-\d{5}-of-\d{5}[^/]*")
 
 
 def find_splits(names: Iterable[str]) -> dict[str, list[str]]:
     """The files of each split. Those whose names tell none are left out."""
-    names = list(names)
+    names = [name for name in names if _ANY_SPLIT.search(name)]
     found = []
     for split_of in (_of_shard, _of_folder, _of_file):
         splits: dict[str, list[str]] = {}

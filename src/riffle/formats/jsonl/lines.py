@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import msgspec
@@ -207,6 +208,8 @@ class LineReader:
         return block[: size + rest]
 
     def _split(self, block: memoryview, start: int, scan: Scan) -> Lines:
+        if len(block) < _SCAN_BYTES and (few := self._split_few(bytes(block), start)):
+            return few
         data = np.frombuffer(block, np.uint8)
         ends = scan(data)
         if not (is_plain := bool((data[ends] == _LF).all())):
@@ -241,6 +244,21 @@ class LineReader:
         places = places_of(np.array(numbers, np.int64) + first + 1, every[: len(kept)] + self.records_read)
         self.records_read += len(kept)
         return Lines.joined(kept, lambda row, why: error(numbers[row], why), places, np.array(starts, np.int64))
+
+    def _split_few(self, block: bytes, start: int) -> Lines | None:
+        """Of a small file, on which numpy's calls would take most of the time. None unless the lines are plain."""
+        *lines, _ = block.split(b"\n")
+        if b"\r" in block or not all(line[:1] == b"{" and line[-1:] == b"}" for line in lines):
+            return None
+        offsets = np.array([0, *accumulate(len(line) + 1 for line in lines)], np.int64)
+        first, record = self.lines_read, self.records_read
+        self.lines_read, self.records_read = first + len(lines), record + len(lines)
+
+        def error(line: int, problem: str) -> BadInputError:
+            return bad_input(self._file.path, self._place(first + line, start + offsets[line]), problem, lines[line])
+
+        places = np.array([(0, first + at + 1, record + at, 0) for at in range(len(lines))], PLACE)
+        return Lines(block, offsets, error, places, start + offsets[:-1])
 
     def _too_long(self, line_in_piece: int, offset: int) -> BadInputError:
         return bad_input(self._file.path, self._place(line_in_piece, offset), self._file.reading.too_long())

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.formats.jsonl.lines import Lines
+from riffle.formats.jsonl.lines import Lines, value_bytes
 from riffle.kernels.jit import inline, kernel
 from riffle.kernels.operations import (
     LANES,
@@ -38,11 +38,30 @@ _HEX = np.array([int(chr(i), 16) if i in b"0123456789abcdefABCDEF" else _INVALID
 
 def texts_under(key: str, lines: Lines) -> pa.Array | None:
     """Each line's string under that very key; or None, if a line needs a closer look."""
+    return found[0] if (found := _texts_and_spans(key, lines)) else None
+
+
+def split_off_texts(key: str, lines: Lines) -> tuple[pa.Array, Lines] | None:
+    """As `texts_under`, and the lines with an empty string in place of each text."""
+    if not (found := _texts_and_spans(key, lines)):
+        return None
+    bounds = np.concatenate(([0], found[1], [len(lines.data)]))
+    parts = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, *map(pa.py_buffer, (bounds, lines.data))])
+    rest, cut = value_bytes(parts.take(np.arange(0, len(parts), 2)))[0], np.cumsum(np.diff(bounds)[1::2])
+    return found[0], Lines(rest.data, lines.offsets - np.concatenate(([0], cut)), lines.error, lines.places)
+
+
+def _texts_and_spans(key: str, lines: Lines) -> tuple[pa.Array, NDArray[np.int64]] | None:
+    """The spans are where each text begins and ends, within its quotes."""
     out, ends = pa.allocate_buffer(len(lines.data) + LANES), np.zeros(len(lines) + 1, np.int64)
     data, wanted = pa.py_buffer(lines.data), np.frombuffer(key.encode(errors="surrogatepass"), np.uint8)
-    if not _take_texts(data.address, data.address + data.size, wanted, out.address, ends) or not lines.are_utf8():
+    spans = np.zeros(2 * len(lines), np.int64)
+    if (
+        not _take_texts(data.address, data.address + data.size, wanted, out.address, ends, spans)
+        or not lines.are_utf8()
+    ):
         return None
-    return pa.Array.from_buffers(pa.large_string(), len(lines), [None, pa.py_buffer(ends), out])
+    return pa.Array.from_buffers(pa.large_string(), len(lines), [None, pa.py_buffer(ends), out]), spans - data.address
 
 
 @inline
@@ -137,7 +156,9 @@ def _is_key(at: int, end: int, key: _Bytes) -> bool:
 
 
 @kernel
-def _take_texts(at: int, readable_end: int, key: _Bytes, start: int, ends: NDArray[np.int64]) -> bool:
+def _take_texts(
+    at: int, readable_end: int, key: _Bytes, start: int, ends: NDArray[np.int64], spans: NDArray[np.int64]
+) -> bool:
     """No token holds a line feed, and each line ends in one, so no step passes the end of its line."""
     for row in range(len(ends) - 1):
         if load_byte(at) != _OPEN_OBJECT:
@@ -159,6 +180,7 @@ def _take_texts(at: int, readable_end: int, key: _Bytes, start: int, ends: NDArr
                 wants = _WANTS_VALUE
             elif byte == _QUOTE and (wants == _WANTS_KEY or wants == _WANTS_VALUE):  # noqa: SIM109
                 # Every string is written past the texts, and only a text is left there.
+                opening = at
                 at, end = _unescape(at, readable_end, out)
                 if wants == _WANTS_KEY:
                     wants, is_text = _WANTS_COLON, depth == 1 and _is_key(out, end, key)
@@ -166,6 +188,7 @@ def _take_texts(at: int, readable_end: int, key: _Bytes, start: int, ends: NDArr
                     if has_text:
                         return False
                     wants, is_text, has_text, out = _WANTS_COMMA, False, True, end
+                    spans[2 * row], spans[2 * row + 1] = opening, at - 1
                 else:
                     wants = _WANTS_COMMA
             elif wants != _WANTS_VALUE or is_text:

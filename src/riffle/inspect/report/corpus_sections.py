@@ -182,7 +182,7 @@ def _sample(sample: Sample, folder: str, tally: Tally) -> Html:
         tag(
             "figcaption",
             tag("p", (tag("span", fact) for fact in facts), class_="facts"),
-            tag("p", f"{folder}{sample.piece.file.name}, row ", tally.row_in_file(sample)),
+            tag("p", sample.address or join(f"{folder}{sample.piece.file.name}, row ", tally.row_in_file(sample))),
         ),
     )
 

@@ -1,7 +1,7 @@
 """Add the rows of one piece of input to a tally."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,7 @@ from riffle.inspect.report.sketch import Counts, Floats, Sketch
 from riffle.inspect.report.subject import Judging
 from riffle.inspect.report.tally import (
     BUCKETS,
+    BYTES,
     GROUPS,
     NO_LABEL,
     ROWS,
@@ -84,15 +85,22 @@ def count_piece(piece: Piece, judging: Judging, tally: Tally, advance: Advance) 
     labels = labels_for({**judging.labels, **notes.get("labels", {})})
     fixed = _Columns.among(fields.names_within(peek.schema), cuts, labels, judging.text_field) if peek else None
     seed, done = xxhash.xxh3_64_intdigest(ascii((piece.file.name, piece.index)).encode()), 0
-    for batch in reader.batches(View(columns=fixed.to_read(judging.text_field) if fixed else None)):
+    wanted = fixed.to_read(judging.text_field) if fixed else None
+    if fixed and judging.is_of_fates:
+        fixed, wanted = replace(fixed, lengths=[*fixed.lengths, BYTES]), None
+    for batch in reader.batches(View(columns=wanted)):
+        if judging.is_of_fates and not len(batch := batch.take(np.flatnonzero(batch.rows.column("copies").to_numpy()))):
+            continue
         schema = peek.schema if peek else batch.rows.schema
         columns = fixed or _Columns.among(fields.names_within(schema), cuts, labels, judging.text_field)
         tally.note_fields(dict.fromkeys(schema.names))
         groups, numbers = _count_batch(batch, columns, judging, tally)
         if columns.has_text:
             tally.rows_with_text_field += len(batch)
-            text_field = judging.text_field if not peek or columns.counts_words else None
-            _draw_samples(batch, piece, done, _lots(seed, done, len(batch)), groups, numbers, text_field, tally)
+            text_field = judging.text_field if not wanted or columns.counts_words else None
+            _draw_samples(
+                batch, piece, done, _lots(seed, done, len(batch)), groups, numbers, text_field, judging, tally
+            )
         done += len(batch)
     if piece.size != piece.file.size:
         tally.rows_in_piece[piece.file.name, piece.index] = done
@@ -176,6 +184,7 @@ def _draw_samples(
     groups: Counts,
     numbers: dict[str, Floats],
     text_field: str | None,
+    judging: Judging,
     tally: Tally,
 ) -> None:
     """`text_field` is None if the batch was read without its text."""
@@ -186,4 +195,6 @@ def _draw_samples(
         for row in rows[np.argsort(lots[rows])[:SAMPLES_IN_GROUP]].tolist():
             excerpt = None if text_field is None else values.excerpt(batch, row, text_field)
             own = {name: float(found[row]) for name, found in numbers.items()}
-            tally.offer(group, [Sample(int(lots[row]), piece, first + row, own, excerpt)])
+            fate = batch.rows[row : row + 1].to_pylist()[0] if judging.is_of_fates else None
+            address = fate and f"{fate['source']}/{fate['file']}, row {fate['row']}"
+            tally.offer(group, [Sample(int(lots[row]), piece, first + row, own, excerpt, address)])

@@ -54,7 +54,7 @@ class History:
         return cls(steps, list(islice(_rejects(root / "_rejected"), _MOST_REJECTS_SHOWN)) if has_rejects else [])
 
     @classmethod
-    def of_build(cls, root: Path, settings: dict[str, Any], counts: dict[str, Any], shards: str) -> "History":
+    def of_build(cls, root: Path, settings: dict[str, Any], counts: dict[str, Any], fates: str) -> "History":
         """Its steps stand in for stages."""
         sound, reached = (
             counts["rows_in"] - counts["rows_rejected"],
@@ -80,7 +80,7 @@ class History:
                 )
                 for name, own in counts["steps"].items()
             ),
-            FinishedStage("shuffle", "data", _given(settings["output"]), written | {"rows_in": reached}, shards),
+            FinishedStage("shuffle", "data", _given(settings["output"]), written | {"rows_in": reached}, fates),
         ]
         if "bytes_of_tokens" in counts:
             rows = dict.fromkeys(("rows_in", "rows_out"), counts["rows_out"])

@@ -71,6 +71,8 @@ def render(subject: Subject, tally: Tally, warnings: Sequence[Finding], summary:
 def _describe_source(subject: Subject) -> str:
     files = subject.source.files
     volume = f"{count_of(len(files), 'file')}, {size(sum(file.size for file in files))}"
+    if subject.judging.is_of_fates:
+        return "The output of riffle build. Each row that is trained on counts once."
     if subject.step:
         return f"The output of riffle run. Each row counts once, as it lies in {subject.step.folder}/ ({volume})."
     return f"{subject.name} ({volume})"
@@ -96,7 +98,7 @@ def _totals(subject: Subject, tally: Tally) -> Html:
     figures |= {unit_of(name): compact(int(length.totals.sum())) for name, length in tally.measures.items()}
     if tally.rows[:-1].any():
         figures["High or Medium-High"] = percent(int(tally.rows[:2].sum()), tally.total)
-    if subject.step:
+    if subject.step or subject.judging.is_of_fates:
         figures["rows in the shards"] = compact(subject.history.total("rows_out", "shuffle"))
     if tokens := subject.history.total("tokens", "tokenize"):
         figures["tokens to train on"] = compact(tokens)

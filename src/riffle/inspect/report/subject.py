@@ -15,6 +15,7 @@ from riffle.formats.files.discovery import Input, find_input
 from riffle.formats.files.opening import open_input
 from riffle.formats.files.options import Reading
 from riffle.inspect.outputs import find_parts
+from riffle.inspect.query import ROWS
 from riffle.inspect.report.history import FinishedStage, History
 from riffle.inspect.report.tally import Cuts
 
@@ -31,6 +32,8 @@ class Judging:
     tries_cuts: bool
     """The user gave cuts, so rows are categorized by them even if they carry a category."""
     labels: dict[str, Any]
+    is_of_fates: bool = False
+    """The rows are lines of a build's table `rows`, of which those that are trained on count."""
 
 
 @dataclass(frozen=True)
@@ -67,12 +70,10 @@ def run_subject(root: Path, history: History, text_field: str, given: dict[str, 
 
 def build_subject(root: Path, history: History, counts: dict[str, Any], given: dict[str, Thresholds]) -> Subject:
     used = {score: (tuple(cuts), "recipe") for score, cuts in counts["thresholds"].items()}
-    judging = replace(_judging(history, "text", given, {}, used), default_cuts={})
-    shards = (
-        find_input(root / "data", allow_empty=True) if counts["rows_out"] else Input(root / "data", ("**",), [], [])
-    )
-    is_selection = bool(counts["rows_dropped"] or counts["rows_repeated"])
-    return Subject("riffle build", shards, judging, history, is_selection=is_selection)
+    judging = replace(_judging(history, "excerpt", given, {}, used), default_cuts={}, is_of_fates=True)
+    fates = find_input(root / ROWS) if counts["rows_in"] else Input(root / ROWS, ("**",), [], [])
+    is_selection = bool(counts["rows_dropped"])
+    return Subject("riffle build", fates, judging, history, is_selection=is_selection)
 
 
 def find_subject(

@@ -17,7 +17,7 @@ UNSCORED = len(CATEGORIES)
 BUCKETS = CUTS + 1
 SAMPLES_IN_GROUP = 3
 
-WORDS = "word_count"
+WORDS, BYTES = "word_count", "bytes"
 NO_LABEL = "(no label)"
 ROWS = ""
 """Stands for the weight of one a row, among the names of length columns."""
@@ -73,6 +73,8 @@ class Sample:
     numbers: dict[str, float]
     excerpt: str | None
     """None while the text has not been read."""
+    address: str | None = None
+    """In a build's input."""
 
 
 @dataclass
@@ -141,7 +143,7 @@ class Tally:
     def measures(self) -> dict[str, Length]:
         """The length columns that cover the most rows, words first. A total over fewer would mislead."""
         most = max((length.sketch.size for length in self.lengths.values()), default=0)
-        names = sorted(self.lengths, key=lambda name: (name != WORDS, name))
+        names = sorted(self.lengths, key=lambda name: (name != WORDS, name == BYTES, name))
         return {name: self.lengths[name] for name in names if self.lengths[name].sketch.size == most > 0}
 
     def row_in_file(self, sample: Sample) -> int:

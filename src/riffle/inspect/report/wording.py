@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from riffle.inspect.report.tally import WORDS
+from riffle.inspect.report.tally import BYTES, WORDS
 
 _MOST_NAMES = 5
 
@@ -44,4 +44,6 @@ def some_of(names: Sequence[str]) -> str:
 
 def unit_of(length_column: str) -> str:
     """`gpt2_token_count` gives "gpt2 tokens"."""
+    if length_column == BYTES:
+        return BYTES
     return "words" if length_column == WORDS else f"{length_column.removesuffix('token_count')[:-1]} tokens".strip()

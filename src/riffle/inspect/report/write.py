@@ -71,10 +71,10 @@ def write_run_report(root: Path, executor: Executor) -> Summary:
 
 
 def write_build_report(
-    root: Path, settings: dict[str, Any], counts: dict[str, Any], shards: str, executor: Executor
+    root: Path, settings: dict[str, Any], counts: dict[str, Any], fates: str, executor: Executor
 ) -> Summary:
-    """As `write_run_report`. `shards` is a checksum of those."""
-    target, history = root / "report.html", History.of_build(root, settings, counts, shards)
+    """As `write_run_report`. `fates` is a checksum of the table `rows`."""
+    target, history = root / "report.html", History.of_build(root, settings, counts, fates)
     identity, stored = _identity(history), page.read_summary(target)
     if stored.get("of") == identity:
         return _summary(target, stored)
