@@ -22,6 +22,30 @@ EXAMPLE_TEXTS = [
 ]
 
 
+# With each kind of phase, on the folder `in`.
+RECIPE = """
+[source.pages]
+path = "in"
+[[step]]
+kind = "lite"
+column = "edu"
+[[step]]
+kind = "keep"
+top = 0.8
+by = "edu"
+[[step]]
+kind = "dedup"
+[[step]]
+kind = "bucket"
+calibrate = true
+[output]
+group = "quality_category"
+repeat = { High = 3, Low = 0.5 }
+holdout = 0.05
+lines_per_shard = 50
+"""
+
+
 def make_rows(count, rng, repeats=1):
     return [
         {"id": i, "text": " ".join(rng.choices(EXAMPLE_TEXTS, k=rng.randint(1, 2) * repeats)), "meta": {"n": i % 7}}

@@ -25,6 +25,11 @@ RUN = {
     **{"dedup": True, "calibrate": True, "repeat": "High=2,Low=0.5", "holdout": 0.2, "on_error": "skip"},
     **{"lines_per_shard": 8, "compression": "zstd", "tokenize": "megatron", "tokenizer": "tokenizer.json"},
 }
+RECIPE = {
+    "source": {"pages": {"path": "in", "on_error": "skip"}},
+    "step": [{"kind": "lite", "column": "edu"}, {"kind": "dedup"}, {"kind": "keep", "top": 0.5, "by": "edu"}],
+    "output": {"lines_per_shard": 4},
+}
 ROWS = [{"number": number} for number in range(40)]
 STEPS = """
 def square(row):
@@ -71,6 +76,7 @@ def _leave_a_shuffle_unfinished():
 def _write_sample():
     _write_input()
     riffle.run("in", "run", **RUN)
+    riffle.build(RECIPE, "build")
     riffle.tokenize("clean", "datatrove", tokenizer="tokenizer.json", format="datatrove")
     annotate_files("clean", "toolkit", profile="lite")
     first_pass("passes", "run/quality", 4)

@@ -33,6 +33,17 @@ def test_a_finished_run_is_whole_and_an_update_writes_only_its_token_files_again
     assert list(riffle.load("run/tokens")) == ids and riffle.verify("run").ok
 
 
+def test_a_build_answers_queries_and_an_update_uses_its_values(monkeypatch, in_this_process):
+    if not Path("build").exists():
+        pytest.skip("the first release had no recipes")
+    fates = riffle.sql("build", "select dropped_by, count(*) from rows group by all order by all")
+    assert fates.to_pydict() == {"dropped_by": ["dedup", "keep", None], "count_star()": [14, 7, 7]}
+    before = multiset(riffle.load("build"))
+    monkeypatch.setattr("riffle.steps.annotate.load_starter", None)
+    assert riffle.build(stored_sample.RECIPE | {"output": {"seed": 1}}, "build", update=True).units_run
+    assert multiset(riffle.load("build")) == before and riffle.verify("build").ok
+
+
 def test_the_same_settings_still_give_the_same_order():
     riffle.run("in", "again", **stored_sample.RUN)
     for folder in ("shuffled", "_holdout"):

@@ -7,7 +7,7 @@ import sys
 import pytest
 from clusters import island, ray_cluster
 from gated import summaries
-from helpers import RIFFLE, cli, hub_tokenizer, snapshot, without_locks, write_bytes
+from helpers import RECIPE, RIFFLE, cli, hub_tokenizer, snapshot, without_locks, write_bytes
 
 import riffle
 
@@ -49,6 +49,13 @@ def test_ray_gives_the_same_bytes_and_names_a_bad_line(cluster, corpus, tmp_path
     (corpus / "z.jsonl").unlink()
     assert json.loads(cluster[0].run(*command, "--json", cwd=tmp_path).stdout)["units_reused"] == 3
     riffle.shuffle(corpus, tmp_path / "local")
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local")
+
+
+def test_a_build_gives_the_same_bytes(cluster, corpus, tmp_path):
+    (tmp_path / "r.toml").write_text(RECIPE)
+    cluster[0].run(*RIFFLE, "build", "r.toml", "out", "--executor", "ray", cwd=tmp_path)
+    cli("build", "r.toml", "local", cwd=tmp_path)
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local")
 
 

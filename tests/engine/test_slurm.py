@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 from clusters import ARRAY_LIMIT, slurm_cluster
-from helpers import RIFFLE, snapshot, wait_until, without_locks, write_bytes
+from helpers import RECIPE, RIFFLE, snapshot, wait_until, without_locks, write_bytes
 
 import riffle
 
@@ -160,3 +160,10 @@ def test_workers_fit_the_memory_of_the_job_where_no_control_group_shows_it(slurm
     slurm.run("sbatch", "--cpus-per-task=2", memory, f"--output={tmp_path}/workers", "--wrap", command)
     wait_until(lambda: not queue(slurm))
     assert (tmp_path / "workers").read_text() == "1\n"
+
+
+def test_a_build_gives_the_same_bytes(slurm, corpus, tmp_path):
+    (tmp_path / "r.toml").write_text(RECIPE.replace("calibrate = true", "").replace("repeat", "apart = true\n# repeat"))
+    summary = json.loads(slurm.run(*RIFFLE, "build", "r.toml", "out", *SUBMIT, "--json", cwd=tmp_path).stdout)
+    assert summary["steps"] == riffle.build(tmp_path / "r.toml", tmp_path / "local").steps
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local") and len(summary["slurm_jobs"]) == 8

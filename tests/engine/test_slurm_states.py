@@ -72,8 +72,8 @@ def test_a_task_that_slurm_holds_stops_the_job_only_if_no_other_is_left(schedule
     scheduler.show(held)
     with pytest.raises(riffle.RiffleError, match=r"requeued held.*run the same command"):
         follow.follow(submission, out, shown=False)
-    for step in range(2):
-        submission.note_done(step, {"rows_out": 1})
+    for phase in range(2):
+        submission.note_done(phase, {"rows_out": 1})
     scheduler.show(held)
     assert follow.follow(submission, out, shown=False) == {"rows_out": 1}
 

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 from helpers import (
+    RECIPE,
     RIFFLE,
     cli,
     hub_tokenizer,
@@ -30,27 +31,6 @@ from helpers import (
 import riffle
 
 GPT2 = "openai-community/gpt2"
-EVERY_KIND = """
-[source.pages]
-path = "in"
-[[step]]
-kind = "lite"
-column = "edu"
-[[step]]
-kind = "keep"
-top = 0.8
-by = "edu"
-[[step]]
-kind = "dedup"
-[[step]]
-kind = "bucket"
-calibrate = true
-[output]
-group = "quality_category"
-repeat = { High = 3, Low = 0.5 }
-holdout = 0.05
-lines_per_shard = 50
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -119,7 +99,7 @@ def test_the_bytes_are_the_same_at_any_workers_and_memory_and_after_kills(format
     rng = random.Random(1)
     for number in range(3):
         write_jsonl(Path(f"in/{number}.jsonl"), make_rows(3000, rng, repeats=3))
-    Path("r.toml").write_text(f"{EVERY_KIND.replace('50', '700')}format = '{format}'")
+    Path("r.toml").write_text(f"{RECIPE.replace('50', '700')}format = '{format}'")
     riffle.build("r.toml", "whole", workers=1)
     riffle.build("r.toml", "small", workers=3, memory="1MB", scratch="scratch")
     for phase in ("pass-1", "top-1", "dedup-2", "pass-5", "scatter", "gather"):
@@ -136,7 +116,7 @@ def test_the_bytes_are_the_same_at_any_workers_and_memory_and_after_kills(format
 
 
 def test_ranks_give_the_same_bytes(corpus):
-    Path("r.toml").write_text(EVERY_KIND)
+    Path("r.toml").write_text(RECIPE)
     command = [*RIFFLE, "build", "r.toml", "out", "--workers", "1"]
     ranks = [subprocess.Popen(command, env=os.environ | {"RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]
     assert [rank.wait(120) for rank in ranks] == [0, 0]
@@ -145,7 +125,7 @@ def test_ranks_give_the_same_bytes(corpus):
 
 
 def test_a_finished_build_is_left_alone_and_a_lost_shard_is_made_again(corpus):
-    Path("r.toml").write_text(EVERY_KIND)
+    Path("r.toml").write_text(RECIPE)
     assert riffle.build("r.toml", "out", dry_run=True).units_to_run == 1 and not Path("out").exists()
     riffle.build("r.toml", "out")
     before = snapshot(Path("out"))
@@ -155,13 +135,13 @@ def test_a_finished_build_is_left_alone_and_a_lost_shard_is_made_again(corpus):
     assert riffle.build("r.toml", "out", dry_run=True).next_phase == "build: pass-1"
     riffle.build("r.toml", "out")
     assert snapshot(Path("out")) == before
-    Path("r.toml").write_text(EVERY_KIND.replace("0.8", "0.7"))
+    Path("r.toml").write_text(RECIPE.replace("0.8", "0.7"))
     with pytest.raises(riffle.RefusedError, match=r"step keep: top was 0\.8, now 0\.7"):
         riffle.build("r.toml", "out")
 
 
 def test_a_damaged_spill_or_file_of_values_is_made_again(corpus, monkeypatch, in_this_process):
-    Path("r.toml").write_text(EVERY_KIND)
+    Path("r.toml").write_text(RECIPE)
     riffle.build("r.toml", "whole")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("riffle.recipe.shards._Scatter.__call__", lambda *_: 1 / 0)

@@ -23,14 +23,14 @@ Lead = Callable[[Executor], Summary]
 _TRIES_BESIDE_TWINS = 4
 
 
-def launch(call: Call, options: Options, steps: list[QueuedPhase], lead: Lead) -> Summary:
+def launch(call: Call, options: Options, phases: list[QueuedPhase], lead: Lead) -> Summary:
     """`lead` plans the job and has the executor run it. Of several ranks, only one calls it."""
     if options.planned is not None and (changes := list(setting_changes(options.planned, call.planned))):
         named = "; ".join(changes[:3])
         raise RefusedError(f"Since this job was submitted, {named}. Undo that, or submit it again.")
     try:
         if options.executor == "slurm" and not options.dry_run:
-            return _through_slurm(call, options, steps, lead)
+            return _through_slurm(call, options, phases, lead)
         if options.executor == "ray" and not options.dry_run:
             from riffle.engine.executors.ray import RayExecutor
 
@@ -84,7 +84,7 @@ def _among_ranks(call: Call, options: Options, lead: Lead) -> Summary:
     return Summary(with_units_run(summary, ran), seconds=round(time.monotonic() - started, 3), rank=options.rank.number)
 
 
-def _through_slurm(call: Call, options: Options, steps: list[QueuedPhase], lead: Lead) -> Summary:
+def _through_slurm(call: Call, options: Options, phases: list[QueuedPhase], lead: Lead) -> Summary:
     from riffle.engine.executors.slurm import commands, follow
     from riffle.engine.executors.slurm.submission import Submission
     from riffle.engine.executors.slurm.submit import submit
@@ -92,7 +92,7 @@ def _through_slurm(call: Call, options: Options, steps: list[QueuedPhase], lead:
     started, here = time.monotonic(), dataclasses.replace(options, workers=options.workers or 1, progress=False)
     # The same command, started again, follows the jobs that it submitted before.
     earlier = [s for s in Submission.all_in(call.bookkeeping)[:1] if s.call().get("identity") == call.identity(options)]
-    submission = next((s for s in earlier if len(s.jobs()) == len(s.steps()) and commands.queued(s.jobs())), None)
+    submission = next((s for s in earlier if len(s.jobs()) == len(s.phases()) and commands.queued(s.jobs())), None)
     if submission is None:
         # Whatever can be refused is refused now, not after hours in the queue.
         preview = _here(dataclasses.replace(here, dry_run=True), lead)
@@ -100,14 +100,14 @@ def _through_slurm(call: Call, options: Options, steps: list[QueuedPhase], lead:
             return _here(here, lead)
         if not _can_write(call.bookkeeping):
             raise RefusedError(f"Cannot write to {call.output}. Choose another output.")
-        names = [step.name for step in steps]
-        first = names.index(preview["next_phase"]) if preview["next_phase"] in names else len(steps) - 1
-        submission = submit(call, steps[first:], options, preview["units_to_run"] or 1)
+        names = [phase.name for phase in phases]
+        first = names.index(preview["next_phase"]) if preview["next_phase"] in names else len(phases) - 1
+        submission = submit(call, phases[first:], options, preview["units_to_run"] or 1)
     jobs = {"slurm_jobs": submission.jobs(), "logs": str(submission.folder)}
     if options.detach:
         follow.refuse_if_stuck(submission, commands.queued(submission.jobs()))
-        phases = [step.name for step in submission.steps()]
-        return Summary(stage=call.function, output=str(call.output), detached=True, phases=phases, **jobs)
+        names = [phase.name for phase in submission.phases()]
+        return Summary(stage=call.function, output=str(call.output), detached=True, phases=names, **jobs)
     summary = follow.follow(submission, call.output, shown=options.progress)
     summary.pop("rank", None)
     return Summary(with_units_run(summary, submission.ran()), seconds=round(time.monotonic() - started, 3), **jobs)

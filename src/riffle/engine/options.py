@@ -76,7 +76,7 @@ class Options:
     keep_going: bool = False
     """After a unit has failed, run the others all the same."""
     until: str | None = None
-    """In a SLURM task: the step after which it stops."""
+    """In a SLURM task: the phase after which it stops."""
     tally: Counter[str] | None = None
     """In a SLURM task: gets the units that it ran, by output."""
     planned: dict[str, Any] | None = None

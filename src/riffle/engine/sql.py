@@ -103,7 +103,11 @@ class Sql:
         try:
             # Only a filter refuses aggregates, and all else that changes the number of rows.
             Sql(self.text, f"({self.code}) IS NULL", self.fields)._run(columns, 0, as_filter=True)
-            self._typed(result := self._run(columns, 0))
+            result = self._run(columns, 0)
+            # Of a field whose type is not known, DuckDB 1 makes an integer.
+            if len(types) < len(self.fields) and result.type == pa.int32():
+                return pa.null()
+            self._typed(result)
             return result.type
         except duckdb.Error as error:
             problem = problem_of(error).replace("WHERE clause cannot contain", "a step sees one row, so it cannot have")
@@ -168,10 +172,10 @@ class Sql:
 
     def _typed(self, array: pa.Array) -> pa.Array:
         """Without the types that DuckDB makes up for a null or a literal."""
+        if len(array) and array.null_count == len(array):
+            return pa.nulls(len(array), pa.bool_() if self.is_condition else pa.null())
         if self.is_condition and array.type not in (pa.bool_(), pa.null()):
             raise RefusedError(f"it gives {array.type}, not true or false. Compare it with something")
-        if array.null_count == len(array):
-            return pa.nulls(len(array), pa.bool_() if self.is_condition else pa.null())
         if pa.types.is_decimal(array.type):
             with contextlib.suppress(pa.ArrowInvalid):
                 return array.cast(pa.string()).cast(pa.float64() if array.type.scale else pa.int64())

@@ -77,8 +77,8 @@ def _describe(part: StageOutput) -> tuple[list[dict[str, Any]], list[dict[str, A
 
 def _slurm_jobs(submission: Submission) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The arrays that are in the queue, and why the submission is stuck or has ended early."""
-    steps = list(enumerate(zip(submission.jobs(), submission.steps(), strict=False)))
-    unfinished = [number for number, _ in steps if submission.summary(number) is None]
+    queued = list(enumerate(zip(submission.jobs(), submission.phases(), strict=False)))
+    unfinished = [number for number, _ in queued if submission.summary(number) is None]
     if not unfinished:
         return [], []
     try:
@@ -96,11 +96,11 @@ def _slurm_jobs(submission: Submission) -> tuple[list[dict[str, Any]], list[dict
     return [
         {
             "job": job,
-            "phase": step.name,
+            "phase": phase.name,
             "done": number not in unfinished,
             "running": states[job, False],
             "pending": states[job, True],
             "reason": reasons.get(job),
         }
-        for number, (job, step) in steps
+        for number, (job, phase) in queued
     ], errors

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -20,26 +20,27 @@ from riffle.engine.plan import earlier_settings
 from riffle.engine.sql import closing_duckdb
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
 from riffle.engine.steps import Step, Upstream
-from riffle.engine.summary import Summary, count_repairs, count_rows
+from riffle.engine.summary import Summary
 from riffle.errors import RiffleError
 from riffle.formats.files.estimate import Volume
 from riffle.formats.reader import warm_up_as_stored
 from riffle.inspect.query import ROWS
 from riffle.inspect.report.write import require_room_for_report, write_build_report
 from riffle.keys import Hardware
-from riffle.recipe.card import require_room_for_card, sql_type, write_card
+from riffle.recipe.card import require_room_for_card, write_card
 from riffle.recipe.check import checked
 from riffle.recipe.fates import JoinFates, rows_schema
 from riffle.recipe.file import Recipe, blaming, read_recipe
 from riffle.recipe.passes import Pass, PassPlanner, divide
 from riffle.recipe.schemas import as_written
-from riffle.recipe.shards import DATA, TOKEN_FOLDERS, Shards, tokenize_units
+from riffle.recipe.shards import Shards, tokenize_units
 from riffle.recipe.sources import bundles, joined_input
+from riffle.recipe.summary import summarize
 from riffle.steps.annotate import device_for
-from riffle.steps.mix import OUTPUT
 from riffle.steps.shuffle import plan as shuffle
-from riffle.steps.tokenize.listing import describe_tokens, forecast_tokens, listing_units, tokens_by_prefix
+from riffle.steps.tokenize.listing import forecast_tokens, listing_units, tokens_by_prefix
 from riffle.steps.tokenize.parts import load_encoder
+from riffle.steps.tokenize.settings import TokenizeSettings
 from riffle.storage.identity import hash_value
 
 _SOURCE_FLAG = re.compile(f"--({'|'.join(['text_field', *ReadingKeywords.__annotations__]).replace('_', '-')})")
@@ -170,65 +171,8 @@ class _Build:
         return listing_units(tokens, self._tokenizing, self._output.resolve(), list(folders))
 
     def _summarize(self, records: Records) -> dict[str, Any]:
-        planner, shards = self._planner, self._shards(records)
-        counts = count_rows(records[planner.passes[0].name], records["gather"])
-        drops: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for name, reasons in (
-            p for own in planner.passes for r in records[own.name] for p in r.result.get("drops", {}).items()
-        ):
-            drops[name].update(reasons)
-        steps, rows = {}, counts["rows_in"] - counts["rows_rejected"]
-        for name in [step.name for step in self._recipe.steps] + [OUTPUT] * bool(self._recipe.output.mix):
-            dropped = dict(sorted(drops[name].items(), key=lambda pair: (-pair[1], pair[0])))
-            steps[name] = {"rows_in": rows, "rows_out": (rows := rows - drops[name].total()), "dropped": dropped}
-        held = sum(file.rows for record in records["gather"] for file in record.written if file.aside)
-        repeated = sum(own["rows_out"] - own["rows"] for own in shards.groups.values())
-        if rows + repeated != counts["rows_out"] + held:
-            raise RiffleError(f"The steps kept {rows:,} rows, but others were written. Build into a new output folder.")
-        return {
-            **counts,
-            **{
-                "rows_repeated": repeated,
-                "rows_dropped": sum(own.total() for own in drops.values()),
-                "rows_held_out": held,
-            },
-            "steps": steps,
-            "groups": self._groups(shards, records),
-            "columns": {field.name: sql_type(field.type) for field in as_written(shards.schema)},
-            "repairs": count_repairs([*records[planner.passes[0].name], *records["gather"]]),
-            **self._notes(records),
-            **self._tokens(records),
-            **({"device": own.kind, "dtype": own.dtype} if (own := self._recipe.device) else {}),
-        }
-
-    def _groups(self, shards: Shards, records: Records) -> dict[str, dict[str, Any]]:
-        mix = self._recipe.output.mix
-        found = records[self._planner.passes[-2].name_after][0].result if mix else {"passes": {}}
-        names = [*(mix.shares if mix else ()), *self._recipe.sources, *sorted({*shards.groups, *found["passes"]})]
-        groups: dict[str, dict[str, Any]] = {}
-        for name in (name for name in names if name in shards.groups or name in found["passes"]):
-            own = shards.groups.get(name, Counter())
-            groups[name] = {key: own[key] for key in ("rows_out", "rows_held_out")}
-            groups[name] |= {"passes": round(found["passes"][name], 6)} if mix else {}
-            groups[name] |= {"tokens": own["tokens"], "share": float(mix.shares[name])} if mix and mix.shares else {}
-        return groups
-
-    def _tokens(self, records: Records) -> dict[str, Any]:
-        if not self._tokenizing:
-            counts = [own["tokens"] for own in self._shards(records).groups.values()]
-            return {"tokens": sum(counts)} if self._recipe.output.mix and self._recipe.output.mix.shares else {}
-        tokens, folder = tokens_by_prefix(records["tokenize"]), TOKEN_FOLDERS[DATA]
-        trained = {prefix: count for prefix, count in tokens.items() if prefix.startswith(f"{folder}/")}
-        described = describe_tokens(trained, self._tokenizing, self._output.resolve())
-        files = [
-            file for record in records["tokenize"] for file in record.written if file.name.startswith(f"{folder}/")
-        ]
-        return described | {
-            "data_path": described["data_path"] and f"{folder}/{described['data_path']}",
-            "tokens_held_out": sum(tokens.values()) - described["tokens"],
-            "files_of_tokens": len(files),
-            "bytes_of_tokens": sum(file.size for file in files),
-        }
+        counts = summarize(self._recipe, self._planner.passes, records, self._shards(records), self._output.resolve())
+        return counts | self._notes(records)
 
     def _forecast(self, volume: Volume) -> Forecast:
         """As if no row were dropped or repeated."""
@@ -248,7 +192,7 @@ class _Build:
         return {"report": write_build_report(self._output, self._recipe.describe(), counts, fates, self._executor)}
 
 
-def _warm_up(steps: list[Step], tokenizing: Any, is_large: bool) -> None:
+def _warm_up(steps: list[Step], tokenizing: TokenizeSettings | None, is_large: bool) -> None:
     for step in (step for own in divide(steps) for step in (*own.steps, own.after) if step):
         step.warm_up()
     if is_large:  # Only large batches go through that kernel.

@@ -9,30 +9,19 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from riffle.engine.batch_files import BatchWriter
 from riffle.engine.executors.base import Executor
-from riffle.engine.loop import Loop, in_parts
 from riffle.engine.machine import LIGHT, Needs
 from riffle.engine.records import Record
 from riffle.engine.spills import SPILLS
 from riffle.engine.stage import Phase, Records, Unit
-from riffle.engine.steps import CorpusStep, Noted, Origin, RowStep, Step, chosen_rows
-from riffle.engine.values import Shelf, ValueIndex, Values
-from riffle.engine.workspace import Workspace
-from riffle.errors import RefusedError
-from riffle.formats.batch import Batch
+from riffle.engine.steps import CorpusStep, Noted, Origin, RowStep, Step
+from riffle.engine.values import ValueIndex
 from riffle.formats.files.discovery import Input
-from riffle.recipe.fates import FateWriter
-from riffle.recipe.kept_rows import KeptRows, write_kept
-from riffle.recipe.schemas import SchemaTally
+from riffle.recipe.kept_rows import KeptRows
+from riffle.recipe.pass_unit import PassUnit
 from riffle.recipe.sources import Bundle
 from riffle.steps.annotate import Annotate
-from riffle.steps.mix import TOKENS
 from riffle.storage.identity import hash_value
-
-MOST_GROUPS_WRITTEN = 2000
 
 _UNIT_BYTES = 64 << 20
 # Raised when the same steps may leave other spills or results.
@@ -193,7 +182,7 @@ class PassPlanner:
             [step.name, step.describe(), getattr(step, "identities", ())] for step in (*own.steps, own.after) if step
         ]
         common = [_VERSION, own.number, is_last, steps]
-        run = partial(_RunPass, after=own.after, is_last=is_last, columns=self._columns(own))
+        run = partial(PassUnit, after=own.after, is_last=is_last, columns=self._columns(own))
         if own.number == 1:
             return [
                 _unit(
@@ -218,83 +207,8 @@ def _checksums(record: Record) -> list[str]:
     return [file.checksum for file in record.written if file.name.startswith(SPILLS)]
 
 
-def _unit(label: str, identity: Any, work: "_RunPass") -> Unit:
+def _unit(label: str, identity: Any, work: PassUnit) -> Unit:
     key, pieces = hash_value(identity), work.rows.pieces if isinstance(work.rows, Bundle) else []
     size = work.rows.size if isinstance(work.rows, KeptRows) else sum(piece.size for piece in pieces)
     work = replace(work, prefix=f"{SPILLS}/{key}")
     return Unit(label=label, identity=key, work=work, size=size, inputs=tuple(piece.file for piece in pieces))
-
-
-@dataclass(frozen=True, kw_only=True)
-class _RunPass:
-    rows: Bundle | KeptRows
-    bundle: int
-    indices: range = range(0)
-    steps: list[RowStep]
-    after: CorpusStep | None
-    is_last: bool
-    columns: frozenset[str] | None
-    shelf: Shelf
-    prefix: str = ""
-
-    def __call__(self, workspace: Workspace) -> dict[str, Any]:
-        kept, fates = (
-            BatchWriter(workspace.create(f"{self.prefix}.rows")),
-            FateWriter(workspace.create(f"{self.prefix}.fates")),
-        )
-        keys = workspace.create(f"{self.prefix}.keys") if self.after else None
-        noter, groups, size = self.after.noter(keys) if self.after and keys else None, _GroupTally(), 0
-        with Values(workspace.output, self.shelf) as values:
-            loop = Loop(workspace, self.steps, values=values, rows=self.indices, dropped=fates.drop)
-            for batch in loop.through(self._batches(loop, workspace)):
-                write_kept(kept, batch, self.columns)
-                size += batch.rows.nbytes
-                if self.after and noter and ((chosen := chosen_rows(self.after, batch)) is None or len(chosen)):
-                    noter.add(batch if chosen is None else batch.take(chosen))
-                if self.is_last:
-                    fates.keep(batch)
-                    groups.add(batch)
-        workspace.keep(kept.finish(), kept.rows)
-        workspace.keep(*fates.finish())
-        noted = noter.finish() if noter else 0
-        if keys:
-            workspace.keep(keys, noted)
-        own = {"prefix": self.prefix, "bundle": self.bundle, "kept": kept.rows, "bytes": size, "noted": noted}
-        own |= {"records": loop.reader.records_read} if isinstance(self.rows, Bundle) else {}
-        return loop.result() | own | {"fates": fates.schemas.result()} | (groups.result() if self.is_last else {})
-
-    def _batches(self, loop: Loop, workspace: Workspace) -> Iterator[Batch]:
-        if isinstance(self.rows, Bundle):
-            return self.rows.batches(loop)
-        parts = 4 if any(step.unit_bytes for step in self.steps) else 1
-        return in_parts(self.rows.batches(workspace), self.rows.rows, self.rows.size, workspace.advance, parts)
-
-
-class _GroupTally:
-    """Of the rows that reach the output."""
-
-    def __init__(self) -> None:
-        self._schemas = SchemaTally()
-        self._counts: dict[str, Any] = {}
-
-    def add(self, batch: Batch) -> None:
-        has_tokens, marks = TOKENS in batch.rows.schema.names, batch.marks
-        self._schemas.add(batch.rows.drop_columns([TOKENS] * has_tokens))
-        groups, copies = marks.column("group").dictionary_encode(), marks.column("copies").to_numpy()  # type: ignore[union-attr]
-        tokens = batch.rows.column(TOKENS).to_numpy() if has_tokens else 0
-        sums = [
-            np.bincount(groups.indices.to_numpy(), own) for own in (copies > 0, copies, copies == 0, copies * tokens)
-        ]
-        for name, own in zip(groups.dictionary.to_pylist(), np.array(sums, np.int64).T, strict=True):
-            self._counts[name] = self._counts.get(name, 0) + own
-        require_few_groups(len(self._counts))
-
-    def result(self) -> dict[str, Any]:
-        keys = ("rows", "rows_out", "rows_held_out", "tokens")
-        groups = {name: dict(zip(keys, own.tolist(), strict=True)) for name, own in self._counts.items()}
-        return {"groups": groups, "shards": self._schemas.result()}
-
-
-def require_few_groups(count: int) -> None:
-    if count > MOST_GROUPS_WRITTEN:
-        raise RefusedError(f"[output]: `group` has over {MOST_GROUPS_WRITTEN:,} values. Choose a coarser column.")

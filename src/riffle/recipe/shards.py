@@ -25,8 +25,10 @@ from riffle.formats.jsonl.lines import value_bytes
 from riffle.formats.reader import as_lines
 from riffle.recipe.kept_rows import KeptRows
 from riffle.recipe.output import Output
-from riffle.recipe.passes import PassPlanner, require_few_groups
+from riffle.recipe.pass_unit import require_few_groups
+from riffle.recipe.passes import PassPlanner
 from riffle.recipe.schemas import as_written, in_schema, unified
+from riffle.steps.mix import placement
 from riffle.steps.shuffle import layout
 from riffle.steps.shuffle.gather import Gather, Spills
 from riffle.steps.shuffle.parquet_shards import ParquetShards, pack_rows
@@ -165,7 +167,7 @@ class _Scatter:
 
     def _add(self, runs: FrameWriter, batch: Batch, data: Any, offsets: Any, firsts: dict[str, int]) -> None:
         """A row's copies have neighbouring numbers, so that none depends on where a batch ends."""
-        groups, copies = batch.marks.column("group").dictionary_encode(), batch.marks.column("copies").to_numpy()  # type: ignore[union-attr]
+        groups, copies = placement(batch)
         names, sizes = groups.dictionary.to_pylist(), np.diff(offsets)
         sections = 2 * groups.indices.to_numpy() * self.apart + (copies == 0)
         for section in np.unique(sections).tolist():

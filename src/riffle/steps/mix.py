@@ -78,6 +78,12 @@ class Place(RowStep):
         return place
 
 
+def placement(batch: Batch) -> tuple[pa.DictionaryArray, NDArray[np.int64]]:
+    """The groups and copies that `Place` has marked."""
+    assert batch.marks is not None
+    return batch.marks.column("group").dictionary_encode(), batch.marks.column("copies").to_numpy()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Mix(RankingStep):
     place: Place

@@ -35,7 +35,7 @@ class FastTokenizer:
         encoded = Encoded.of(list(map(self._backend.encode, texts.to_pylist())))
         tokens, size = len(encoded.ids), texts.nbytes - 8 * len(texts)
         # Short words that never recur, such as ids, take the most memory for their tokens.
-        self._rare_tokens += max(tokens - size // 5, size // 100) + 4 * max(tokens - size // 3, 0)
+        self._rare_tokens += max(tokens - size // 5, size // 100) + 8 * max(tokens - size // 3, 0)
         return encoded
 
     def _reload(self) -> None:

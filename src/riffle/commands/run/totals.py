@@ -38,7 +38,7 @@ def of_shuffles(output: Path, shuffles: dict[str, Summary]) -> Summary:
         summary.update(
             dry_run=True,
             up_to_date=False,
-            next_phase=min(pending, key=[step.name for step in SHUFFLE_PHASES].index),
+            next_phase=min(pending, key=[phase.name for phase in SHUFFLE_PHASES].index),
             units_to_run=sum(part["units_to_run"] for part in parts),
             not_yet_planned=["shuffle"] * any(part["not_yet_planned"] for part in parts),
         )
@@ -71,9 +71,9 @@ def _add(summaries: list[Summary], key: str) -> dict[str, int]:
     return dict(sum((Counter(summary.get(key, {})) for summary in summaries), Counter[str]()))
 
 
-def preview(stages: dict[str, Summary], steps: list[QueuedPhase]) -> dict[str, Any]:
+def preview(stages: dict[str, Summary], phases: list[QueuedPhase]) -> dict[str, Any]:
     """The counts of a dry run."""
-    last, names = list(stages.values())[-1], list(dict.fromkeys(step.stage for step in steps))
+    last, names = list(stages.values())[-1], list(dict.fromkeys(phase.stage for phase in phases))
     later = names[names.index(last["stage"]) + (not last.get("not_yet_planned")) :]
     return {
         "dry_run": True,

@@ -73,7 +73,8 @@ class Pool:
         if needs != self._needs:
             self.close()
             self._needs, self._share = needs, Share.of(self._options, needs)
-        if warm_up and not self._workers and self.can_fork():
+        # A lone worker has nobody to share with, and this process would hold a copy for nothing.
+        if warm_up and not self._workers and self._share.workers > 1 and self.can_fork():
             warm_up()
 
     @property

@@ -49,21 +49,21 @@ def refuse_if_stuck(submission: Submission, tasks: list[commands.Queued]) -> Non
 
 
 def follow(submission: Submission, output: Path, *, shown: bool) -> dict[str, Any]:
-    """The summary of the last step. However this ends, none of the jobs is left in the queue."""
-    jobs, steps = submission.jobs(), submission.steps()
+    """The summary of the last phase. However this ends, none of the jobs is left in the queue."""
+    jobs, phases = submission.jobs(), submission.phases()
     try:
         with _Display(output, shown) as display:
-            for number, (job, step) in enumerate(zip(jobs, steps, strict=False)):
+            for number, (job, phase) in enumerate(zip(jobs, phases, strict=False)):
                 if shown:
-                    print(f"SLURM job {job}: {step.name}", file=sys.stderr, flush=True)
+                    print(f"SLURM job {job}: {phase.name}", file=sys.stderr, flush=True)
                 _wait_for(submission, number, display)
     finally:
         commands.cancel(jobs)
-    return submission.summary(len(steps) - 1) or {}
+    return submission.summary(len(phases) - 1) or {}
 
 
-def _wait_for(submission: Submission, step: int, display: "_Display") -> None:
-    job = submission.jobs()[step]
+def _wait_for(submission: Submission, phase: int, display: "_Display") -> None:
+    job = submission.jobs()[phase]
     started = answered = time.monotonic()
     while True:
         try:
@@ -73,11 +73,11 @@ def _wait_for(submission: Submission, step: int, display: "_Display") -> None:
             if time.monotonic() - answered > _SQUEUE_PATIENCE_SECONDS:
                 raise
         else:
-            is_done = submission.refreshed().summary(step) is not None
+            is_done = submission.refreshed().summary(phase) is not None
             if not is_done:
                 refuse_if_stuck(submission, tasks)
             if not tasks and not is_done:
-                raise failure_of(submission, step)
+                raise failure_of(submission, phase)
             if not tasks:
                 return
             if is_done and all(task.state == "PENDING" for task in tasks):
@@ -86,12 +86,12 @@ def _wait_for(submission: Submission, step: int, display: "_Display") -> None:
         time.sleep(min(15.0, 0.2 + (time.monotonic() - started) / 30))
 
 
-def failure_of(submission: Submission, step: int) -> RiffleError:
-    which = f"SLURM job {submission.jobs()[step]} ({submission.steps()[step].name})"
-    if failure := submission.failure(step):
+def failure_of(submission: Submission, phase: int) -> RiffleError:
+    which = f"SLURM job {submission.jobs()[phase]} ({submission.phases()[phase].name})"
+    if failure := submission.failure(phase):
         kind = RefusedError if failure["refused"] else RiffleError
         return kind(f"{which} failed: {failure['message']}\nIts log: {submission.folder / failure['log']}")
-    logs = sorted(submission.folder.glob(submission.log(step, "[0-9]*").name), key=lambda log: log.stat().st_mtime_ns)
+    logs = sorted(submission.folder.glob(submission.log(phase, "[0-9]*").name), key=lambda log: log.stat().st_mtime_ns)
     if not logs:
         return RiffleError(f"{which} was cancelled before it wrote a log to {submission.folder}. {_RESUME}")
     tail = "".join(f"\n  {line}" for line in logs[-1].read_text(errors="replace").splitlines()[-_LOG_LINES:])

@@ -1,4 +1,4 @@
-"""The folder of one submission: what its tasks are to run, their logs, and the mark of each step that is done."""
+"""The folder of one submission: what its tasks are to run, their logs, and the mark of each phase that is done."""
 
 import contextlib
 import dataclasses
@@ -29,15 +29,15 @@ class Submission:
         files = sorted(bookkeeping.absolute().glob("slurm/*/jobs.json"), key=lambda file: -file.stat().st_mtime_ns)
         return [cls(file.parent) for file in files]
 
-    def describe(self, identity: str, function: str, arguments: dict[str, Any], steps: list[QueuedPhase]) -> None:
-        listed = [dataclasses.asdict(step) for step in steps]
+    def describe(self, identity: str, function: str, arguments: dict[str, Any], phases: list[QueuedPhase]) -> None:
+        listed = [dataclasses.asdict(phase) for phase in phases]
         self._save("call.json", identity=identity, function=function, arguments=arguments, steps=listed)
 
     def call(self) -> dict[str, Any]:
         return self._load("call.json") or {}
 
-    def steps(self) -> list[QueuedPhase]:
-        return [QueuedPhase(**step) for step in self.call().get("steps", ())]
+    def phases(self) -> list[QueuedPhase]:
+        return [QueuedPhase(**phase) for phase in self.call().get("steps", ())]
 
     def note_jobs(self, jobs: list[str]) -> None:
         self._save("jobs.json", jobs=jobs)
@@ -45,21 +45,21 @@ class Submission:
     def jobs(self) -> list[str]:
         return (self._load("jobs.json") or {}).get("jobs", [])
 
-    def note_done(self, step: int, summary: dict[str, Any]) -> None:
-        self._save(f"{step}.done.json", summary=summary)
+    def note_done(self, phase: int, summary: dict[str, Any]) -> None:
+        self._save(f"{phase}.done.json", summary=summary)
 
-    def summary(self, step: int) -> dict[str, Any] | None:
-        """None unless the step is done."""
-        return (self._load(f"{step}.done.json") or {}).get("summary")
+    def summary(self, phase: int) -> dict[str, Any] | None:
+        """None unless the phase is done."""
+        return (self._load(f"{phase}.done.json") or {}).get("summary")
 
-    def note_failure(self, step: int, message: str, log: Path, *, refused: bool) -> None:
-        self._save(f"{step}.failed.json", message=message, log=log.name, refused=refused)
+    def note_failure(self, phase: int, message: str, log: Path, *, refused: bool) -> None:
+        self._save(f"{phase}.failed.json", message=message, log=log.name, refused=refused)
 
-    def failure(self, step: int) -> dict[str, Any] | None:
-        return self._load(f"{step}.failed.json")
+    def failure(self, phase: int) -> dict[str, Any] | None:
+        return self._load(f"{phase}.failed.json")
 
-    def note_ran(self, step: int, ran: Counter[str]) -> None:
-        self._save(f"{step}.ran-{secrets.token_hex(6)}.json", ran=ran)
+    def note_ran(self, phase: int, ran: Counter[str]) -> None:
+        self._save(f"{phase}.ran-{secrets.token_hex(6)}.json", ran=ran)
 
     def ran(self) -> Counter[str]:
         return sum((Counter((self._load(f.name) or {}).get("ran")) for f in self.folder.glob("*.ran-*")), Counter())
@@ -70,8 +70,8 @@ class Submission:
             PendingFile(self.folder / "refresh").discard()
         return self
 
-    def log(self, step: int, task: str) -> Path:
-        return self.folder / f"{self.steps()[step].name.replace(': ', '-')}-{task}.log"
+    def log(self, phase: int, task: str) -> Path:
+        return self.folder / f"{self.phases()[phase].name.replace(': ', '-')}-{task}.log"
 
     def _save(self, name: str, **content: Any) -> None:
         replace_file(self.folder / name, json.dumps({"format": FORMAT, **content}).encode())
