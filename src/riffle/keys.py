@@ -107,7 +107,10 @@ def from_table(kind: type[_Keys], table: Any, where: str) -> _Keys:
         try:
             is_one_of_many = get_origin(hints[name]) is tuple and isinstance(value, str | os.PathLike)
             values[name] = msgspec.convert(
-                _as_json([value] if is_one_of_many else value), hints[name], dec_hook=lambda own, raw: own.parse(raw)
+                _as_json([value] if is_one_of_many else value),
+                hints[name],
+                strict=False,
+                dec_hook=lambda own, raw: own.parse(raw),
             )
         except (msgspec.ValidationError, RefusedError) as error:
             problem = str(error).rstrip(".")

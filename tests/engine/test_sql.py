@@ -69,5 +69,5 @@ def test_nan_is_null_narrow_numbers_are_widened_and_time_is_in_utc(monkeypatch):
 
 
 def test_a_failure_names_its_row():
-    with pytest.raises(DataError, match=r"a, row 5: 'n::int > 1' cannot be evaluated .*'five'.*try_cast"):
+    with pytest.raises(DataError, match=r"a, row 5: the step '' cannot evaluate 'n::int > 1' .*'five'.*try_cast"):
         Condition.parse("n::int > 1").verdicts(batch_of([{"n": "five" if n == 5 else str(n)} for n in range(9)]))

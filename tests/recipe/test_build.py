@@ -82,6 +82,7 @@ def test_real_sources_meet_their_shares_and_open_in_other_tools(shared, format):
     splits = datasets.load_dataset(os.path.abspath("out"), cache_dir="hf")
     assert list(splits["train"]["text"]) == [row["text"] for row in rows] == list(riffle.load("out")["text"])
     assert len(splits["validation"]) == summary.rows_held_out == len(riffle.load("out/holdout_tokens")) > 0
+    assert list(riffle.load("out", split="validation")["text"]) == list(splits["validation"]["text"])
     assert not set(splits["validation"]["text"]) & {row["text"] for row in rows}
     assert duckdb.sql(f"select count(*) from 'out/data/*.{format}'").fetchall() == [(len(rows),)]
     assert len({tuple(row) for row in rows}) == 1 and "common-crawl" in {row["input_source"] for row in rows}
@@ -291,3 +292,42 @@ def test_annotate_computes_only_the_new_rows_of_a_changed_file():
         time.sleep(0.01)
         riffle.annotate("in", "out", profile="p.toml", update=True)
     assert len(Path("calls").read_text()) == 60 and all(row["copy"] == row["text"] for row in read_rows(Path("out")))
+
+
+def test_top_tells_large_integers_and_dates_apart_and_select_gives_numbers():
+    write_jsonl(
+        Path("in/a.jsonl"), [{"text": str(n), "ns": 17 * 10**17 + n, "day": f"2024-01-1{n}"} for n in range(10)]
+    )
+    chosen = {"kind": "select", "columns": {"text": "text", "list": "[0.5, 1.1]", "twice": "2 * text::int"}}
+    for by in ("ns", "day::date"):
+        build({"kind": "keep", "top": 0.3, "by": by}, chosen, {"kind": "keep", "where": "twice > 14"})
+        assert [(row["text"], row["list"]) for row in data()] == [(text, [0.5, 1.1]) for text in "89"]
+    assert rows_of("select twice from rows where dropped_by = 'keep_2'") == [(14,)]
+
+
+def test_what_a_function_reads_of_a_row_does_not_depend_on_its_neighbours_or_its_folder():
+    Path("seeing.py").write_text(
+        "def f(texts, v):\n    open('calls', 'a').write('x' * len(v))\n    return list(map(repr, v))\n"
+    )
+    step, rows = {"kind": "python", "function": "seeing:f", "reads": "v", "column": "seen"}, []
+    for value in ({"x": 7}, {"x": 1.5, "y": 1}):
+        write_jsonl(Path("in/deep/a.jsonl"), rows := [*rows, {"text": str(len(rows)), "v": value}])
+        build(step, source={"path": "in/deep"})
+    build(step)
+    assert [row["seen"] for row in data()] == [repr(row["v"]) for row in rows] and Path("calls").read_text() == "xx"
+
+
+def test_a_build_runs_after_a_refused_one_in_the_same_process():
+    write_bytes(Path("in/a.csv"), b"text,score\na,10\nb,\n")
+    script = """if True:
+        import gc, os, riffle
+        for where in ("score > 9.5", "try_cast(score AS DOUBLE) > 9.5"):
+            gc.disable()
+            os.register_at_fork(after_in_child=gc.enable)
+            try:
+                recipe = {"source": {"s": {"path": "in"}}, "step": [{"kind": "keep", "where": where}]}
+                print(riffle.build(recipe, "out").rows_out)
+            except riffle.RefusedError:
+                print("refused")
+    """
+    assert subprocess.check_output([RIFFLE[0], "-c", script], text=True).split() == ["refused", "1"]

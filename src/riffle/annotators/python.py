@@ -15,6 +15,7 @@ from riffle.annotators.base import Annotator, Starter
 from riffle.errors import RiffleError
 from riffle.formats.batch import Batch, Column
 from riffle.formats.columns import fields
+from riffle.formats.columns.chats import as_alone
 from riffle.formats.columns.schema import column_from_values
 from riffle.formats.streams.compression import zstd
 from riffle.functions.planned import Observed, PlannedFunction
@@ -55,7 +56,10 @@ class PythonAnnotator(Annotator):
 
     def read(self, batch: Batch) -> dict[str, list[Any]]:
         files = batch.mark("file")
-        return {n: fields.values(batch, n) if files is None or n != "file" else files.to_pylist() for n in self.fields}
+        return {
+            name: as_alone(fields.values(batch, name)) if files is None or name != "file" else files.to_pylist()
+            for name in self.fields
+        }
 
     @property
     def unit_bytes(self) -> float:

@@ -206,7 +206,8 @@ def _with_change(batch: Batch, change: Change, chosen: NDArray[np.int64] | None)
     if columns:
         is_whole = change.replaces_all and chosen is None
         batch = replace(batch, rows=as_rows(columns) if is_whole else with_columns(batch.rows, columns))
-    given = [] if change.replaces_all or batch.marks is None else [c for c in columns if c[0].name != "text"]
+    made = {field.name for field, _ in change.columns}.difference(change.passed_on)
+    given = [] if batch.marks is None else [own for own in columns if own[0].name in made]
     marks = [*change.marks, *((field.with_name(GIVEN + field.name), array) for field, array in given)]
     return batch.with_marks(marks) if marks else batch
 

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from riffle.errors import RefusedError
 from riffle.formats.batch import Batch, Column, named
 from riffle.formats.columns import fields
 from riffle.formats.columns.conform import interleave
-from riffle.formats.columns.schema import column_from_values, is_json
+from riffle.formats.columns.schema import column_from_values, is_json, with_leaves
 
 NO_EXTENSIONS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _WORD = re.compile(r"(?!true$|false$|null$)[^\W\d]\w*", re.IGNORECASE)
@@ -54,11 +54,20 @@ def closing_duckdb() -> Iterator[None]:
     try:
         yield
     finally:
+        if _connection.cache_info().currsize:
+            _connection(os.getpid()).close()
         _connection.cache_clear()
 
 
 def problem_of(error: Exception) -> str:
     return " ".join(str(error).partition("\n\nLINE ")[0].partition("\tCandidate")[0].split()).rstrip(".")
+
+
+def remedy_for(problem: str) -> str:
+    if "lambda" in problem.lower():
+        return "Write a lambda as `lambda x: x > 1`"
+    is_of_types = re.search("cast|convert|not a number", problem, re.IGNORECASE)
+    return "Mend the SQL" + "; try_cast(FIELD AS DOUBLE) makes a number of a text, or else null" * bool(is_of_types)
 
 
 class Sql:
@@ -67,6 +76,8 @@ class Sql:
     def __init__(self, text: str, code: str, fields: tuple[str, ...]) -> None:
         """`text` is as the user wrote it. `code` has one quoted name for each field."""
         self.text, self.code, self.fields = text, code, fields
+        self.step = ""
+        """Names it in an error."""
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sql) and other.code == self.code
@@ -76,7 +87,7 @@ class Sql:
 
     @classmethod
     def parse(cls, text: object) -> Self:
-        if not isinstance(text, str):
+        if not isinstance(text, str) or not text.strip():
             raise RefusedError("it must be SQL, in quotes")
         if _WORD.fullmatch(name := text.strip()) and name.lower() not in _CLOCKS:  # It may be a keyword.
             return cls(text, f'"{name}"', (name,))
@@ -133,6 +144,19 @@ class Sql:
         """NaN for null."""
         return fields.numbers(batch.of_columns([self.column(batch, self.text)]), self.text)
 
+    def exact_numbers(self, batch: Batch) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """As `numbers`, also for dates, and what each float lacks of a large integer."""
+        field, array = self.column(batch, self.text)
+        if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
+            in_zone = pa.timestamp("us", getattr(array.type, "tz", None))
+            field, array = named(self.text, array.cast(in_zone, safe=False).cast(pa.int64()))
+        own = batch.of_columns([(field, array)])
+        values, rests = fields.numbers(own, self.text), np.zeros(len(batch))
+        if not pa.types.is_floating(array.type) and len(large := np.flatnonzero(abs(values) >= 2**53)):
+            exact = fields.values(own.take(large), self.text)
+            rests[large] = [value - int(float(value)) if isinstance(value, int) else 0 for value in exact]
+        return values, rests
+
     def strings(self, batch: Batch) -> pa.Array:
         """To tell groups by. A null is spelled `null`."""
         field, array = self.column(batch, self.text)
@@ -150,8 +174,8 @@ class Sql:
             # Halving finds the row.
             for start, end in ((0, len(batch) // 2), (len(batch) // 2, len(batch))) if len(batch) > 1 else ():
                 self._evaluate(batch.part(start, end), [(field, array[start:end]) for field, array in columns])
-            remedy = "Mend the SQL; try_cast(FIELD AS DOUBLE) makes a number of a text, or else null"
-            raise batch.error(0, f"{self.text!r} cannot be evaluated ({problem_of(error)}). {remedy}") from None
+            problem = f"the step {self.step!r} cannot evaluate {self.text!r} ({problem_of(error)})"
+            raise batch.error(0, f"{problem}. {remedy_for(problem)}") from None
 
     def _run(self, columns: list[Column], rows: int, *, as_filter: bool = False) -> pa.Array:
         import duckdb
@@ -176,9 +200,12 @@ class Sql:
             return pa.nulls(len(array), pa.bool_() if self.is_condition else pa.null())
         if self.is_condition and array.type not in (pa.bool_(), pa.null()):
             raise RefusedError(f"it gives {array.type}, not true or false. Compare it with something")
-        if pa.types.is_decimal(array.type):
+        if with_leaves(array.type, lambda kind: pa.null() if pa.types.is_interval(kind) else kind) != array.type:
+            raise RefusedError("it gives an interval, which shards cannot hold. epoch(...) gives its seconds")
+        # Through their digits, so that 1.1 is the float that it spells.
+        if (spelled := with_leaves(array.type, partial(_for_decimal, pa.string()))) != array.type:
             with contextlib.suppress(pa.ArrowInvalid):
-                return array.cast(pa.string()).cast(pa.float64() if array.type.scale else pa.int64())
+                return array.cast(spelled).cast(with_leaves(array.type, partial(_for_decimal, None)))
         return _without_nan(array)
 
 
@@ -195,6 +222,7 @@ def first_failing(conditions: Sequence[Condition], batch: Batch) -> NDArray[np.i
     cases = (f"WHEN ({c.code}) IS NOT TRUE THEN {2 * n} + (({c.code}) IS NULL)::INT" for n, c in enumerate(conditions))
     names = {name.lower(): name for condition in conditions for name in condition.fields}
     joined = Sql(conditions[0].text, f"CASE {' '.join(cases)} ELSE -1 END", tuple(names.values()))
+    joined.step = conditions[0].step
     return joined.column(batch)[1].to_numpy().astype(np.int64)
 
 
@@ -254,6 +282,12 @@ def _field(batch: Batch, name: str) -> Column:
     return (
         (field, _without_nan(array)) if array.null_count < len(array) else column_from_values(name, [None] * len(array))
     )
+
+
+def _for_decimal(wanted: pa.DataType | None, kind: pa.DataType) -> pa.DataType:
+    if not pa.types.is_decimal(kind):
+        return kind
+    return (pa.float64() if kind.scale else pa.int64()) if wanted is None else wanted
 
 
 def _without_nan(array: pa.Array) -> pa.Array:

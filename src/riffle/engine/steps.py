@@ -1,6 +1,6 @@
 """What a step is. Its fields are its keys in a recipe, and it knows nothing of files."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -36,6 +36,8 @@ class Change:
     dropped_by: pa.Array | None = None
     """For each row, the name of the step that drops it, where several were joined."""
     replaces_all: bool = False
+    passed_on: Collection[str] = ("text",)
+    """Those of the columns that the table `rows` is not to have."""
     marks: Sequence[Column] = ()
 
     @classmethod

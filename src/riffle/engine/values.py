@@ -61,7 +61,9 @@ class ValueIndex:
         distances: dict[tuple[str, tuple[str, ...]], int] = {}
         for name, size, mtime, index in keys if self._entries else ():
             # Under another name, the file may have moved within its source.
-            entries = self._entries.get(name) or self._entries.get((os.path.basename(name), size), [])
+            alike = [] if name in self._entries else self._entries.get((os.path.basename(name), size), [])
+            moved = {piece[0] for _, piece in alike}
+            entries = self._entries.get(name) or [entry for old in sorted(moved) for entry in self._entries[old]]
             for file, (_, *version, own_index) in entries:
                 if own_index == index or version != [size, mtime]:
                     distances[file] = min(distances.get(file, 2**63), abs(own_index - index))

@@ -66,6 +66,9 @@ def _relation(db: Any, paths: list[str], columns: dict[str, str]) -> Any:
     patterns = list(map(_as_pattern, paths))
     if paths[0].endswith(".parquet"):
         return db.read_parquet(patterns, hive_partitioning=False)
+    # To DuckDB, names that differ in case are one. That in lower case wins.
+    own = {name.lower(): name for name in sorted(columns)}.values()
+    columns = {name: kind for name, kind in columns.items() if name in own}
     return db.read_json(patterns, columns=columns, format="newline_delimited", hive_partitioning=False)
 
 

@@ -1,13 +1,14 @@
 """Check a recipe against the start of its input, before any work."""
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
 import pyarrow as pa
 
-from riffle.engine.sql import Sql
+from riffle.engine.sql import Sql, remedy_for
 from riffle.engine.steps import Step
 from riffle.errors import DataError, RefusedError
 from riffle.formats.columns import fields
@@ -27,6 +28,10 @@ _LEAST_BYTES_OF_A_FILE = 16 << 10
 # The size of packed files is only estimated.
 _MOST_TOKENS_IN_A_BYTE = 2
 _NUMERIC_KEYS = ("by", "weight")
+_STRING = r"'((?:[^']|'')*)'"
+_COMPARED_SOURCES = re.compile(
+    r"""\("?source"? (?:=|!=|<>|IN|NOT IN) \(?((?:'(?:[^']|'')*'(?:, )?)+)\)""", re.IGNORECASE
+)
 
 _Shape = list[pa.Field]
 """The columns of some rows."""
@@ -123,7 +128,19 @@ def _check_step(
             )
     for key, sql in expressions:
         with blaming(f"{place}: `{key}` is {sql.text!r}"):
+            _check_sources(sql, list(recipe.sources))
             _check_types(sql, shapes, key in _NUMERIC_KEYS)
+
+
+def _check_sources(sql: Sql, sources: list[str]) -> None:
+    """A slip in a source's name would switch the step off, or drop every row."""
+    for compared in _COMPARED_SOURCES.findall(sql.code):
+        names = (name.replace("''", "'") for name in re.findall(_STRING, compared))
+        if unknown := [name for name in names if name not in sources]:
+            raise RefusedError(
+                f"there is no source {unknown[0]!r}, only {fields.list_names(sources)}. An input's own field of that "
+                "name is `input_source`."
+            )
 
 
 def _check_types(sql: Sql, shapes: list[_Shape], is_numeric: bool) -> None:
@@ -135,9 +152,11 @@ def _check_types(sql: Sql, shapes: list[_Shape], is_numeric: bool) -> None:
     for types in {str(own): own for own in typed if len(own) == max(map(len, typed))}.values():
         try:
             kind = sql.result_type(types)
-            if is_numeric and not (is_number(kind) or pa.types.is_null(kind)):
+            if is_numeric and not (
+                is_number(kind) or pa.types.is_null(kind) or pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+            ):
                 raise RefusedError(f"it gives {kind}, not a number")
             return
         except RefusedError as error:
             problem = problem or error
-    raise RefusedError(f"{problem}. Mend it; try_cast(FIELD AS DOUBLE) makes a number of a text.")
+    raise RefusedError(f"{problem}. {remedy_for(str(problem))}.")

@@ -144,6 +144,8 @@ def _step(table: Any, name: str, upstream: Upstream, place: str) -> Step:
     with blaming(place):
         step = step.prepared(upstream)
         _require_own_columns(step, upstream)
+    for _, sql in step.expressions():
+        sql.step = name
     return step
 
 

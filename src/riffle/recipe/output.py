@@ -48,6 +48,7 @@ class Output(DocumentEnds, Sharding):
         group = self.group if shares or self.repeat or self.apart else Sql.parse("source")
         if tokens and not shares:
             group, shares = Sql.parse("'all'"), {"all": Fraction(1)}
+        group.step = OUTPUT
         steps: list[Step] = [place := Place(name=OUTPUT, group=group, holdout=self.holdout, seed=self.seed)]
         if shares or self.repeat:
             amounts: dict[str, Any] = {"shares": shares, "tokens": tokens, "repeat": parse_repeat(self.repeat)}

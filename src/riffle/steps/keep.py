@@ -19,7 +19,7 @@ from riffle.steps.ranked import Cuts, CutTable, Ranking, RankingStep, Ranks, gro
 from riffle.steps.ranking import sortable
 
 NULL = "null"
-_WORDS = 2
+_WORDS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +89,9 @@ class Top(RankingStep):
 
     def judged(self, batch: Batch) -> tuple[Ranks, Any, Any]:
         """With the values, and whether a row cannot be ranked."""
-        values, weights = self.by.numbers(batch), weights_of(batch, self.weight)
+        (values, rests), weights = self.by.exact_numbers(batch), weights_of(batch, self.weight)
         is_null = np.isnan(values) | np.isnan(weights)
-        words = [~sortable(values), seeded_hashes(batch.texts, 1)]  # The holdout has the seed 0.
+        words = [~sortable(values), ~sortable(rests), seeded_hashes(batch.texts, 1)]  # The holdout has the seed 0.
         return Ranks(groups_of(batch, self.per), words, [np.where(is_null, 0, weights)]), values, is_null
 
     def decide(self, ranking: Ranking) -> dict[str, Any]:

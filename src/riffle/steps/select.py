@@ -48,4 +48,5 @@ class Select(RowStep):
             raise batch.error(row, f"the step {self.name!r} gives it a text that is null or no string. Mend `columns`")
         columns["text"] = named("text", texts.cast(pa.large_string()))
         columns["source"] = named("source", batch.rows.column("source"))
-        return Change(list(columns.values()), replaces_all=True)
+        passed_on = ["text", "source", *(name for name, sql in self.columns.items() if sql.is_field)]
+        return Change(list(columns.values()), replaces_all=True, passed_on=passed_on)

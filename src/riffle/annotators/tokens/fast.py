@@ -14,7 +14,7 @@ from riffle.annotators.tokens.reference import vocabulary_size
 
 # gigatoken remembers every distinct word, so it is loaded afresh before they pass a few hundred megabytes.
 # Rare words take many tokens, so the tokens beyond one for each five bytes stand in for their number.
-_RARE_TOKENS_BEFORE_RELOAD = 16_000_000
+_RARE_TOKENS_BEFORE_RELOAD = 10_000_000
 _SINGLE_DIGITS = {"type": "Digits", "individual_digits": True}
 
 
@@ -41,6 +41,7 @@ class FastTokenizer:
     def _reload(self) -> None:
         import gigatoken
 
+        self._backend: Any = None  # Freed before the next is made.
         self._backend, self._rare_tokens = gigatoken.Tokenizer.from_json(self._config).backend, 0
 
 

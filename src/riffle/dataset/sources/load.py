@@ -190,11 +190,17 @@ class _Finder:
         self._refuse(f"the path {name}", "revision")
         if is_folder(path) and not _token_file(path):
             has_chosen = self.data_files is not None or self.data_dir is not None or self.reading.include
-            # A build's card lists its holdout as a split, which is not for training.
-            ignores_card = (has_chosen or stage_of(path) == "build") and not self.subset
-            return self._folder(name, path, {} if ignores_card else subset_in_card(path, self.subset))
+            if stage_of(path) == "build" and not (has_chosen or self.subset):
+                return self._of_build(name, path)
+            return self._folder(name, path, {} if has_chosen and not self.subset else subset_in_card(path, self.subset))
         self._refuse(f"the path {name}", "subset", "data_files", "data_dir")
         return self._by_names(name, path, has_chosen=True)
+
+    def _of_build(self, title: str, path: Path) -> _Offer:
+        """Without `split`, the rows to train on, whatever its card lists beside them."""
+        folders = {TRAIN: path, **({"validation": path / "_holdout"} if is_folder(path / "_holdout") else {})}
+        splits = {split: partial(self._source, title, self._files(folder)) for split, folder in folders.items()}
+        return _Offer(title, splits, splits[TRAIN])
 
     def _folder(self, title: str, folder: Path, subset: Mapping[str, Any]) -> _Offer:
         folder /= Path(self.data_dir or subset.get("data_dir") or "").expanduser()

@@ -5,6 +5,7 @@ which task died, and both leave workers behind when the parent is killed.
 """
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -175,6 +176,7 @@ def _fork(theirs: Connection, ours: Connection) -> int:
         warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     if pid == 0:
+        gc.freeze()  # The caller's garbage may hold objects, such as DuckDB's, that crash when freed in a fork.
         ours.close()
         serve(theirs, parent)
     return pid

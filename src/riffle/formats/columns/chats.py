@@ -20,7 +20,7 @@ def is_chat(value: Any) -> bool:
 
 def whole_chat(messages: list[dict[str, Any]]) -> str:
     """Each message as `speaker: content`, with whatever else it has, such as calls, as JSON."""
-    return "\n\n".join(map(_spelled, map(_without_nulls, messages)))
+    return "\n\n".join(map(_spelled, map(as_alone, messages)))
 
 
 def describe_chats(text_field: str) -> dict[str, str]:
@@ -42,10 +42,10 @@ def _spelled(message: dict[str, Any]) -> str:
     return f"{speaker}: {content}" + ("\n" + msgspec.json.encode(message, order="sorted").decode() if message else "")
 
 
-def _without_nulls(value: Any) -> Any:
+def as_alone(value: Any) -> Any:
     """Arrow adds nulls, and turns integers into floats, by what the other rows of a batch hold."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: as_alone(item) for key, item in value.items() if item is not None}
     if isinstance(value, float) and value.is_integer():
         return int(value)
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+    return list(map(as_alone, value)) if isinstance(value, list) else value

@@ -14,6 +14,7 @@ from riffle.storage.atomic import PendingFile
 
 # Its position, address and size, and the temporaries of the permutation and the sort.
 _BYTES_PER_ROW = 80
+_NUMBERS_AT_ONCE = 1 << 18
 
 _Integers = NDArray[np.int64]
 
@@ -23,12 +24,12 @@ permutation_of = lru_cache(maxsize=4)(Permutation)
 
 def positions_in(sections: Sequence[tuple[range, int]], numbers: _Integers) -> _Integers:
     """Each section is a range of numbers, which are shuffled among themselves with its seed."""
-    order = np.argsort(
-        own := np.searchsorted([section.stop for section, _ in sections], numbers, "right"), kind="stable"
-    )
-    for rows in np.split(order, np.flatnonzero(np.diff(own[order])) + 1) if len(numbers) else ():
-        section, seed = sections[own[rows[0]]]
-        numbers[rows] = section.start + permutation_of(len(section), seed).positions(numbers[rows] - section.start)
+    ends = [section.stop for section, _ in sections]
+    for some in np.array_split(numbers, len(numbers) // _NUMBERS_AT_ONCE + 1):
+        order = np.argsort(own := np.searchsorted(ends, some, "right"), kind="stable")
+        for rows in np.split(order, np.flatnonzero(np.diff(own[order])) + 1) if len(some) else ():
+            section, seed = sections[own[rows[0]]]
+            some[rows] = section.start + permutation_of(len(section), seed).positions(some[rows] - section.start)
     return numbers
 
 
