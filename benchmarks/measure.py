@@ -27,7 +27,7 @@ def at_most(work: str, ours: float, peer: str, theirs: float, target: float, uni
     return work, next(spelled), f"{peer}: {next(spelled)}", result, ours <= target * theirs
 
 
-def _clear(output: Path) -> None:
+def clear(output: Path) -> None:
     shutil.rmtree(output, ignore_errors=True)
     output.mkdir(parents=True)
     os.sync()  # No side pays for the writes of the one before.
@@ -44,9 +44,9 @@ def median_seconds(commands: dict[str, Command], output: Path, rounds: int) -> d
     seconds: dict[str, list[float]] = {name: [] for name in commands}
     for _ in range(rounds):
         for name, command in commands.items():
-            _clear(output)
+            clear(output)
             seconds[name].append(seconds_of(command))
-    _clear(output)
+    clear(output)
     for name, times in seconds.items():
         print(f"  {name}: {', '.join(f'{taken:.2f}' for taken in times)} s", flush=True)
     return {name: statistics.median(times) for name, times in seconds.items()}
@@ -58,7 +58,7 @@ def peak_megabytes(command: Command, output: Path) -> float:
 
 def timed_peak(command: Command, output: Path, pause: float = 0.1) -> tuple[float, float]:
     """The seconds, and the most resident megabytes of the command and its workers. Shared pages count in each."""
-    _clear(output)
+    clear(output)
     started = time.perf_counter()
     process, peak = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
@@ -66,7 +66,7 @@ def timed_peak(command: Command, output: Path, pause: float = 0.1) -> tuple[floa
             peak = max(peak, sum(member.memory_info().rss for member in (process, *process.children(recursive=True))))
         time.sleep(pause)
     seconds = time.perf_counter() - started
-    _clear(output)
+    clear(output)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args)
     return seconds, peak / 1e6

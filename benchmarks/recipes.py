@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.corpus import Corpus
-from benchmarks.measure import Command, Row, at_most, median_seconds, ratio, timed_peak
+from benchmarks.corpus import FILES, Corpus
+from benchmarks.measure import Command, Row, at_most, clear, median_seconds, ratio, timed_peak
 from benchmarks.stages import PEER, RIFFLE, gpt2_file
 from benchmarks.whole_job import CUTS
 
@@ -65,14 +65,19 @@ def more_steps(corpus: Corpus, rounds: int) -> Iterator[Row]:
 
 
 def disk(corpus: Corpus, rounds: int) -> Iterator[Row]:
-    output, source = corpus.work / "out", corpus.jsonl()
-    ranked = [{"kind": "keep", "top": 1, "by": "score_0"}, {"kind": "dedup", "per": "file", "only": "false"}]
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        for copy in range(FILES):
+            rows = (row | {"text": f"{copy} {number} {row['text']}"} for number, row in enumerate(corpus.rows))
+            lines = (json.dumps(row, ensure_ascii=False, separators=(",", ":")) + "\n" for row in rows)
+            (folder / f"{copy}.jsonl").write_text("".join(lines), encoding="utf-8")
+
+    output, source = corpus.work / "out", corpus.once("numbered-pages", write)
+    ranked = [{"kind": "keep", "top": 1, "by": "score_0"}, {"kind": "dedup"}]
     steps = [*_scoring(corpus)[:3], *ranked, _LITE[0], {"kind": "bucket", "calibrate": True}]
-    median_seconds({}, output, 1)
-    process, peak = (
-        subprocess.Popen(list(map(str, _build(corpus, "disk", source, steps))), stdout=subprocess.DEVNULL),
-        0,
-    )
+    clear(output)
+    process = subprocess.Popen(list(map(str, _build(corpus, "disk", source, steps))), stdout=subprocess.DEVNULL)
+    peak = 0
     while process.poll() is None:
         peak = max(peak, _size(output))
         time.sleep(0.05)
