@@ -66,7 +66,7 @@ def plant(folder, texts, count):
 
 @pytest.fixture
 def small_units(monkeypatch):
-    """Small inputs get several pieces, runs and partitions. Workers are forked, and so see this too."""
+    """Small inputs get several pieces, runs and partitions. Only forked workers see the size of a run."""
     monkeypatch.setattr(stage, "split", lambda files: split(files, 100_000))
     monkeypatch.setattr(step, "_PARTITIONS_BEFORE_GROWING", 3)
     monkeypatch.setattr(step, "_SMALLEST_PARTITION_ROWS", 100)
@@ -87,6 +87,12 @@ def test_real_pages_equal_a_dictionary(web_texts, tmp_path, out, small_units):
     assert len(data_files(out / "a.jsonl")) > 1
     assert not (out / ".riffle/spills").exists()
     assert riffle.verify(out).ok
+
+
+def test_workers_that_start_afresh_follow_the_planned_partitions(planted, out, small_units, monkeypatch):
+    monkeypatch.setattr("riffle.engine.executors.pool.Pool.can_fork", lambda _: False)
+    dedup(planted, out)
+    assert (kept_rows(out), dropped_rows(out)) == by_dictionary(planted)
 
 
 def test_files_have_the_same_bytes_for_any_workers_and_memory(tmp_path, small_units):

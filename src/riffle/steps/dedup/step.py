@@ -73,16 +73,18 @@ class Matches:
 
     prefix: str
     rows: int
+    partitions: int
     names: FileNames
 
     @classmethod
     def of(cls, prefix: str, rows: int, spelled: list[bytes]) -> "Matches":
         """`spelled` has, for each file, what stands before a row's number in the detail of its repeats."""
-        return cls(prefix, rows, FileNames(f"{prefix}-places.runs", max(map(len, spelled), default=0)))
+        names = FileNames(f"{prefix}-places.runs", max(map(len, spelled), default=0))
+        return cls(prefix, rows, partitions(rows), names)
 
     @property
     def spills(self) -> list[str]:
-        return [f"{self.prefix}-{partition}.runs" for partition in range(partitions(self.rows))]
+        return [f"{self.prefix}-{partition}.runs" for partition in range(self.partitions)]
 
     def units(self, hashed: list[Hashed], spelled: list[bytes], *, with_sizes: bool = False) -> list[Unit]:
         if not (spills := self.spills):
