@@ -66,7 +66,16 @@ def test_a_rerun_skips_finished_files_and_takes_up_the_others(raw, out):
     whole = snapshot(out)
     os.truncate(out / "a.parquet", 100)
     assert annotate(raw, out).files_out == 1 and snapshot(out) == whole
-    assert "3 of the finished files had another --text-field" in annotate(raw, out, text_field="id").notes[0]
+    with pytest.raises(RefusedError, match=r"3 of the files .* another --text-field\. Pass --update"):
+        annotate(raw, out, text_field="id")
+    assert snapshot(out) == whole
+
+
+def test_update_scores_finished_files_by_the_new_text_field(tmp_path, out):
+    write_jsonl(tmp_path / "in/a.jsonl", [{"text": "three short words", "title": "one"}])
+    for field, words in (("text", 3), ("title", 1)):
+        annotate(tmp_path / "in", out, text_field=field, update=True)
+        assert [row["word_count"] for row in read_rows(out)] == [words]
 
 
 def test_files_from_elsewhere_are_never_replaced(raw, out, tmp_path):

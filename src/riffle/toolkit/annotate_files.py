@@ -34,7 +34,7 @@ from riffle.keys import Hardware, TextField
 from riffle.storage.identity import hash_value
 from riffle.toolkit.inputs import find_matches
 from riffle.toolkit.join import join_parts, stamp
-from riffle.toolkit.receipts import Finished, Target, finished_files, output_name
+from riffle.toolkit.receipts import Target, finished_files, output_name
 
 # For each rank. Between waves the models are loaded again, which is a small share of the time that this takes.
 _WAVE_BYTES = 4 << 30
@@ -85,11 +85,11 @@ def _require_distinct_names(source: Input, output: Path) -> None:
             raise RefusedError(f"{first.path} and {file.path} would both become {output / name}. Rename one of them.")
 
 
-def _states(targets: list[Target], columns: list[str], advance: Advance) -> list[Finished | DataError | None]:
-    states: list[Finished | DataError | None] = []
+def _states(targets: list[Target], columns: list[str], advance: Advance) -> list[bool | DataError]:
+    states: list[bool | DataError] = []
     for target in targets:
         try:
-            states.append(target.state(columns))
+            states.append(target.is_finished(columns))
         except DataError as error:
             states.append(error)
         advance(target.source.size)
@@ -104,14 +104,14 @@ class _Run:
         self._settings, self._executor = settings, executor
         self._started = time.monotonic()
         self._errors: list[DataError] = []
-        self._skipped: list[Finished] = []
+        self._skipped = 0
         self._counts, self._repairs = Counter[str](), Counter[str]()
 
     def fail(self, error: DataError) -> None:
         self._errors.append(error)
 
     def finish(self) -> Summary:
-        self._require_one_model()
+        self._require_same_settings()
         sweep_temporaries(self._output)
         for wave in self._waves(self._unfinished()):
             self._join(self._annotate(wave))
@@ -129,20 +129,19 @@ class _Run:
             **{name: self._counts[name] for name in ("units_run", "units_reused", "files_out")},
             rows_in=rows,
             rows_out=rows,
-            files_skipped=len(self._skipped),
+            files_skipped=self._skipped,
             columns=self._settings.columns,
             repairs=dict(self._repairs),
-            notes=self._differences(),
         )
 
-    def _require_one_model(self) -> None:
-        """For each column, in all of the folder. --update deletes the files that this run can make again."""
+    def _require_same_settings(self) -> None:
+        """Of this run's files, and one model for each column in all of the folder. --update deletes the former."""
         now, own = stamp(self._settings), {output_name(file.name) for file in self._source.files}
         others = {
-            name: model
+            name: setting
             for name, then in finished_files(self._output)
-            for model in now
-            if model.startswith("model of") and then.get(model, now[model]) != now[model]
+            for setting, value in now.items()
+            if then.get(setting) != value and (name in own or (setting.startswith("model of") and setting in then))
         }
         if kept := sorted(others.keys() - (own if self._executor.options.update else set())):
             remedy = "Pass --update to make them again" if own.issuperset(others) else "Delete them"
@@ -163,9 +162,9 @@ class _Run:
         ]
         states = [state for found in self._executor.map(Work("look for finished files", tasks)) for state in found]
         self._executor.stop_workers()  # The next are forked with their models already loaded.
-        self._skipped = [state for state in states if isinstance(state, Finished)]
+        self._skipped = states.count(True)
         self._errors += [state for state in states if isinstance(state, DataError)]
-        settled = {target.source.name for target, state in zip(begun, states, strict=True) if state is not None}
+        settled = {target.source.name for target, state in zip(begun, states, strict=True) if state}
         return [file for file in self._source.files if file.name not in settled]
 
     def _waves(self, files: list[InputFile]) -> Iterator[list[InputFile]]:
@@ -227,20 +226,13 @@ class _Run:
                 self._counts.update(rows=result, files_out=1)
         self._executor.stop_workers()
 
-    def _differences(self) -> list[str]:
-        now = stamp(self._settings)
-        made = [file.settings for file in self._skipped if file.settings and file.settings != now]
-        names = ", ".join(dict.fromkeys(name for then in made for name in now if then.get(name) != now[name]))
-        note = f"{len(made):,} of the finished files had another {names}. Delete those that should be made again."
-        return [note] if made else []
-
     def _failure(self) -> DataError:
         paths = list(dict.fromkeys(path for error in self._errors for path in error.paths))
         lines = [line for error in self._errors for line in str(error).splitlines()]
         lines[_MOST_ERRORS_SHOWN:] = [f"And {len(lines) - _MOST_ERRORS_SHOWN:,} more."] * (
             len(lines) > _MOST_ERRORS_SHOWN
         )
-        done = self._counts["files_out"] + len(self._skipped)
+        done = self._counts["files_out"] + self._skipped
         lines.append(f"Failed files: {len(paths):,}. Finished: {done:,}, which the next run skips.")
         error = DataError("\n".join(lines), paths[0])
         error.paths = paths

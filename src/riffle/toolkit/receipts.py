@@ -24,12 +24,6 @@ def output_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Finished:
-    settings: dict[str, Any] | None
-    """None for a file that riffle did not write."""
-
-
-@dataclass(frozen=True)
 class Target:
     """The Parquet file of one input."""
 
@@ -48,19 +42,19 @@ class Target:
     def _receipt(self) -> Path:
         return self.output / BOOKKEEPING / "receipts" / f"{hash_value(self.name)}.json"
 
-    def state(self, columns: list[str]) -> Finished | None:
-        """None if it is to be made. Raises if its name is taken by a file that must not be replaced."""
+    def is_finished(self, columns: list[str]) -> bool:
+        """Raises if its name is taken by a file that must not be replaced."""
         if not self.path.exists():
-            return None
+            return False
         record, size = load_record(self._receipt), self.path.stat().st_size
         if record and record.written[0].size == size:
-            return Finished(record.result["settings"]) if self._is_current(record) else None
+            return self._is_current(record)
         peeks = peek_all([InputFile(self.name, self.path, size, 0)], skip_unreadable=True)
         schema = next((peeked.schema for _, peeked in peeks), None)
         if schema is not None and set(columns) <= set(schema.names):
-            return Finished(None)
+            return True
         if record and schema is None:  # It is riffle's, and was cut since.
-            return None
+            return False
         raise self._in_the_way("is no whole, annotated Parquet file")
 
     def _is_current(self, record: Record) -> bool:
