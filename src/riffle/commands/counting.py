@@ -24,7 +24,7 @@ def _count(piece: Piece, holdout: float | None, text_field: str, workspace: Work
     counts = {"bytes": 0, "held": 0} if holdout else {"bytes": loop.count(piece)}
     for batch in loop.read([piece], View(text_field, as_stored=True)) if holdout else ():
         counts["bytes"] += batch.rows.nbytes if batch.lines is None else len(batch.lines.data)
-        counts["held"] += int(held_rows(batch.texts, holdout or 0).sum())
+        counts["held"] += int(held_rows(batch.texts, holdout).sum())
     return loop.result() | counts | loop.reader.labels()
 
 

@@ -14,14 +14,14 @@ from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job
 from riffle.engine.launch import launch
 from riffle.engine.options import Options, Running
-from riffle.engine.stage import Phase, Records, Stage, Unit
+from riffle.engine.stage import Phase, Records, Stage
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.formats.files.discovery import Input
 from riffle.formats.files.opening import open_input
 from riffle.keys import DocumentEnds, TextField
 from riffle.steps.tokenize.layout import TokenPart, lay_out
 from riffle.steps.tokenize.listing import describe_tokens, forecast_tokens, listing_units, tokens_by_prefix
-from riffle.steps.tokenize.parts import load_encoder, tokenize_part
+from riffle.steps.tokenize.parts import load_encoder, token_unit
 from riffle.steps.tokenize.settings import TokenizeSettings, settle_tokenizer
 from riffle.storage.identity import hash_value
 
@@ -57,7 +57,7 @@ def tokenize(
 def tokenize_stage(source: Input, settings: TokenizeSettings, executor: Executor, output: Path) -> Stage:
     peek_for_text(source, settings.text_field, executor)
     parts, identity, place = lay_out(source.files), hash_value(settings.describe()), output.resolve()
-    units = [_unit(part, settings, identity) for part in parts]
+    units = [token_unit(part, settings, identity) for part in parts]
     return Stage(
         name="tokenize",
         input=source,
@@ -71,16 +71,6 @@ def tokenize_stage(source: Input, settings: TokenizeSettings, executor: Executor
         summarize=partial(_summarize, parts, settings, place),
         warm_up=partial(load_encoder, settings.model, settings.eos),
         forecast=partial(forecast_tokens, settings, len(parts)),
-    )
-
-
-def _unit(part: TokenPart, settings: TokenizeSettings, identity: str) -> Unit:
-    return Unit(
-        label=part.label,
-        identity=[identity, part.prefix, [piece.identity for piece in part.pieces]],
-        work=partial(tokenize_part, part, settings),
-        size=sum(piece.size for piece in part.pieces),
-        inputs=tuple(dict.fromkeys(piece.file for piece in part.pieces)),
     )
 
 

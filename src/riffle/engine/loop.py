@@ -150,7 +150,7 @@ class Loop:
             self._on_drop(
                 batch.take(rows), names, reasons, None if change.details is None else change.details.take(own)
             )
-        return batch.take(np.delete(np.arange(len(batch)), rows))
+        return batch.without(rows)
 
 
 def in_parts(

@@ -59,6 +59,10 @@ def closing_duckdb() -> Iterator[None]:
         _connection.cache_clear()
 
 
+def quoted_name(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
 def problem_of(error: Exception) -> str:
     return " ".join(str(error).partition("\n\nLINE ")[0].partition("\tCandidate")[0].split()).rstrip(".")
 

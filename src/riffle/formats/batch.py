@@ -1,6 +1,6 @@
 """Rows as Arrow holds them, each with its place in the input."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,8 +56,8 @@ class Batch:
 
         return self._chosen(taken, lambda row: int(rows[row]), None if self.lines is None else self.lines.take(rows))
 
-    def without(self, rows: Collection[int]) -> "Batch":
-        return self.take(np.delete(np.arange(len(self)), list(rows)))
+    def without(self, rows: Sequence[int] | NDArray[np.int64]) -> "Batch":
+        return self.take(np.delete(np.arange(len(self)), rows))
 
     def _chosen(self, choose: Callable[[Any], Any], origin: Callable[[int], int], lines: Lines | None) -> "Batch":
         texts, marks = (None if values is None else choose(values) for values in (self.found_texts, self.marks))

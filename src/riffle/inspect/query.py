@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from riffle.engine.output import load_manifest
 from riffle.engine.plan import BOOKKEEPING, load_plan
-from riffle.engine.sql import NO_EXTENSIONS, connect, problem_of
+from riffle.engine.sql import NO_EXTENSIONS, connect, problem_of, quoted_name
 from riffle.errors import RefusedError, RiffleError
 
 ROWS = f"{BOOKKEEPING}/rows"
@@ -58,10 +58,7 @@ def _paths(root: Path, manifest: dict[str, Any], folder: str) -> list[str]:
 
 def _relation(db: Any, paths: list[str], columns: dict[str, str]) -> Any:
     if not paths:
-        nulls = (
-            f'NULL::{kind} AS "{name.replace(chr(34), 2 * chr(34))}"'
-            for name, kind in (columns or {"source": "VARCHAR"}).items()
-        )
+        nulls = (f"NULL::{kind} AS {quoted_name(name)}" for name, kind in (columns or {"source": "VARCHAR"}).items())
         return db.sql(f"SELECT {', '.join(nulls)} WHERE false")
     patterns = list(map(_as_pattern, paths))
     if paths[0].endswith(".parquet"):

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from riffle.engine.sql import quoted_name
 from riffle.errors import RefusedError
 from riffle.formats.columns.schema import is_list
 from riffle.formats.streams.compression import SUFFIXES
@@ -98,7 +99,7 @@ def _feature(kind: pa.DataType) -> dict[str, Any]:
 def sql_type(kind: pa.DataType) -> str:
     """As DuckDB is to read it from JSON."""
     if pa.types.is_struct(kind):
-        members = (f'"{field.name.replace(chr(34), 2 * chr(34))}" {sql_type(field.type)}' for field in kind)
+        members = (f"{quoted_name(field.name)} {sql_type(field.type)}" for field in kind)
         return f"STRUCT({', '.join(members)})"
     return f"{sql_type(kind.value_type)}[]" if is_list(kind) else _in_json(kind)[1]
 

@@ -35,7 +35,7 @@ from riffle.steps.shuffle.parquet_shards import ParquetShards, pack_rows
 from riffle.steps.shuffle.plan import gather_units, unit_bytes
 from riffle.steps.shuffle.scatter import FrameWriter, positions_in, run_bytes
 from riffle.steps.tokenize.layout import lay_out
-from riffle.steps.tokenize.parts import tokenize_part
+from riffle.steps.tokenize.parts import token_unit
 from riffle.steps.tokenize.settings import TokenizeSettings
 from riffle.storage.identity import derived_seed, hash_value
 
@@ -191,14 +191,6 @@ def tokenize_units(gathers: list[Record], settings: TokenizeSettings, output: Pa
         shards = {f.name: f for record in gathers for f in record.written if f.name.startswith(f"{folder}/")}
         files = [describe_file(name.removeprefix(f"{folder}/"), output / name, _OF_SHARDS) for name in shards]
         for part in lay_out(files):
-            inputs = tuple(dict.fromkeys(piece.file for piece in part.pieces))
-            checksums = {file.name: shards[f"{folder}/{file.name}"].checksum for file in inputs}
-            part = replace(part, prefix=f"{made}/{part.prefix}")
-            yield Unit(
-                label=part.label,
-                identity=[settings.describe(), part.prefix, [piece.identity for piece in part.pieces], checksums],
-                work=partial(tokenize_part, part, settings),
-                size=sum(piece.size for piece in part.pieces),
-                inputs=inputs,
-                own_checksums=checksums,
-            )
+            unit = token_unit(replace(part, prefix=f"{made}/{part.prefix}"), settings, settings.describe())
+            checksums = {file.name: shards[f"{folder}/{file.name}"].checksum for file in unit.inputs}
+            yield replace(unit, identity=[*unit.identity, checksums], own_checksums=checksums)

@@ -55,7 +55,7 @@ class Place(RowStep):
 
     def ranks(self, batch: Batch) -> tuple[Ranks, NDArray[np.bool_]]:
         """And which rows would be held out."""
-        is_held = held_rows(batch.texts, self.holdout) if self.holdout else np.zeros(len(batch), np.bool_)
+        is_held = held_rows(batch.texts, self.holdout)
         has_tokens = TOKENS in batch.rows.schema.names
         weights = np.where(is_held, 0.0, batch.rows.column(TOKENS).to_numpy() if has_tokens else 1)
         hashes = [seeded_hashes(batch.texts, derived_seed("share", self.seed))] if self.passes is not None else []

@@ -22,8 +22,10 @@ def seeded_hashes(texts: pa.Array, seed: int = 0) -> NDArray[np.uint64]:
     return np.fromiter(_each(partial(xxh3_64_intdigest, seed=seed % 2**64), texts), np.uint64, len(texts))
 
 
-def held_rows(texts: pa.Array, share: float) -> NDArray[np.bool_]:
+def held_rows(texts: pa.Array, share: float | None) -> NDArray[np.bool_]:
     """Which are held out, as `Dataset.holdout` chooses them: by the text alone, whatever the seed."""
+    if not share:
+        return np.zeros(len(texts), np.bool_)
     return seeded_hashes(texts) < np.uint64(np.ceil(share * 2**64))
 
 

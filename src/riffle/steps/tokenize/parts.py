@@ -1,7 +1,7 @@
 """The work of one unit: read texts, encode them, and write them as a part."""
 
 import os
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pyarrow as pa
 from riffle.annotators.models.files import ModelFile, as_planned
 from riffle.annotators.tokens.reference import special_tokens
 from riffle.engine.loop import Loop
+from riffle.engine.stage import Unit
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch
 from riffle.formats.columns.chats import no_text
@@ -33,6 +34,16 @@ def load_encoder(model: ModelFile, eos: str) -> "TokenEncoder":
     if encoder.is_fast:
         encoder.encode(pa.array(["warm up"], pa.large_string()))
     return encoder
+
+
+def token_unit(part: TokenPart, settings: TokenizeSettings, identity: Any) -> Unit:
+    return Unit(
+        label=part.label,
+        identity=[identity, part.prefix, [piece.identity for piece in part.pieces]],
+        work=partial(tokenize_part, part, settings),
+        size=sum(piece.size for piece in part.pieces),
+        inputs=tuple(dict.fromkeys(piece.file for piece in part.pieces)),
+    )
 
 
 def tokenize_part(part: TokenPart, settings: TokenizeSettings, workspace: Workspace) -> dict[str, Any]:
