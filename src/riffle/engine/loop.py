@@ -46,6 +46,8 @@ class Loop:
         self._rejects = Rejects(workspace)
         self._left_columns_unread = False
         self._dropped: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        """By the step's name."""
         self.repairs: Counter[str] = Counter()
         self.rows_read = 0
         self.reader: PieceReader
@@ -100,6 +102,7 @@ class Loop:
             "unread": self._left_columns_unread,
             "observed": self._context.values.observed,
             "drops": {name: dict(reasons) for name, reasons in self._dropped.items()},
+            "counts": {name: dict(+own) for name, own in self.counts.items() if +own},
         }
         counts = {"rows": self.rows_read, "repairs": dict(self.repairs)}
         return counts | {key: value for key, value in rare.items() if value} | self._rejects.finish()
@@ -132,6 +135,7 @@ class Loop:
         started = (_start(step, function, batch) for batch in batches)
         for batch, chosen, waiting in _one_ahead(started) if step.unit_bytes else started:
             change = waiting if isinstance(waiting, Change) else waiting()
+            self.counts[step.name].update(change.counts)
             batch = _with_change(batch, change, chosen)
             if change.reasons is not None and change.reasons.null_count < len(change.reasons):
                 batch = self._drop(step, batch, change, chosen)

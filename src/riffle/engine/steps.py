@@ -1,7 +1,8 @@
 """What a step is. Its fields are its keys in a recipe, and it knows nothing of files."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -39,6 +40,8 @@ class Change:
     passed_on: Collection[str] = ("text",)
     """Those of the columns that the table `rows` is not to have."""
     marks: Sequence[Column] = ()
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """What the step met besides the rows that it drops. The sums go to `Step.review` and `Step.reported`."""
 
     @classmethod
     def dropping(cls, reasons: Mapping[str, Any], details: Any = None) -> "Change":
@@ -120,6 +123,16 @@ class Step:
 
     def warm_up(self) -> None:
         """Load code and models before workers are forked."""
+
+    def review(self, counts: Mapping[str, Counter[str]], is_whole: bool) -> None:
+        """Raise RefusedError if its counts, by source, show that it does not suit the rows.
+
+        It is asked after each unit about that unit, and after its pass about the whole input.
+        """
+
+    def reported(self, counts: Counter[str]) -> dict[str, Any]:
+        """More keys for its entry in the summary."""
+        return {}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,8 @@
 """Divide a recipe's steps into passes over the rows, and plan the units of each."""
 
 from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -201,6 +201,14 @@ class PassPlanner:
             work = run(rows=kept, bundle=number, shelf=shelves[number], indices=indices)
             units.append(_unit(f"rows of {self.bundles[number].label}", [common, number, first, checksums], work))
         return units
+
+
+def summed(key: str, step: str, records: Iterable[Record]) -> Counter[str]:
+    """A step's "drops" or "counts"."""
+    total: Counter[str] = Counter()
+    for record in records:
+        total.update(record.result.get(key, {}).get(step, {}))
+    return total
 
 
 def _checksums(record: Record) -> list[str]:

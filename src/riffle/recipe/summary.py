@@ -1,6 +1,6 @@
 """The counts of a finished build."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from riffle.engine.summary import count_repairs, count_rows
 from riffle.errors import RiffleError
 from riffle.recipe.card import sql_type
 from riffle.recipe.file import Recipe
-from riffle.recipe.passes import Pass
+from riffle.recipe.passes import Pass, summed
 from riffle.recipe.schemas import as_written
 from riffle.recipe.shards import DATA, TOKEN_FOLDERS, Shards
 from riffle.steps.mix import OUTPUT
@@ -24,7 +24,10 @@ def summarize(recipe: Recipe, passes: list[Pass], records: Records, shards: Shar
     counts = count_rows(read, records["gather"])
     sound = counts["rows_in"] - counts["rows_rejected"]
     names = [step.name for step in recipe.steps] + [OUTPUT] * bool(mix)
-    steps = _steps(names, sound, [record for own in passes for record in records[own.name]])
+    made = [record for own in passes for record in records[own.name]]
+    steps = _steps(names, sound, made)
+    for step in recipe.steps:
+        steps[step.name] |= step.reported(summed("counts", step.name, made))
     dropped = sum(step["rows_in"] - step["rows_out"] for step in steps.values())
     held = sum(file.rows for record in records["gather"] for file in record.written if file.aside)
     repeated = sum(own["rows_out"] - own["rows"] for own in shards.groups.values())
@@ -42,14 +45,11 @@ def summarize(recipe: Recipe, passes: list[Pass], records: Records, shards: Shar
 
 
 def _steps(names: list[str], rows: int, records: list[Record]) -> dict[str, dict[str, Any]]:
-    drops: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for record in records:
-        for name, reasons in record.result.get("drops", {}).items():
-            drops[name].update(reasons)
     steps = {}
     for name in names:
-        dropped = dict(sorted(drops[name].items(), key=lambda pair: (-pair[1], pair[0])))
-        steps[name] = {"rows_in": rows, "rows_out": (rows := rows - drops[name].total()), "dropped": dropped}
+        drops = summed("drops", name, records)
+        dropped = dict(sorted(drops.items(), key=lambda pair: (-pair[1], pair[0])))
+        steps[name] = {"rows_in": rows, "rows_out": (rows := rows - drops.total()), "dropped": dropped}
     return steps
 
 
