@@ -1,0 +1,1 @@
+"""The `language` kind, and the test for pages that are plainly not English."""

@@ -1,0 +1,95 @@
+"""py3langid's model, naive Bayes over byte n-grams, as tables that are kept in the cache and mapped.
+
+The library finds the longest n-gram that ends at each byte with an automaton of 39 MB. A hash table of 2 MB finds the
+same ones, and its look-ups do not wait for each other.
+"""
+
+import contextlib
+import importlib.util
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from riffle.annotators.models.files import ModelFile
+from riffle.errors import RefusedError
+from riffle.storage.array_file import is_intact, map_arrays, save_arrays
+from riffle.storage.cache_folder import cache_folder, preferred_cache
+
+SHORTEST, LONGEST = 2, 6
+SLOT_BITS, FEATURE_BITS = 18, 17
+ODD = 0x9E3779B97F4A7C15
+WEIGHT_STEP = 2.0**-9
+"""Every weight, a float16 from -16 to -2, is a multiple of this. So integers hold them exactly."""
+
+_VERSION = 1
+_ROWS_AT_ONCE = 1 << 12
+
+Tables = dict[str, NDArray[Any]]
+
+
+@cache
+def model_file() -> ModelFile:
+    package = importlib.util.find_spec("py3langid")
+    if package is None or package.origin is None:
+        raise RefusedError("Telling languages apart needs py3langid. Run `pip install 'py3langid>=0.4,<0.5'`.")
+    return ModelFile.at(Path(package.origin).with_name("data") / "model.npz.xz")
+
+
+@cache
+def load_tables() -> Tables:
+    name = f"{model_file().checksum}.v{_VERSION}"
+    if is_intact(stored := preferred_cache() / "languages" / name):
+        return map_arrays(stored)
+    built = None
+    with contextlib.suppress(RefusedError):  # A cache that cannot be written costs only time.
+        if not is_intact(stored := cache_folder("languages") / name):
+            save_arrays(stored, **(built := _build()))
+        return map_arrays(stored)
+    return built or _build()
+
+
+def _build() -> Tables:
+    from py3langid.modelio import load_model
+
+    weights, priors, classes, moves, rows, outputs = load_model(model_file().path)
+    keys = _feature_keys(np.asarray(moves).reshape(-1, 256), np.asarray(rows), np.asarray(outputs))
+    del moves
+    costs = weights.view(np.uint16)  # In place, to spare the memory.
+    for first in range(0, len(weights), _ROWS_AT_ONCE):
+        costs[first : first + _ROWS_AT_ONCE] = weights[first : first + _ROWS_AT_ONCE].astype(np.float32) / -WEIGHT_STEP
+    tables = {"slots": _slots(keys), "costs": costs, "priors": priors, "classes": np.array(classes)}
+    for table in tables.values():
+        table.flags.writeable = False  # As when they are mapped, or numba would compile again.
+    return tables
+
+
+def _feature_keys(moves: NDArray[Any], rows: NDArray[Any], outputs: NDArray[Any]) -> dict[int, int]:
+    """Each feature's bytes, after a byte of 1: the shortest way to a state that gives the feature."""
+    keys: dict[int, int] = {}
+    ways, states = {0: 1}, [0]
+    is_new = np.arange(len(rows)) > 0
+    for state in states:
+        targets = moves[rows[state]]
+        for byte in np.flatnonzero(is_new[targets]).tolist():
+            target = int(targets[byte])
+            ways[target], is_new[target] = ways[state] << 8 | byte, False
+            states.append(target)
+            keys.setdefault(int(outputs[target]), ways[target])
+    keys.pop(-1, None)
+    return keys
+
+
+def _slots(keys: dict[int, int]) -> NDArray[np.uint64]:
+    """Cuckoo hashing. A slot holds the upper bits of a key's hash, which name its two places, above its feature."""
+    slots = [0] * (1 << SLOT_BITS)
+    for feature, key in keys.items():
+        mixed = key * ODD % 2**64
+        entry, slot = ((mixed ^ mixed >> 32) * ODD % 2**64) >> FEATURE_BITS << FEATURE_BITS | feature, -1
+        while entry:
+            first, second = entry >> (64 - SLOT_BITS), (entry >> (64 - 2 * SLOT_BITS)) % len(slots)
+            slot = second if slot == first else first
+            entry, slots[slot] = slots[slot], entry
+    return np.array(slots, np.uint64)
