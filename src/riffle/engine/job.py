@@ -74,7 +74,7 @@ class Job:
         self._checksums = require_finished(stage.input, within=self._part_of)
         self._stored = open_output(output, stage.name, stage.input)
         # After a false start, such as a wrong --text-field, there is nothing to protect.
-        self.is_false_start = self._stored is not None and self._ledger.is_blank()
+        self.is_false_start = self._stored is not None and self._ledger.is_false_start()
         self.changes = self._find_changes(self._stored) if self._stored and not self.is_false_start else []
         if self.changes and not (update or options.update):
             raise refusal(output, self.changes)
@@ -123,7 +123,8 @@ class Job:
             sweep_temporaries(self._output)
             if isinstance(error, RiffleError) and plan_id(self._output) == self._plan.id:
                 paths = error.paths if isinstance(error, DataError) else ()
-                self._ledger.note_failure({f.name for f in self._stage.input.files if str(f.path) in paths}, str(error))
+                blamed = {file.name for file in self._stage.input.files if str(file.path) in paths}
+                self._ledger.note_failure(blamed, str(error), is_refusal=isinstance(error, RefusedError))
             if getattr(error, "can_be_skipped", False) and self._could_skip:
                 error.args = (f"{error}\nOr pass --on-error skip, to set bad input aside and go on.",)
             raise
@@ -187,6 +188,7 @@ class Job:
                 if needed.phase is not self._stage.phases[-1]:
                     self._pause_after(needed.phase)
             done[phase.name], spilling = list(filter(None, work.records)), []
+            phase.review(done[phase.name])
         return done
 
     def _place_spills(self) -> None:

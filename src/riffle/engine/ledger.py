@@ -122,14 +122,18 @@ class Ledger:
     def has_files_aside(self) -> bool:
         return any(file.aside for record in self._records() for file in record.written)
 
-    def is_blank(self) -> bool:
-        """Whether the last run failed before it wrote anything."""
-        records = self._records()
-        return self._failure.exists() and not any(record.written or record.read for record in records)
+    def is_false_start(self) -> bool:
+        """Whether the last run failed before it wrote anything, or was refused while it had written only spills."""
+        if self._last_failure().get("refused"):
+            return all(file.name.startswith(SPILLS) for record in self._records() for file in record.written)
+        return self._failure.exists() and not any(record.written or record.read for record in self._records())
 
-    def note_failure(self, blamed: set[str], message: str, units: dict[str, int] | None = None) -> None:
+    def note_failure(
+        self, blamed: set[str], message: str, units: dict[str, int] | None = None, *, is_refusal: bool = False
+    ) -> None:
         inputs = sorted(blamed | self.blamed_inputs())
         failure = {"format": FORMAT, "inputs": inputs, "error": message, "units": units or self.units()}
+        failure |= {"refused": True} if is_refusal else {}
         with contextlib.suppress(OSError):  # The failure may be a full disk.
             replace_file(self._failure, json.dumps(failure).encode())
 

@@ -48,6 +48,8 @@ class Phase:
     is_led: bool = False
     """Its units run in the leader, and may hand tasks to the executor."""
     needs: Needs = LIGHT
+    review: Callable[[list[Record]], None] = lambda records: None
+    """Raises RefusedError if the records of its units show that the job must not go on."""
 
 
 @dataclass(frozen=True, kw_only=True)

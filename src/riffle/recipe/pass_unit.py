@@ -26,6 +26,7 @@ _MOST_GROUPS = 2000
 class PassUnit:
     rows: Bundle | KeptRows
     bundle: int
+    source: str
     indices: range = range(0)
     steps: list[RowStep]
     after: CorpusStep | None
@@ -49,6 +50,8 @@ class PassUnit:
                 if self.is_last:
                     fates.keep(batch)
                     groups.add(batch)
+        for step in self.steps:
+            step.review({self.source: loop.counts[step.name]}, is_whole=False)
         workspace.keep(kept.finish(), kept.rows)
         workspace.keep(*fates.finish())
         noted = noter.finish() if noter else 0

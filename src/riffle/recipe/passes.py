@@ -95,9 +95,17 @@ class PassPlanner:
 
     def phases(self) -> Iterator[Phase]:
         for own in self.passes:
-            yield Phase(name=own.name, units=partial(self._units, own), leaves_spills=True, needs=own.needs)
+            units, review = partial(self._units, own), partial(self._review, own)
+            yield Phase(name=own.name, units=units, leaves_spills=True, needs=own.needs, review=review)
             if own.after:
                 yield Phase(name=own.name_after, units=partial(self._corpus_units, own), is_led=own.after.is_led)
+
+    def _review(self, own: Pass, records: list[Record]) -> None:
+        by_source = defaultdict(list)
+        for record in records:
+            by_source[self.bundles[record.result["bundle"]].source].append(record)
+        for step in own.steps:
+            step.review({name: summed("counts", step.name, made) for name, made in by_source.items()}, is_whole=True)
 
     def done(self, own: Pass, records: Records) -> list[Done]:
         return [Done(r.result["bundle"], r.result, _checksums(r)) for r in records[own.name]]
@@ -188,7 +196,7 @@ class PassPlanner:
                 _unit(
                     bundle.label,
                     [common, number, bundle.identity],
-                    run(rows=bundle, bundle=number, steps=own.steps, shelf=shelves[number]),
+                    run(rows=bundle, bundle=number, source=bundle.source, steps=own.steps, shelf=shelves[number]),
                 )
                 for number, bundle in enumerate(self.bundles)
             ]
@@ -198,7 +206,9 @@ class PassPlanner:
         for number, kept, checksums in self._cut(earlier, records, own.unit_bytes or _UNIT_BYTES):
             first = origins[number].first_row
             indices = range(first, first + records[self.passes[0].name][number].result["rows"])
-            work = run(rows=kept, bundle=number, shelf=shelves[number], indices=indices)
+            work = run(
+                rows=kept, bundle=number, source=self.bundles[number].source, shelf=shelves[number], indices=indices
+            )
             units.append(_unit(f"rows of {self.bundles[number].label}", [common, number, first, checksums], work))
         return units
 

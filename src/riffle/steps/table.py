@@ -3,6 +3,7 @@
 from riffle.engine.steps import Step
 from riffle.steps.annotate import Annotate
 from riffle.steps.bucket import Bucket
+from riffle.steps.clean.step import Clean
 from riffle.steps.dedup.step import Dedup
 from riffle.steps.keep import Keep
 from riffle.steps.select import Select
@@ -10,6 +11,7 @@ from riffle.steps.select import Select
 STEPS: dict[str, type[Step]] = {
     "annotate": Annotate,
     "bucket": Bucket,
+    "clean": Clean,
     "dedup": Dedup,
     "keep": Keep,
     "select": Select,

@@ -105,7 +105,7 @@ def _changes(root: Path, settings: RunSettings, stored: Plan | None, plan: Plan,
     if stored.settings.get("--dedup") != plan.settings["--dedup"]:
         return changes
     annotated = load_plan(root / "annotated") if settings.dedup else None
-    if annotated and not Ledger(root / "annotated", []).is_blank():
+    if annotated and not Ledger(root / "annotated", []).is_false_start():
         changes += setting_changes(annotated.settings, Plan.of("annotate", settings.annotate.describe()).settings)
     return list(dict.fromkeys([*changes, *first.changes]))
 

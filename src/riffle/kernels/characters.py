@@ -1,0 +1,78 @@
+"""Unicode for kernels: its categories as an array, and the reading of UTF-8 that is known to be valid."""
+
+import functools
+import unicodedata
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from riffle.kernels.jit import helper
+from riffle.kernels.operations import LANES, load_byte
+
+TABLED = 0x20001
+"""The code points that a table has. Nearly all beyond it are ideographs, as its last is, which stands for them."""
+
+# Thai, Lao, Tibetan, Myanmar, Khmer; kana; Han; half-width kana; more Han.
+_WITHOUT_SPACES = (
+    *((0xE00, 0x10A0), (0x1780, 0x1800), (0x3040, 0x3100), (0x3400, 0xA000), (0xF900, 0xFB00)),
+    *((0xFF66, 0xFFA0), (0x20000, TABLED)),
+)
+
+
+@functools.cache
+def _categories() -> NDArray[np.bytes_]:
+    return np.frombuffer("".join(map(unicodedata.category, map(chr, range(TABLED)))).encode(), "S2")
+
+
+def of_category(*names: str) -> NDArray[np.bool_]:
+    """For each code point. "L" stands for all that begin so."""
+    whole, initials = _categories().view(np.uint16), _categories().view(np.uint8)[::2]
+    return np.isin(whole, np.array(names, "S2").view(np.uint16)) | np.isin(
+        initials, [ord(n) for n in names if not n[1:]]
+    )
+
+
+def among(characters: str) -> NDArray[np.bool_]:
+    return np.bincount(list(map(ord, characters)), minlength=TABLED) > 0
+
+
+def within(*ranges: tuple[int, int]) -> NDArray[np.bool_]:
+    mask = np.zeros(TABLED, np.bool_)
+    for start, stop in ranges:
+        mask[start:stop] = True
+    return mask
+
+
+def without_spaces() -> NDArray[np.bool_]:
+    """The scripts that put no space between words."""
+    return within(*_WITHOUT_SPACES)
+
+
+def padded(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """A copy of the bytes of large strings that may be read past its end, and their offsets in it."""
+    _, offsets, data = texts.buffers()
+    ends = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
+    own = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]
+    return np.concatenate([own, np.zeros(2 * LANES, np.uint8)]), ends - ends[0]
+
+
+@helper
+def read_character(at: int) -> tuple[int, int]:
+    """Its index in a table, and its bytes."""
+    code, size = load_byte(at), 1
+    if code >= 0xC0:
+        size = 2 + (code >= 0xE0) + (code >= 0xF0)
+        code &= 0x7F >> size
+        for later in range(1, size):
+            code = code << 6 | load_byte(at + later) & 0x3F
+    return min(code, TABLED - 1), size
+
+
+@helper
+def character_before(at: int) -> int:
+    """Its address."""
+    at -= 1
+    while load_byte(at) & 0xC0 == 0x80:
+        at -= 1
+    return at
