@@ -84,6 +84,8 @@ class Upstream:
 class Step:
     replaces_all: ClassVar[bool] = False
     """The columns that it adds are the only ones afterwards."""
+    rewrites_any: ClassVar[bool] = False
+    """It may change columns that it does not name in `adds`."""
 
     name: str = ""
     only: Condition | None = None

@@ -167,7 +167,7 @@ class PassPlanner:
     def _columns(self, own: Pass) -> frozenset[str] | None:
         """Those that it spills beside the base; None for all."""
         since = [step for later in self.passes[1 : own.number] for step in (later.before, *later.steps) if step]
-        if own.number == 1 or any(step.replaces_all for step in since):
+        if own.number == 1 or any(step.replaces_all or step.rewrites_any for step in since):
             return None
         return frozenset(name for step in since for name in step.adds)
 

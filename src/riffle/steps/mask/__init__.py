@@ -1,0 +1,1 @@
+"""Put fixed placeholders in place of e-mail and IP addresses."""

@@ -1,0 +1,92 @@
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from riffle.engine.steps import Change, Context, RowFunction, RowStep, Step, Upstream
+from riffle.errors import RefusedError
+from riffle.formats.batch import Batch, columns_of, named
+from riffle.steps.mask import emails, ips
+from riffle.steps.mask.chats import with_chats_rewritten
+
+_Find = Callable[[str], Iterator[tuple[int, int, str]]]
+# E-mail addresses come first, since one may hold an IP address.
+_KINDS: dict[str, tuple[str, _Find]] = {"email": (emails.SIGN, emails.find_emails), "ip": (ips.SIGN, ips.find_ips)}
+_MOST_ROUNDS = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mask(RowStep):
+    rewrites_any: ClassVar[bool] = True
+
+    what: tuple[str, ...] = tuple(_KINDS)
+
+    def prepared(self, upstream: Upstream) -> Step:
+        given = {kind.strip().lower() for kind in self.what}
+        if not given or not given <= _KINDS.keys():
+            raise RefusedError(f'`what` must be "email", "ip" or a list of both, not {list(self.what)}.')
+        return replace(self, what=tuple(kind for kind in _KINDS if kind in given))
+
+    @property
+    def adds(self) -> dict[str, pa.DataType]:
+        return {"text": pa.large_string()}
+
+    def reported(self, counts: Counter[str]) -> dict[str, Any]:
+        return {"masked": {kind: counts[kind] for kind in self.what}}
+
+    def load(self, context: Context) -> RowFunction:
+        return self._mask
+
+    def _mask(self, batch: Batch) -> Change:
+        counts, old = Counter[str](), batch.texts
+        columns = [] if (new := self.masked(old, counts)) is old else [named("text", new)]
+        for field, old in columns_of(batch.rows):
+            if (new := with_chats_rewritten(field, old, partial(self.masked, counts=Counter()))) is not old:
+                columns.append((field, new))
+        return Change(columns, passed_on=[field.name for field, _ in columns], counts=counts)
+
+    def masked(self, texts: pa.Array, counts: Counter[str]) -> pa.Array:
+        """The same array if nothing changes. Only the few texts with a sign of an address become Python's strings."""
+        rows = np.flatnonzero(_matches(texts, "|".join(_KINDS[kind][0] for kind in self.what)))
+        suspects, changed = texts.take(rows), dict[int, str]()
+        has_sign = {kind: _matches(suspects, _KINDS[kind][0]) for kind in self.what}
+        for at, row in enumerate(rows.tolist()):
+            old = suspects[at].as_py()
+            if (new := _masked(old, [kind for kind in self.what if has_sign[kind][at]], counts)) != old:
+                changed[row] = new
+        if not changed:
+            return texts
+        is_changed = np.zeros(len(texts), np.bool_)
+        is_changed[list(changed)] = True
+        return pc.replace_with_mask(texts, is_changed, pa.array(changed.values(), texts.type))
+
+
+def _matches(texts: pa.Array, pattern: str) -> Any:
+    return pc.match_substring_regex(texts, pattern).to_numpy(zero_copy_only=False)
+
+
+def _masked(text: str, kinds: list[str], counts: Counter[str]) -> str:
+    """A placeholder and the text that touches it may read as another address, so it looks again until none is left."""
+    for _ in range(_MOST_ROUNDS):
+        before = text
+        for kind in kinds:
+            text, count = _replaced(text, _KINDS[kind][1])
+            counts[kind] += count
+        if text == before:
+            break
+        counts = Counter()
+    return text
+
+
+def _replaced(text: str, find: _Find) -> tuple[str, int]:
+    parts, done = list[str](), 0
+    for start, end, placeholder in find(text):
+        if text[start:end] != placeholder:
+            parts += text[done:start], placeholder
+            done = end
+    return "".join([*parts, text[done:]]), len(parts) // 2
