@@ -122,7 +122,7 @@ def _toml(tables: dict[str, Any]) -> Iterator[str]:
             yield "".join([f"{title}\n", *lines])
 
 
-_PATHS = ("path", "model", "profile", "thresholds", "depends", "tokenizer")
+_PATHS = ("path", "model", "profile", "thresholds", "depends", "domains", "tokenizer")
 
 
 def _key(name: str) -> str:

@@ -1,0 +1,1 @@
+"""Drop the pages of listed domains."""
