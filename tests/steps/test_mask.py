@@ -215,3 +215,12 @@ def test_the_chat_that_a_text_was_made_from_is_masked_too(tmp_path, out, form, b
     shown = str(written) + str(riffle.sql(out, "from rows").to_pylist()) + (out / "report.html").read_text()
     assert "mail.org" not in shown
     assert "8.8.8.8" not in shown
+
+
+def test_rows_that_are_dropped_before_it_leave_no_address_in_the_output(tmp_path):
+    texts = [f"{'x' * lead} ann.lee@post.org at 8.8.4.4" for lead in (1, 1, 2, 290)]
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts])
+    steps = [{"kind": "keep", "where": "length(text) < 100"}, {"kind": "dedup"}, {"kind": "mask"}]
+    riffle.build({"source": {"web": {"path": source}}, "step": steps}, tmp_path / "out")
+    excerpts = riffle.sql(tmp_path / "out", "select excerpt from rows order by row")[0].to_pylist()
+    assert excerpts == [f"{'x' * lead} email@example.com at 192.0.2.1"[:300] for lead in (1, 1, 2, 290)]

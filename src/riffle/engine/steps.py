@@ -86,6 +86,8 @@ class Step:
     """The columns that it adds are the only ones afterwards."""
     rewrites_any: ClassVar[bool] = False
     """It may change columns that it does not name in `adds`."""
+    redacts: ClassVar[bool] = False
+    """What it removes must not be stored anywhere, so it is also given the excerpts of rows that never reach it."""
 
     name: str = ""
     only: Condition | None = None
@@ -125,6 +127,9 @@ class Step:
 
     def warm_up(self) -> None:
         """Load code and models before workers are forked."""
+
+    def redacted(self, texts: pa.Array) -> pa.Array:
+        raise NotImplementedError
 
     def review(self, counts: Mapping[str, Counter[str]], is_whole: bool) -> None:
         """Raise RefusedError if its counts, by source, show that it does not suit the rows.
