@@ -35,7 +35,7 @@ def test_content_decides_what_is_data(tmp_path, out, capsys):
         "make.py": b"x = 1",
         "train.log": b'{"loss":1}',
         "SHA256SUMS": b"0a a",
-        "e.warc": b"",
+        "e.cdx": b" CDX N b",
     }
     folder, table = forms.write(tmp_path / "in", files | beside), pa.Table.from_pylist(ROWS)
     pyarrow.feather.write_feather(table, folder / "e.feather", chunksize=2)
@@ -52,7 +52,7 @@ def test_content_decides_what_is_data(tmp_path, out, capsys):
     [
         ("b.jsonl.lz4", pa.compress(LINES, "lz4", asbytes=True), "LZ4"),
         ("book.txt", b"It was a dark night.\n", "plain text"),
-        ("b.warc.gz", gzip.compress(b"WARC/1.0\r\n"), "a web archive"),
+        ("b.warc.gz", gzip.compress(b"WARC/1.0\r\n"), "the web archive is cut short"),
         ("b.tfrecord", b"\x07\0\0\0abc", "binary data"),
         ("b.arrow", b"", "not a whole, valid Arrow file"),
         ("a.jsonl.bak", LINES, "a backup"),

@@ -195,12 +195,12 @@ def test_a_large_file_is_split_and_a_late_bad_line_keeps_the_work_before_it(tmp_
 def test_a_search_passes_over_what_is_not_data_and_reports_other_types(tmp_path):
     for name in ["b/2.jsonl", "a.jsonl", "a.jsonl.gz", ".hidden.jsonl", "_rejected/x.jsonl", "document_counts.json"]:
         write_jsonl(tmp_path / name, ROWS)
-    for name in ["README.md", "_SUCCESS", "b/crawl.warc", "LICENSE"]:
+    for name in ["README.md", "_SUCCESS", "b/crawl.wat", "LICENSE"]:
         (tmp_path / name).touch()
     (tmp_path / "b/loop").symlink_to(tmp_path)
     found = find_input(tmp_path)
     assert [file.name for file in found.files] == ["a.jsonl", "a.jsonl.gz", "b/2.jsonl"]
-    assert found.ignored == ["LICENSE", "b/crawl.warc"]
+    assert found.ignored == ["LICENSE", "b/crawl.wat"]
     assert [file.name for file in find_input(tmp_path / "**/*.jsonl").files] == ["a.jsonl", "b/2.jsonl"]
     assert [file.name for file in find_input(tmp_path / "_rejected").files] == ["x.jsonl"]
 

@@ -43,7 +43,7 @@ def querying(parser: argparse.ArgumentParser) -> None:
 
 
 def source(parser: argparse.ArgumentParser) -> None:
-    forms = "a file, a folder (searched recursively) or a quoted glob, of JSONL, Parquet, Arrow or CSV"
+    forms = "a file, a folder (searched recursively) or a quoted glob, of JSONL, Parquet, Arrow, CSV, WARC or WET"
     parser.add_argument("input", metavar="INPUT", help=forms)
 
 
@@ -144,10 +144,12 @@ def files(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
     add("--include", action="append", metavar="GLOB", help="read only the files or folders named so; may be repeated")
     add("--exclude", action="append", metavar="GLOB", help="leave out the files or folders named so; may be repeated")
-    add("--encoding", metavar="NAME", help="the code page of CSV files that are not UTF-8 (default: detected)")
+    add("--encoding", metavar="NAME", help="the code page of CSV or text that is not UTF-8 (default: detected)")
     add("--header", metavar="first|none|A,B,...", help="a table's first row is its header, or it has none, or this one")
     add("--quotes", choices=["text", "csv"], help="quotes in a TSV are text, or enclose cells (default: detected)")
     add("--rows-key", metavar="KEY", help="a JSON file's rows are the list under this key; with . the file is one row")
+    add("--lines", action="store_true", help="each line of plain text is a document (default: each file)")
+    add("--no-extract", dest="extract", action="store_false", help="leave the HTML of a WARC file's pages as it is")
     add("--max-record", metavar="SIZE", help="the largest record to accept (default: 256MB)")
 
 

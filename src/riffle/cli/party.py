@@ -42,14 +42,14 @@ sampling:
   A large JSONL file then gives the line after a random byte, and a large file
   that cannot seek gives a record from its first 32 MB of text.
 """
-_READ_BY = ("include", "exclude", "encoding", "max_record", "header", "quotes", "rows_key")
+_READ_BY = ("include", "exclude", "encoding", "max_record", "header", "quotes", "rows_key", "lines", "extract")
 
 
 def build_parser(prog: str = "party") -> Parser:
     parser = Parser(
         prog=prog,
-        description="Show records of a corpus: JSONL, JSON, CSV, Parquet, .traj, and token files\n"
-        "of datatrove (.ds) or Megatron (.bin with .idx).",
+        description="Show records of a corpus: JSONL, JSON, CSV, Parquet, WARC, WET, text, .traj, and\n"
+        "token files of datatrove (.ds) or Megatron (.bin with .idx).",
         epilog=_EPILOG.format(prog=prog, files=MOST_FILES_COUNTED, budget=SCAN_BUDGET >> 20),
         allow_abbrev=True,  # As in the toolkit's `party`.
     )

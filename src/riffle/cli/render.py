@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from riffle.cli import render_cache, render_models, render_state
-from riffle.cli.render_notes import input_notes
+from riffle.cli.render_notes import input_notes, record_notes
 from riffle.cli.render_pending import describe_detached, describe_dry_run
 from riffle.cli.render_salvage import describe_salvage
 from riffle.cli.render_stages import BY_STAGE
@@ -19,7 +19,7 @@ def render(summary: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         return describe_salvage(summary).split("\n"), []
     if summary["stage"] == "report":
         wrote = f"Wrote {summary['file']}, on {many(summary['rows'], 'row')}."
-        return [printable(wrote)], list(map(printable, summary["warnings"]))
+        return [printable(wrote)], list(map(printable, [*summary["warnings"], *record_notes(summary)]))
     if summary.get("detached"):
         return [printable(line) for line in describe_detached(summary)], []
     notes = [printable(note) for note in input_notes(summary)]

@@ -38,19 +38,21 @@ def count_input(input: str | os.PathLike[str], source: Input, options: Options) 
     pieces = split(source.files)
     with LocalExecutor(options) as executor:
         counts = list(executor.map(Work("count", [Task(p.label, p.size, partial(_count, p)) for p in pieces])))
-    for piece, (found, _) in zip(pieces, counts, strict=True):
+    for piece, (found, _, _) in zip(pieces, counts, strict=True):
         name = piece.file.subfolder
         rows[name] = rows.get(name, 0) + found
     return Summary(
         stage="count",
         per_subdir=dict(sorted(rows.items())),
         TOTAL=sum(rows.values()),
-        rows_rejected=sum(rejected for _, rejected in counts),
+        rows_rejected=sum(rejected for _, rejected, _ in counts),
+        records_passed_over=dict(sum((others for _, _, others in counts), Counter[str]()).most_common()),
         **describe_input(source),
     )
 
 
-def _count(piece: Piece, advance: Callable[[int], None]) -> tuple[int, int]:
-    """The rows, and those that were skipped."""
+def _count(piece: Piece, advance: Callable[[int], None]) -> tuple[int, int, Counter[str]]:
+    """The rows, those that were skipped, and the records that are none."""
     rejected = Counter[str]()
-    return PieceReader(piece, advance, lambda error: rejected.update(rows=error.rows)).count()[0], rejected["rows"]
+    reader = PieceReader(piece, advance, lambda error: rejected.update(rows=error.rows))
+    return reader.count(is_sized=False)[0], rejected["rows"], reader.passed_over

@@ -68,7 +68,7 @@ class Job:
         self._title = title or stage.name
         self._started = time.monotonic()
         self._units_run: set[tuple[str, str]] = set()
-        self._plan = Plan.of(stage.name, stage.settings | stage.input.reading.describe(), stage.input.files)
+        self._plan = Plan.of(stage.name, stage.settings | stage.input.describe(), stage.input.files)
         self._around = (part_of,) if part_of else ()
         self._ledger = Ledger(output, stage.input.files, executor, self._require_charge)
         self._checksums = require_finished(stage.input, within=self._part_of)

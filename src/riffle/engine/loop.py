@@ -49,6 +49,7 @@ class Loop:
         self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         """By the step's name."""
         self.repairs: Counter[str] = Counter()
+        self._passed_over: Counter[str] = Counter()
         self.rows_read = 0
         self.reader: PieceReader
         """Of the latest piece."""
@@ -56,8 +57,8 @@ class Loop:
     def read(self, pieces: Iterable[Piece], view: View) -> Iterator[Batch]:
         """Small files share batches."""
         readers = (self._open(piece) for piece in pieces)
-        for is_columnar, alike in groupby(enumerate(readers), lambda pair: pair[1].is_columnar):
-            if is_columnar:
+        for gives_arrow, alike in groupby(enumerate(readers), lambda pair: pair[1].gives_arrow(view)):
+            if gives_arrow:
                 batches = self._of_files(alike, lambda reader: reader.batches(view), view.columns is not None)
             else:
                 lines = self._of_files(alike, lambda reader: reader.lines(scan=view.scan), False)
@@ -100,6 +101,7 @@ class Loop:
         rare = {
             # Damage to another column shows only to a run that skips bad rows.
             "unread": self._left_columns_unread,
+            "passed_over": dict(self._passed_over),
             "observed": self._context.values.observed,
             "drops": {name: dict(reasons) for name, reasons in self._dropped.items()},
             "counts": {name: dict(+own) for name, own in self.counts.items() if +own},
@@ -116,6 +118,7 @@ class Loop:
         self._workspace.note_read(reader.piece.file, reader.spans, reader.checksum())
         self._left_columns_unread |= is_partial and reader.is_columnar and not reader.piece.file.reading.skip
         self.repairs.update(reader.repairs)
+        self._passed_over.update(reader.passed_over)
 
     def _of_files(
         self, readers: Iterable[tuple[int, PieceReader]], read: Callable[[PieceReader], Iterator[Any]], is_partial: bool

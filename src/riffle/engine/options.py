@@ -34,6 +34,8 @@ class ReadingKeywords(TypedDict, total=False):
     quotes: str | None
     rows_key: str | None
     split: str | None
+    lines: bool
+    extract: bool
 
 
 class Running(ReadingKeywords, total=False):
@@ -127,6 +129,8 @@ class Options:
             quotes=reading.quotes,
             rows_key=reading.rows_key,
             split=reading.split,
+            lines=reading.lines,
+            extract=reading.extract,
         )
 
 

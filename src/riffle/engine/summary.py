@@ -82,7 +82,9 @@ def count_rows(readers: Iterable[Record], writers: Iterable[Record]) -> dict[str
     """Rows in, from the units that read the input; rows out and rows set aside, from the files written."""
     written = [file for record in writers for file in record.written if not file.aside]
     rows, rejected, files = 0, Counter[str](), {key: dict[str, None]() for key in BAD_FILES}
+    passed_over = Counter[str]()
     for record in readers:
+        passed_over.update(record.result.get("passed_over", {}))
         rows += record.result["rows"]
         rejected.update(record.result.get("rejected", {}))
         for key, names in files.items():
@@ -92,6 +94,7 @@ def count_rows(readers: Iterable[Record], writers: Iterable[Record]) -> dict[str
         "rows_out": sum(file.rows for file in written),
         "rows_rejected": rejected.total(),
         "rejected": dict(rejected.most_common()),
+        "records_passed_over": dict(passed_over.most_common()),
         **{key: list(names) for key, names in files.items()},
         "files_out": len(written),
         "bytes_out": sum(file.size for file in written),

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import io
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import IO, Any, TypeVar
@@ -19,17 +19,19 @@ from riffle.formats.batch import Batch, no_columns
 from riffle.formats.columns.chats import ChatToText, whole_chat
 from riffle.formats.columns.fields import find_texts, with_texts
 from riffle.formats.columns.names import loose_name
+from riffle.formats.crawl.read import crawl_records, pages_as_batch, pages_as_lines
 from riffle.formats.csv.read import csv_records
-from riffle.formats.files.discovery import InputFile, named_format
+from riffle.formats.files.discovery import CRAWLS, InputFile, named_format
 from riffle.formats.files.identify import identify
 from riffle.formats.files.pieces import Piece
 from riffle.formats.jsonl.arrays import json_records, rows_within
-from riffle.formats.jsonl.converted import batch_records
+from riffle.formats.jsonl.converted import Converted, ConvertedRow, batch_records
 from riffle.formats.jsonl.lines import BATCH_BYTES, LineReader, Lines, Scan, control_bytes, value_bytes
 from riffle.formats.jsonl.parse import JsonParser, check_lines, sound_lines, with_fields
 from riffle.formats.parquet.read import COLUMNAR, ColumnarPiece
 from riffle.formats.streams.damage import find_damage
-from riffle.formats.streams.text import Content, EncodingError, table_chunks, unicode_chunks
+from riffle.formats.streams.text import Content, EncodingError, from_code_page, unicode_chunks
+from riffle.formats.text.read import text_records
 from riffle.storage.hashing_reader import HashingReader
 from riffle.storage.identity import Span, hash_spans
 
@@ -90,6 +92,8 @@ class PieceReader:
     ) -> None:
         self.piece, self._glance = piece, glance
         self.repairs: Counter[str] = Counter()
+        self.passed_over: Counter[str] = Counter()
+        """The records that are sound but no documents, such as a crawl's requests, by kind."""
         self.spans: list[Span] = [(0, piece.file.size)]
         """Once the piece is read: the bytes of the file that decided its rows."""
         self.lines_read = self.records_read = 0
@@ -102,8 +106,17 @@ class PieceReader:
         with self._naming_the_file():
             self._form = identify(piece.file)
         self.is_columnar = self._form.layout in COLUMNAR
+        self.has_own_fields = self._form.layout in (*CRAWLS, "text")
+        """Whether riffle names the fields, so that every row has the same."""
+        self.place = "row" if self.is_columnar else "record" if self._form.layout in CRAWLS else "line"
+        """The word for what `line` counts in the places of its rows."""
         self.is_sequential = not self._form.can_seek
         """Whether the file can only be read from its start, and so is one piece however large."""
+
+    def gives_arrow(self, view: View) -> bool:
+        """Whether its batches are made without lines of JSON."""
+        is_crawl = self._form.layout in CRAWLS
+        return self.is_columnar or (is_crawl and not view.as_stored and not self.piece.file.partition)
 
     def batches(self, view: View = View(), rows: range | None = None) -> Iterator[Batch]:
         """`rows` selects among the rows of the piece, and counts those without a text too.
@@ -113,11 +126,12 @@ class PieceReader:
         reject = self._reject
         if rows is not None and self._reading.skip:
             self._reject = lambda error: None
-        if not self.is_columnar:
-            yield from parse_lines(_within(self.lines(scan=view.scan), rows), view, self.repairs, reject)
+        if not self.gives_arrow(view):
+            yield from parse_lines(_within(self.lines(scan=view.scan, needed=rows), rows), view, self.repairs, reject)
             return
         # Damage to any column decides which rows are skipped.
-        for batch in _within(self._columnar_batches(None if self._reading.skip else view.columns), rows):
+        columns = None if self._reading.skip else view.columns
+        for batch in _within(self._columnar_batches(columns) if self.is_columnar else self._page_batches(rows), rows):
             if len(batch := with_texts(batch, view.text_field, reject, view.of_chat) if view.text_field else batch):
                 yield batch
 
@@ -149,13 +163,13 @@ class PieceReader:
             return
         yield from (value_bytes(as_lines(batch, self.repairs)) for batch in self.batches())
 
-    def count(self) -> tuple[int, int]:
-        """The number of rows, and about how many bytes they make. Each line of JSONL is checked."""
+    def count(self, *, is_sized: bool = True) -> tuple[int, int]:
+        """The number of rows, and if `is_sized` about how many bytes they make. Each line of JSONL is checked."""
         rows = size = 0
         for source in self._columnar() if self.is_columnar else ():
             rows = sum(map(len, source.batches())) if self._reading.skip else source.rows
             size = source.decoded_bytes
-        for lines in () if self.is_columnar else self.lines():
+        for lines in () if self.is_columnar else self.lines(needed=None if is_sized else ()):
             if not self._reading.skip:
                 check_lines(lines)
             rows, size = rows + len(lines), size + len(lines.data)
@@ -165,7 +179,7 @@ class PieceReader:
         if self.is_columnar:
             peeks = [Peek(source.schema, True, source.notes) for source in self._columnar()]
             return peeks[0] if peeks else Peek(pa.schema([]), True)
-        with contextlib.closing(self.lines(_PEEK_BYTES)) as batches:  # type: ignore[type-var]
+        with contextlib.closing(self.lines(1 if self.has_own_fields else _PEEK_BYTES)) as batches:  # type: ignore[type-var]
             lines = next(batches, None)
         return Peek(next(JsonParser(Counter()).parse(lines))[0].schema if lines else pa.schema([]), False)
 
@@ -183,11 +197,19 @@ class PieceReader:
                 yield source
         self._report(self.piece.size)
 
-    def lines(self, batch_bytes: int = BATCH_BYTES, scan: Scan = control_bytes) -> Iterator[Lines]:
-        """The rows of any format but Parquet and Arrow. They are unchecked, unless bad ones are skipped."""
+    def lines(
+        self, batch_bytes: int = BATCH_BYTES, scan: Scan = control_bytes, needed: Container[int] | None = None
+    ) -> Iterator[Lines]:
+        """The rows of any format but Parquet and Arrow. They are unchecked, unless bad ones are skipped.
+
+        Rows whose number is not `needed` may lack their text.
+        """
         piece = self.piece
         with self._naming_the_file(), self._open() as file:
-            batches = (self._sequential_lines if self.is_sequential else self._own_lines)(file, batch_bytes, scan)
+            if self.is_sequential:
+                batches = self._sequential_lines(file, batch_bytes, scan, needed)
+            else:
+                batches = self._own_lines(file, batch_bytes, scan)
             if named_format(piece.file.name) == "json" and self._form.layout != "array" and not self._reading.rows_key:
                 batches = self._unless_one_holds_all(batches, file)
             for lines in batches:
@@ -219,25 +241,52 @@ class PieceReader:
         start = 0 if reader.has_counted_earlier_lines else max(self.piece.start - 1, 0)
         self.spans = [(start, max(file.tell(), self.piece.end) + 1)]
 
-    def _sequential_lines(self, file: IO[bytes], batch_bytes: int, scan: Scan) -> Iterator[Lines]:
+    def _sequential_lines(
+        self, file: IO[bytes], batch_bytes: int, scan: Scan, needed: Container[int] | None
+    ) -> Iterator[Lines]:
         layout, reading = self._form.layout, self._reading
         if layout == "other":
             self._reject(bad_input(self._path, "", self._form.problem, file.read(_MOST_BYTES_OF_A_BAD_FILE)))
             return
-        # Without skipping, damage fails the unit, and the rows before it are never used.
-        container = self._form.container
-        must_search = reading.skip and container != "plain" and not self._glance
-        end = find_damage(file, container, reading.max_record) if must_search else None
-        chunks = unicode_chunks(file, container, end)
+        if layout in CRAWLS:
+            yield from (pages_as_lines(pages, self.repairs) for pages in self._pages(file, batch_bytes, needed))
+            return
+        chunks = self._chunks(file)
         if layout == "lines":
             yield from LineReader(Content(chunks), self.piece.file, self._reject_in_stream).batches(batch_bytes, scan)
             return
-        if layout == "table":
-            stream = Content(table_chunks(chunks, reading.encoding, self.repairs))
-            records = csv_records(stream, reading, self.repairs, tabs=named_format(self.piece.file.name) == "tsv")
+        if layout in ("text", "table"):
+            chunks = from_code_page(chunks, reading.encoding, self.repairs, layout)
+        if layout == "text":
+            records = text_records(Content(chunks), reading, self.passed_over)
+        elif layout == "table":
+            tabs = named_format(self.piece.file.name) == "tsv"
+            records = csv_records(Content(chunks), reading, self.repairs, tabs=tabs)
         else:
             records = json_records(Content(chunks), reading, layout)
-        yield from batch_records(records, self._path, self._reject_in_stream, batch_bytes)
+        yield from map(Converted.as_lines, self._batched(records, batch_bytes))
+
+    def _page_batches(self, needed: Container[int] | None) -> Iterator[Batch]:
+        with self._naming_the_file(), self._open() as file:
+            for pages in self._pages(file, BATCH_BYTES, needed):
+                self._has_given_lines = True
+                yield pages_as_batch(pages, self.repairs)
+                self._report(file.tell())
+        self._report(self.piece.size)
+
+    def _pages(self, file: IO[bytes], batch_bytes: int, needed: Container[int] | None) -> Iterator[Converted]:
+        records = crawl_records(self._chunks(file), self._reading, self.repairs, self.passed_over, needed)
+        return self._batched(records, batch_bytes)
+
+    def _chunks(self, file: IO[bytes]) -> Iterator[bytes]:
+        # Without skipping, damage fails the unit, and the rows before it are never used.
+        container = self._form.container
+        must_search = self._reading.skip and container != "plain" and not self._glance
+        end = find_damage(file, container, self._reading.max_record) if must_search else None
+        return unicode_chunks(file, container, end)
+
+    def _batched(self, records: Iterator[ConvertedRow], batch_bytes: int) -> Iterator[Converted]:
+        return batch_records(records, self._path, self._reject_in_stream, batch_bytes, self.place)
 
     def _reject_in_stream(self, error: BadInputError) -> None:
         error.is_whole_file = error.is_cut and not self._has_given_lines

@@ -77,6 +77,9 @@ def _search(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, pa.Schema]]
         end = left - left // (len(spread) - number)
         with contextlib.suppress(DataError):  # The unit that reads it will say so.
             reader = PieceReader(Piece(file, 0, 0, file.size), glance=True)
+            if reader.has_own_fields:
+                yield file, reader.peek().schema
+                continue
             for batch in reader.batches():
                 if (own := (source_of(file), batch.rows.schema)) != before:
                     yield file, (before := own)[1]

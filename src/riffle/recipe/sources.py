@@ -42,14 +42,19 @@ class Source(TextField):
     quotes: str | None = None
     rows_key: str | None = None
     max_record: int | str | None = None
+    lines: bool | None = None
+    extract: bool | None = None
     rare_fields: tuple[str, ...] = ()
 
     def describe(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("text_field", "encoding", "header", "quotes", "rows_key")}
+        switches = {key: value for key in ("lines", "extract") if (value := getattr(self, key)) is not None}
+        return {
+            key: getattr(self, key) for key in ("text_field", "encoding", "header", "quotes", "rows_key")
+        } | switches
 
     def reading(self, options: Options) -> Reading:
         """The command's flags hold where it has no key."""
-        own = {key: value for key in ReadingKeywords.__annotations__ if (value := getattr(self, key))}
+        own = {key: value for key in ReadingKeywords.__annotations__ if (value := getattr(self, key)) or value is False}
         return parse_reading(**{**options.reads(), **own})
 
     def open(self, folder: Path, options: Options) -> list[tuple[str, Input]]:

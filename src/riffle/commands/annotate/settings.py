@@ -14,7 +14,7 @@ from riffle.engine.options import Options
 from riffle.engine.plan import earlier_settings
 from riffle.formats.columns import fields
 from riffle.formats.columns.chats import ChatToText, describe_chats, whole_chat
-from riffle.formats.files.options import VALUE_OPTIONS
+from riffle.formats.files.options import IN_PLANS
 from riffle.steps.annotate import Annotate, device_for
 from riffle.storage.identity import hash_value
 
@@ -77,6 +77,6 @@ def settle(
     step, earlier = Annotate.of(*load_profile(profile, tokenizer)), earlier_settings(output)
     step = step.on(device_for(device, dtype, earlier, options)) if step.encoders else step
     settings = AnnotateSettings(step, text_field, flatten, step.unit_bytes, of_chat)
-    earlier = {name: value for name, value in earlier.items() if name not in VALUE_OPTIONS}
+    earlier = {name: value for name, value in earlier.items() if name not in IN_PLANS}
     resumed = replace(settings, unit_bytes=earlier.get(_UNIT_SIZE))
     return resumed if hash_value(resumed.describe()) == hash_value(earlier) else settings

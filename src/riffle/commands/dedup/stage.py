@@ -118,7 +118,11 @@ def _hash_piece(piece: Piece, settings: DedupSettings, name: str, workspace: Wor
     for batch in loop.read([piece], View(settings.text_field, columns=holders(settings.text_field), as_stored=True)):
         noter.add(batch)
     workspace.keep(file, noter.finish())
-    return loop.result() | {"lines": loop.reader.lines_read, "is_parquet": loop.reader.is_columnar}
+    return loop.result() | {
+        "lines": loop.reader.lines_read,
+        "is_parquet": loop.reader.is_columnar,
+        "place": loop.reader.place,
+    }
 
 
 def _warm_up(normalize: bool) -> None:
@@ -156,7 +160,8 @@ class _Planner:
         for piece, record in zip(pieces, records, strict=True):
             result = record.result
             if not piece.index:
-                self._places.append(spell_place("kept_", piece.file.name, result["is_parquet"]))
+                place = result.get("place") or ("row" if result["is_parquet"] else "line")  # Older records lack it.
+                self._places.append(spell_place("kept_", piece.file.name, place))
                 lines = 0
             if result["rows"]:
                 (file,) = (file for file in record.written if not file.aside)

@@ -20,10 +20,10 @@ from riffle.steps.dedup.step import DropRepeats, Matches, digits
 from riffle.storage.atomic import PendingFile
 
 
-def spell_place(prefix: str, file: str, is_parquet: bool) -> bytes:
+def spell_place(prefix: str, file: str, place: str) -> bytes:
     """The JSON of a file and a place, as `_rejected/` has them, up to the number that ends the place."""
     name = file.encode(errors="replace").decode()
-    return msgspec.json.encode({f"{prefix}file": name, f"{prefix}place": "row " if is_parquet else "line "})[1:-2]
+    return msgspec.json.encode({f"{prefix}file": name, f"{prefix}place": f"{place} "})[1:-2]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ def _unchecked(piece: Piece) -> Piece:
 class _Dropped:
     def __init__(self, workspace: Workspace, unit: Write) -> None:
         self._workspace, self._unit = workspace, unit
-        self._opening = b"{" + spell_place("", unit.piece.file.name, unit.is_parquet)
+        self._opening = b"{" + spell_place("", unit.piece.file.name, PieceReader(unit.piece).place)
         self._file: PendingFile | None = None
         self._rows = 0
         self._repairs: Counter[str] = Counter()

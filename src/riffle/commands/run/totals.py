@@ -59,7 +59,7 @@ def reconcile(stages: dict[str, Summary]) -> dict[str, Any]:
         rows = summary["rows_out"]
     return {
         **{key: sum(summary[key] for summary in summaries) for key in (*UNIT_COUNTS, "rows_repeated", *_SET_ASIDE)},
-        **{key: summaries[0][key] for key in ("rows_in", "rejected", *BAD_FILES)},
+        **{key: summaries[0][key] for key in ("rows_in", "rejected", "records_passed_over", *BAD_FILES)},
         "rows_out": rows,
         "categories": stages["bucket"]["categories"],
         "repairs": _add(summaries, "repairs"),

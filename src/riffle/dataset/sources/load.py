@@ -65,6 +65,8 @@ def load(
     header: str | Sequence[str] | None = None,
     quotes: str | None = None,
     rows_key: str | None = None,
+    lines: bool = False,
+    extract: bool = True,
     **others: Any,
 ) -> Any:
     """Open files, a Hub id, a list of rows, a dict of columns or a `datasets.Dataset` for random access.
@@ -76,7 +78,9 @@ def load(
     refuse_options("load", others)
     if name is not None and subset not in (None, name):
         raise RefusedError(f"name and subset mean the same, but are {name!r} and {subset!r}. Give one.")
-    reading = parse_reading("fail", include, exclude, encoding, max_record, header, quotes, rows_key)
+    reading = parse_reading(
+        "fail", include, exclude, encoding, max_record, header, quotes, rows_key, None, lines, extract
+    )
     finder = _Finder(cache_root(cache_dir), reading, name or subset, revision, data_files, data_dir, token)
     try:
         offer = finder.offer(source)
@@ -177,7 +181,10 @@ class _Finder:
         path = Path(name).expanduser()
         if source in _BUILDERS and (self.data_files is not None or self.data_dir is not None):
             if source == "text":
-                raise RefusedError("riffle does not read plain text. Give it the result of `datasets.load_dataset`.")
+                raise RefusedError(
+                    "riffle reads plain text by its path, as in riffle.load('books/*.txt', lines=True), and leaves "
+                    "out blank lines. To keep them, give it the result of `datasets.load_dataset`."
+                )
             self._refuse("local files", "revision")
             return self._folder(str(self.data_dir or "data_files"), Path(), {})
         is_local = status_of(path) or _token_file(path) or is_data_name(name)

@@ -13,14 +13,16 @@ from pathlib import Path
 from riffle.errors import DataError, RefusedError
 from riffle.formats.bad_input import unreadable
 from riffle.formats.files.layouts import Partition, hive_partitions, is_saved_dataset, saved_files
-from riffle.formats.files.options import STRICT, Reading
+from riffle.formats.files.options import EXTRACTOR, STRICT, Reading
 from riffle.storage.cache_folder import ENTRY_NAME, cache_folders
 from riffle.storage.stamps import is_folder, status_of
 
 _PACKED = r"(\.(gz|gzip|zst|zstd|bz2|xz|snappy))?"
 _DATA_NAME = re.compile(
-    rf"\.(parquet|arrow|feather|jsonl|jsonlines|ndjson|json|csv|tsv)(\.\d+)?{_PACKED}(\.\d+)?$", re.IGNORECASE
+    rf"\.(parquet|arrow|feather|jsonl|jsonlines|ndjson|json|csv|tsv|warc|wet)(\.\d+)?{_PACKED}(\.\d+)?$", re.IGNORECASE
 )
+_TEXT_NAME = re.compile(rf"(\.(txt|text|md|markdown|rst|tex)){_PACKED}$", re.IGNORECASE)
+CRAWLS = ("warc", "wet")
 SET_ASIDE = ("_rejected", "_dropped", "_holdout")
 _PASSED_OVER = {
     *SET_ASIDE,
@@ -40,10 +42,11 @@ _BESIDE_DATA = re.compile(
         |manifest|version|data_path|checksums?|\w*sums)([-_]\w+)?(\.txt)?
     | _(common_)?metadata | _(committed|started)_\w+ | thumbs\.db
     | .*\.(md|rst|html?|pdf|bib|cff|py|pyc|ipynb|sh|sbatch|slurm|r|sql|ya?ml|toml|cfg|conf|ini|lock|log|out|err
-        |png|jpe?g|gif|svg|webp|ico|md5|sha\d*|crc|sig|asc|bin|idx|ds|index|metadata)""",
+        |png|jpe?g|gif|svg|webp|ico|md5|sha\d*|crc|sig|asc|bin|idx|ds|index|metadata)
+    | (.*\.(wat|cdxj?|paths) | cdx-\d+)(\.gz)?""",
     re.IGNORECASE | re.VERBOSE,
 )
-"""Documentation, code, logs, pictures, checksums, weights and token files."""
+"""Documentation, code, logs, pictures, checksums, weights, token files, and the lists and indexes of a crawl."""
 _LONGEST_FIRST_LINE = 1 << 24
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -60,6 +63,15 @@ class InputFile:
     """It seems to describe the other files, rather than to be one of them."""
     partition: Partition = ()
     ctime_ns: int = 0
+    may_be_text: bool = False
+    """The user has asked for it under the name of a text."""
+    extractor: str | None = None
+    """The version of the library that takes the text out of its HTML."""
+
+    def describe(self) -> dict[str, str | bool]:
+        """What makes the same bytes give other values."""
+        own = {"may be text": self.may_be_text, EXTRACTOR: self.extractor}
+        return self.reading.describe() | {key: value for key, value in own.items() if value}
 
     @property
     def subfolder(self) -> str:
@@ -89,6 +101,11 @@ class Input:
     def empty_files(self) -> list[str]:
         """Names of files that have no bytes."""
         return [file.name for file in self.files if not file.size]
+
+    def describe(self) -> dict[str, str | bool]:
+        """For a plan."""
+        extractor = next((file.extractor for file in self.files if file.extractor), None)
+        return self.reading.describe() | ({EXTRACTOR: extractor} if extractor else {})
 
     def would_search(self, folder: Path) -> bool:
         """Whether files written to `folder` would be in this input's tree."""
@@ -146,7 +163,8 @@ def find_input(source: str | os.PathLike[str], reading: Reading = STRICT, *, all
         if is_folder(path):
             return _sort_out(path, path, ("**",), list(_walk(path, cache_folders())), reading, allow_empty)
         if status_of(path):
-            return Input(path.parent, (), [describe_file(path.name, path, reading)], [], reading)
+            file = describe_file(path.name, path, reading, may_be_text=bool(_TEXT_NAME.search(path.name)))
+            return Input(path.parent, (), [file], [], reading)
         if not _WILDCARD.search(str(path)):
             raise RefusedError(f"The input {path} does not exist. Give a file, a folder or a quoted glob.")
         fixed = next(i for i, part in enumerate(path.parts) if _WILDCARD.search(part))
@@ -220,9 +238,17 @@ def _sort_out(
 ) -> Input:
     files, ignored = [], []
     named = sorted(("/".join(path.parts[len(root.parts) :]), path) for path in paths)
-    for name, path in (pair for pair in named if not (reading.include or reading.exclude) or reading.wants(pair[0])):
-        if reading.asks_for(name) or not _is_beside_data(path):
-            files.append(describe_file(name, path, reading))
+    wanted = [pair for pair in named if not (reading.include or reading.exclude) or reading.wants(pair[0])]
+    warcs = {_crawl_stem(name) for name, _ in wanted if ".warc" in name and named_format(name) == "warc"}
+    for name, path in wanted:
+        text = _TEXT_NAME.search(name)
+        is_included = bool(text and reading.names_suffix(name, text[1]))
+        # A WET file holds the pages of the WARC file that it was made from.
+        is_twin = bool(warcs) and named_format(name) == "wet" and _crawl_stem(name) in warcs
+        is_asked_for = reading.names_suffix(name, ".wet") if is_twin else is_included or reading.asks_for(name)
+        if is_asked_for or not (is_twin or _is_beside_data(path)):
+            may_be_text = is_included or bool(text and text[1].lower() in pattern[-1].lower())
+            files.append(describe_file(name, path, reading, may_be_text=may_be_text))
         elif not _NEVER_DATA.fullmatch(path.name):
             ignored.append(name)
     if named and not files and not ignored and (reading.include or reading.exclude):
@@ -230,11 +256,16 @@ def _sort_out(
     if not files and not allow_empty:
         others = f" It has {len(ignored):,} of other types, such as {ignored[0]}." if ignored else ""
         raise RefusedError(
-            f"Found no data files in {source}.{others} riffle reads Parquet and Arrow; and JSONL, JSON, CSV and TSV, "
-            "plain or compressed. For such data under the name of something else, pass --include."
+            f"Found no data files in {source}.{others} riffle reads Parquet and Arrow; and JSONL, JSON, CSV, TSV, WARC "
+            "and WET, plain or compressed. For plain text, or data under the name of something else, pass --include."
         )
     partitions = zip(files, hive_partitions([file.name for file in files]), strict=True)
     return Input(root, pattern, [replace(f, partition=own) if own else f for f, own in partitions], ignored, reading)
+
+
+def _crawl_stem(name: str) -> str:
+    """Common Crawl keeps the two forms in neighbouring folders, `warc` and `wet`."""
+    return re.sub(r"(^|/)(warc|wet)(?=/[^/]*$)|\.warc$", "", _DATA_NAME.sub("", name)).lstrip("/")
 
 
 def _is_beside_data(path: Path) -> bool:
@@ -257,8 +288,10 @@ def _opens_with_document(path: Path) -> bool:
     return False
 
 
-def describe_file(name: str, path: Path, reading: Reading = STRICT) -> InputFile:
+def describe_file(name: str, path: Path, reading: Reading = STRICT, *, may_be_text: bool = False) -> InputFile:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise RefusedError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file first.")
-    return InputFile(name, path, status.st_size, status.st_mtime_ns, reading, ctime_ns=status.st_ctime_ns)
+    return InputFile(
+        name, path, status.st_size, status.st_mtime_ns, reading, ctime_ns=status.st_ctime_ns, may_be_text=may_be_text
+    )

@@ -6,13 +6,17 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from riffle.formats.files.discovery import InputFile, named_format
+from riffle.formats.files.discovery import CRAWLS, InputFile, named_format
 from riffle.formats.files.options import WHOLE_OBJECT, Reading
 from riffle.formats.streams.compression import Container, container_of
 from riffle.formats.streams.text import Content, is_wide, unicode_chunks
+from riffle.formats.text.recognize import is_mostly_json, is_plainly_table
 
-Layout = Literal["parquet", "arrow", "lines", "objects", "array", "keyed", "table", "other"]
-""""objects" are JSON objects that span lines, one after another; "keyed" is an array under a key of one."""
+Layout = Literal["parquet", "arrow", "lines", "objects", "array", "keyed", "table", "warc", "wet", "text", "other"]
+""""objects" are JSON objects that span lines, one after another; "keyed" is an array under a key of one.
+
+"wet" is a crawl that shows no sign of HTML.
+"""
 
 _HEAD_BYTES = 1 << 16
 _AGAIN = "Download the file again, or leave it out with --exclude"
@@ -24,10 +28,15 @@ _STRAY = (
     "Leave it out with --exclude, or choose the data with --include"
 )
 _CONVERT = "Save its rows as JSONL or Parquet, or leave it out with --exclude"
+_PLAIN_TEXT = (
+    "plain text, not JSON or a table. To read texts as documents, name them .txt and pass --include '*.txt'; "
+    "or leave it out with --exclude"
+)
+_LFS = rb"version https://git-lfs"
 _LEFT_OVER = re.compile(r"(\.(bak|old|orig|tmp|temp|part|partial|incomplete|crdownload|download)|~)$", re.IGNORECASE)
 _ARROW = rb"ARROW1|\xff\xff\xff\xff"
 _NOT_DATA = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
+    _LFS: "a Git LFS pointer, not the data. Fetch it with `git lfs pull`",
     rb"(?i:\s*<(!--|(!doctype|html|head|body|h1|meta|script|div|center|pre|\?xml|error)\b))": _PAGE,
     rb"(?i:(\d{3}\W+)?[a-z ]*(not found|denied|forbidden|unauthorized|too many requests)\.?\s*\Z)": _MESSAGE,
     rb"PK\x03\x04": f"a zip archive or a workbook. {_UNPACK}",
@@ -36,9 +45,11 @@ _NOT_DATA = {
     rb"(?s:.{257}ustar[\0 ])": f"a tar archive. {_UNPACK}",
     _ARROW: f"a compressed Arrow file. {_UNPACK}",
     rb"Obj\x01|ORC|\x89HDF|\x93NUMPY|SQLite format 3": f"Avro, ORC, HDF5, NumPy or SQLite data. {_CONVERT}",
-    rb"WARC/": f"a web archive. {_CONVERT}",
+    rb"filedesc://": "a web archive in the old ARC format. Convert it with `warcio recompress`",
     rb"(?s:([^\0]\0){4}|(\0[^\0]){4})": "UTF-16 without a byte order mark. Save it as UTF-8",
 }
+_OPENS_CRAWL = re.compile(rb"[\r\n]*WARC/\d\.\d+\r?\n")
+_RECORD_TYPE = re.compile(rb"\nwarc-type: *(\w+)")
 _BINARY = re.compile(rb"[\0-\x08]")
 _OPENS_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*("|\}|\Z)|\s*\[\s*\]\s*\Z')
 _LINE_OF_JSON = re.compile(rb'[\r\n]\{"')
@@ -82,14 +93,18 @@ def identify(file: InputFile) -> Form:
     if container != "plain" and (inner := container_of(head)) != "plain":
         return Form(container, "other", False, f"{inner} data inside {container}. {_UNPACK}")
     head = head.removeprefix(codecs.BOM_UTF8)
+    if _OPENS_CRAWL.match(head):
+        return Form(container, _crawl_layout(head), False)
+    if file.may_be_text and _is_text(head, file.reading):
+        return Form(container, "text", False)
     problem = next((problem for start, problem in _NOT_DATA.items() if re.match(start, head)), None)
     # A page's tag may be one bad line of JSONL.
     if problem and not (head.lstrip().startswith(b"<") and _LINE_OF_JSON.search(head)):
         return Form(container, "other", False, problem)
     layout = _layout(head, named_format(file.name), file.reading)
     if layout == "other":
-        kind = "binary data of no known format" if _BINARY.search(head) else "plain text, not JSON or a table"
-        return Form(container, layout, False, f"{kind}. {_CONVERT}")
+        problem = f"binary data of no known format. {_CONVERT}" if _BINARY.search(head) else _PLAIN_TEXT
+        return Form(container, layout, False, problem)
     return Form(container, layout, layout == "parquet" or (layout == "lines" and as_stored))
 
 
@@ -101,8 +116,23 @@ def _is_plainly_lines(file: InputFile, head: bytes) -> bool:
     return first.endswith(b"}") and all(line.startswith(b'{"') for line in others if line)
 
 
+def _crawl_layout(head: bytes) -> Layout:
+    types = set(_RECORD_TYPE.findall(head.lower())) - {b"warcinfo", b"metadata"}
+    return "wet" if types == {b"conversion"} or (not types and len(head) < _HEAD_BYTES) else "warc"
+
+
+def _is_text(head: bytes, reading: Reading) -> bool:
+    # Zeros at the end are a cut, which the reader names.
+    if b"\0" in head.rstrip(b"\0") or re.match(_LFS, head) or reading.header or is_mostly_json(head):
+        return False
+    may_be_table = not reading.lines and _NAMES_OF_COLUMNS.match(head)
+    return not (may_be_table and is_plainly_table(head, is_whole=len(head) < _HEAD_BYTES - len(codecs.BOM_UTF8)))
+
+
 def _layout(head: bytes, named: str | None, reading: Reading) -> Layout:
     if not _OPENS_RECORD.match(head):
+        if named in CRAWLS:
+            return _crawl_layout(head)
         if named in ("csv", "tsv") or (_NAMES_OF_COLUMNS.match(head) and not _LINE_OF_JSON.search(head)):
             return "table"
         if named in ("arrow", "feather"):

@@ -5,9 +5,11 @@ from dataclasses import replace
 from itertools import islice
 
 from riffle.errors import DataError, RefusedError
-from riffle.formats.bad_input import ReadFailedError
+from riffle.formats.bad_input import ReadFailedError, unreadable
 from riffle.formats.columns.names import loose_name
+from riffle.formats.crawl.main_text import extractor_version
 from riffle.formats.files.discovery import Input, InputFile, find_input, named_format
+from riffle.formats.files.identify import identify
 from riffle.formats.files.options import STRICT, Reading
 from riffle.formats.files.pieces import Piece
 from riffle.formats.files.splits import TRAIN, find_splits, would_leak
@@ -23,7 +25,23 @@ def open_input(
     source: str | os.PathLike[str], reading: Reading = STRICT, *, allow_empty: bool = False, is_merged: bool = True
 ) -> Input:
     """If its rows are merged, a folder must not hold both a training split and one that is held out."""
-    return _with_strays_marked(_of_one_split(find_input(source, reading, allow_empty=allow_empty), is_merged))
+    found = _of_one_split(find_input(source, reading, allow_empty=allow_empty), is_merged)
+    return _with_strays_marked(_with_extractor(found) if reading.extract else found)
+
+
+def _with_extractor(found: Input) -> Input:
+    """Refuses HTML that nothing installed can take the text from."""
+    if not (names := {file.name for file in found.files if _holds_html(file)}):
+        return found
+    version = extractor_version()
+    return replace(found, files=[replace(f, extractor=version) if f.name in names else f for f in found.files])
+
+
+def _holds_html(file: InputFile) -> bool:
+    try:
+        return named_format(file.name) in ("warc", None) and not file.may_be_text and identify(file).layout == "warc"
+    except OSError as error:
+        raise unreadable(file.path, error) from error
 
 
 def _of_one_split(found: Input, is_merged: bool) -> Input:
@@ -66,7 +84,7 @@ def _is_unlike(keys: set[str], known: set[str]) -> bool:
 def _keys_of_only_object(file: InputFile) -> set[str] | None:
     try:
         reader = PieceReader(Piece(file, 0, 0, file.size), glance=True)
-        batches = [] if reader.is_columnar else list(islice(reader.lines(1 << 12), 2))
+        batches = [] if reader.is_columnar or reader.has_own_fields else list(islice(reader.lines(1 << 12), 2))
         if sum(map(len, batches)) == 1:
             return set(map(loose_name, reader.peek().schema.names))
     except ReadFailedError:

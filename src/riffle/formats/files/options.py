@@ -13,6 +13,9 @@ from riffle.errors import RefusedError
 MAX_RECORD_BYTES = 256 << 20
 WHOLE_OBJECT = "."
 VALUE_OPTIONS = {"--encoding": "encoding", "--header": "header", "--quotes": "quotes", "--rows-key": "rows_key"}
+EXTRACTOR = "resiliparse"
+IN_PLANS = (*VALUE_OPTIONS, "--lines", "--no-extract", EXTRACTOR)
+"""The settings of a plan that come from its input, and not from its stage."""
 
 _ASCII_WITH_SHIFTS = "a,\n\x1b$BF|\x1b(B ~{F|~} +AOk-"
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *((?P<prefix>[KMGT])I?)?B?", re.IGNORECASE)
@@ -25,7 +28,7 @@ class Reading:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     encoding: str | None = None
-    """The code page of tables that are not Unicode."""
+    """The code page of tables and texts that are not Unicode."""
     max_record: int = MAX_RECORD_BYTES
     header: str | None = None
     """Of tables: "first", "none", or the names of the columns with commas between."""
@@ -33,18 +36,28 @@ class Reading:
     """In a TSV: "text" or "csv"."""
     rows_key: str | None = None
     split: str | None = None
+    lines: bool = False
+    """Each line of plain text is a document, and not each file."""
+    extract: bool = True
+    """A crawl's pages give their main text, and not their HTML."""
 
     def wants(self, name: str) -> bool:
         return (not self.include or _matches(name, self.include)) and not _matches(name, self.exclude)
+
+    def names_suffix(self, name: str, suffix: str) -> bool:
+        """Whether a pattern of --include that selects the file spells out this suffix."""
+        return _matches(name, tuple(one for one in self.include if suffix.lower() in one.lower()))
 
     def asks_for(self, name: str) -> bool:
         """Whether --include names the file's own suffix, which makes it data whatever that is."""
         suffix = PurePosixPath(name).suffix if self.include else ""
         return bool(suffix) and _matches(name, tuple(one for one in self.include if one.endswith(suffix)))
 
-    def describe(self) -> dict[str, str]:
+    def describe(self) -> dict[str, str | bool]:
         """For a plan or a cache key: what makes the same bytes give other values."""
-        return {option: value for option, name in VALUE_OPTIONS.items() if (value := getattr(self, name))}
+        values = {option: getattr(self, name) for option, name in VALUE_OPTIONS.items()}
+        values |= {"--lines": self.lines, "--no-extract": not self.extract}
+        return {option: value for option, value in values.items() if value}
 
     def too_long(self) -> str:
         return f"the record is over the limit of {self.max_record >> 20} MB. Split it, or raise --max-record"
@@ -63,7 +76,12 @@ def parse_reading(
     quotes: str | None = None,
     rows_key: str | None = None,
     split: str | None = None,
+    lines: bool = False,
+    extract: bool = True,
 ) -> Reading:
+    for option, value in (("lines", lines), ("extract", extract)):
+        if not isinstance(value, bool):
+            raise RefusedError(f"`{option}` must be true or false, not {value!r}.")
     if quotes not in (None, "text", "csv"):
         raise RefusedError(f"--quotes must be text or csv, not {quotes!r}.")
     if on_error not in ("fail", "skip"):
@@ -78,6 +96,8 @@ def parse_reading(
         quotes=quotes,
         rows_key=rows_key,
         split=split,
+        lines=lines,
+        extract=extract,
     )
 
 

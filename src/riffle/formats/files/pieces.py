@@ -13,8 +13,8 @@ PIECE_BYTES = 32 << 20
 # Pieces of a large file grow, so that a large corpus does not turn into many small parts.
 _PIECES_BEFORE_GROWING = 16
 _MOST_GROWTH = 8
-_TABLE_RULES = "tables 2"
-"""Raised when the same table may give other rows."""
+_RULES = {"csv": "tables 2", "tsv": "tables 2", "warc": "crawls 1", "wet": "crawls 1"}
+"""Raised when the same file may give other rows."""
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Piece:
     def identity(self) -> tuple[object, ...]:
         """All that decides its rows, but for the file's bytes."""
         file = self.file
-        options = {option: value for option, value in file.reading.describe().items() if option != "--encoding"}
-        rules = _TABLE_RULES if named_format(file.name) in ("csv", "tsv") else None
+        options = {option: value for option, value in file.describe().items() if option != "--encoding"}
+        rules = _RULES.get(named_format(file.name) or "")
         rare = (file.reading.encoding, file.is_stray, options, file.partition, rules)
         return file.name, self.index, self.start, self.end, *filter(None, rare)
 

@@ -1,50 +1,73 @@
-"""Batch the records of layouts that are turned into lines of JSON: tables, arrays and tall objects."""
+"""Batch the records of layouts that are converted on reading: tables, arrays, tall objects, crawls and texts."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from riffle.formats.bad_input import BadInputError, Reject, bad_input
-from riffle.formats.jsonl.lines import Lines, places_of
+from riffle.formats.jsonl.lines import Lines, Places, places_of
+
+_BYTES_OF_A_CELL = 64
 
 
-@dataclass(frozen=True)
-class ConvertedRow:
+class ConvertedRow(msgspec.Struct, frozen=True, gc=False):
     line: int
-    """On which it begins."""
+    """On which it begins; or in a crawl, the number of its record."""
     data: bytes
-    """One line of JSON; or, with a problem, the record as it stands."""
+    """One line of JSON, or a page's text; or, with a problem, the record as it stands."""
     problem: str | None = None
     is_cut: bool = False
+    cells: tuple[bytes, ...] = ()
+    """A page's other fields."""
 
 
 class RefusedRecordError(Exception):
     """Reading cannot go on, even past bad records. Its arguments are a line number and the problem there."""
 
 
-def batch_records(records: Iterator[ConvertedRow], path: Path, reject: Reject, batch_bytes: int) -> Iterator[Lines]:
-    batch, size = dict[int, ConvertedRow](), 0
+@dataclass(frozen=True)
+class Converted:
+    """Neighbouring sound records."""
+
+    rows: list[ConvertedRow]
+    numbers: list[int]
+    path: Path
+    place: str
+    """The word for what `line` counts."""
+
+    @property
+    def places(self) -> Places:
+        return places_of([row.line for row in self.rows], self.numbers)
+
+    def error(self, row: int, problem: str) -> BadInputError:
+        return _error(self.path, self.place, self.rows[row], problem)
+
+    def as_lines(self) -> Lines:
+        return Lines.joined([row.data for row in self.rows], self.error, self.places)
+
+
+def batch_records(
+    records: Iterator[ConvertedRow], path: Path, reject: Reject, batch_bytes: int, place: str
+) -> Iterator[Converted]:
+    rows, numbers, size = list[ConvertedRow](), list[int](), 0
     try:
         for number, record in enumerate(records):
             if not record.problem:
-                batch[number] = record
-                size += len(record.data)
-            if batch and (size >= batch_bytes or record.is_cut):
-                yield _lines(batch, path)
-                batch, size = {}, 0
+                rows.append(record)
+                numbers.append(number)
+                size += len(record.data) + _BYTES_OF_A_CELL * len(record.cells)
+            if rows and (size >= batch_bytes or record.is_cut):
+                yield Converted(rows, numbers, path, place)
+                rows, numbers, size = [], [], 0
             if record.problem:
-                reject(_error(path, record, record.problem))
+                reject(_error(path, place, record, record.problem))
     except RefusedRecordError as error:
-        raise bad_input(path, f"line {error.args[0]}", error.args[1]) from None
-    if batch:
-        yield _lines(batch, path)
+        raise bad_input(path, f"{place} {error.args[0]}", error.args[1]) from None
+    if rows:
+        yield Converted(rows, numbers, path, place)
 
 
-def _lines(batch: dict[int, ConvertedRow], path: Path) -> Lines:
-    records = list(batch.values())
-    places = places_of([record.line for record in records], list(batch))
-    return Lines.joined([record.data for record in records], lambda row, why: _error(path, records[row], why), places)
-
-
-def _error(path: Path, record: ConvertedRow, problem: str) -> BadInputError:
-    return bad_input(path, f"line {record.line}", problem, record.data, is_cut=record.is_cut)
+def _error(path: Path, place: str, record: ConvertedRow, problem: str) -> BadInputError:
+    return bad_input(path, f"{place} {record.line}", problem, record.data, is_cut=record.is_cut)

@@ -54,44 +54,42 @@ def decompressed(
         yield from iter(partial(file.read, _CHUNK_BYTES), b"")
         return
 
+    offset = file.tell()  # Asking for it is a system call, and a crawl has a member for each record.
+
     def read() -> bytes:
-        return file.read(_READ_BYTES if end is None else min(_READ_BYTES, end - file.tell()))
+        nonlocal offset
+        block = file.read(_READ_BYTES if end is None else min(_READ_BYTES, end - offset))
+        offset += len(block)
+        return block
 
     data = read()
     while data:
-        member = _decompressor(container)
-        while not member.eof:
-            if member.needs_input and not data and not (data := read()):
-                raise EOFError
+        member = _DECOMPRESSORS[container]()
+        while True:
             if chunk := member.decompress(data, _CHUNK_BYTES):
                 yield chunk
-            data = b""
-        member_ends(file.tell() - len(member.unused_data))
+            if member.eof:
+                break
+            data = getattr(member, "unconsumed_tail", b"")  # The others keep it themselves.
+            if not chunk and not data and not (data := read()):
+                raise EOFError
+        member_ends(offset - len(member.unused_data))
         data = member.unused_data.lstrip(_PADDING)
         while not data and (more := read()):
             data = more.lstrip(_PADDING)
 
 
-def _decompressor(container: Container) -> Any:
-    if container == "gzip":
-        return _GzipDecompressor()
-    if container == "zstd":
-        limit = zstd.DecompressionParameter.window_log_max
-        return zstd.ZstdDecompressor(options={limit: limit.bounds()[1]})
-    return bz2.BZ2Decompressor() if container == "bzip2" else lzma.LZMADecompressor()
+def _zstd_decompressor() -> Any:
+    limit = zstd.DecompressionParameter.window_log_max
+    return zstd.ZstdDecompressor(options={limit: limit.bounds()[1]})
 
 
-class _GzipDecompressor:
-    """Gives zlib the interface that the others share."""
-
-    def __init__(self) -> None:
-        self._zlib = zlib_ng.decompressobj(wbits=31)
-        self.eof, self.needs_input, self.unused_data = False, True, b""
-
-    def decompress(self, data: bytes, most: int) -> bytes:
-        chunk = self._zlib.decompress(self._zlib.unconsumed_tail + data, most)
-        self.eof, self.needs_input, self.unused_data = self._zlib.eof, len(chunk) < most, self._zlib.unused_data
-        return chunk
+_DECOMPRESSORS: dict[Container, Callable[[], Any]] = {
+    "gzip": partial(zlib_ng.decompressobj, 31),
+    "zstd": _zstd_decompressor,
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+}
 
 
 class Sink(Protocol):

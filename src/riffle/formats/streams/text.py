@@ -64,6 +64,10 @@ def is_wide(head: bytes) -> bool:
     return head.startswith(tuple(_MARKS))
 
 
+def wide_encoding(head: bytes) -> str | None:
+    return next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+
+
 def unicode_chunks(file: IO[bytes], container: Container, end: int | None = None) -> Iterator[bytes]:
     """Decompressed, with UTF-16 and UTF-32 turned into UTF-8. Anything else is passed on as it is.
 
@@ -72,8 +76,7 @@ def unicode_chunks(file: IO[bytes], container: Container, end: int | None = None
     chunks, head = _unpacked(file, container, end), b""
     while len(head) < 4 and (chunk := next(chunks, b"")):
         head += chunk
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    chunks = chain([head], chunks)
+    encoding, chunks = wide_encoding(head), chain([head], chunks)
     yield from _transcoded(chunks, encoding, "surrogatepass") if encoding else chunks
 
 
@@ -104,21 +107,22 @@ def _transcoded(chunks: Iterator[bytes], encoding: str, errors: str) -> Iterator
         raise UnreadableError(problem) from None
 
 
-def table_chunks(chunks: Iterator[bytes], encoding: str | None, repairs: Counter[str]) -> Iterator[bytes]:
-    """Spreadsheets save in a code page without saying so. The first stretch that is not ASCII decides."""
+def from_code_page(chunks: Iterator[bytes], encoding: str | None, repairs: Counter[str], kind: str) -> Iterator[bytes]:
+    """Spreadsheets and editors save in a code page without saying so. The first stretch that is not ASCII decides."""
     stretches = _stretches(chunks)
     for stretch in stretches:
         if stretch.isascii():
             yield stretch
             continue
-        valid, invalid = _utf8_evidence(stretch)
+        valid, invalid = utf8_evidence(stretch)
         rest = chain([stretch], stretches)
         if (invalid < valid) if encoding else (invalid <= 10 * valid):
             yield from rest
             return
         if encoding is None:
-            encoding = _detected(stretch)
-            repairs[f"tables_read_as_{encoding}"] += 1
+            if not (encoding := detected_encoding(stretch)):
+                raise EncodingError("is not UTF-8. Name its code page, as in --encoding cp1251")
+            repairs[f"{kind}s_read_as_{encoding}"] += 1
         yield from _transcoded(_never_utf8(rest), encoding, "surrogateescape")
 
 
@@ -132,27 +136,27 @@ def _stretches(chunks: Iterator[bytes]) -> Iterator[bytes]:
         raise UnreadableError(stream.cut)
 
 
-def _utf8_evidence(data: bytes) -> tuple[int, int]:
+def utf8_evidence(data: bytes) -> tuple[int, int]:
     """The characters beyond ASCII that are valid as UTF-8, and the bytes that are not."""
     text = data.decode(errors="ignore")
     return len(text) - len(text.encode("ascii", "ignore")), len(data) - len(text.encode())
 
 
-def _detected(data: bytes) -> str:
+def detected_encoding(data: bytes) -> str | None:
     import chardet
 
     telling = b"\n".join(line for line in data.splitlines() if not line.isascii())
     # With the rarer code pages among the candidates, it is wrong twice as often on a few lines.
     era = chardet.EncodingEra.ALL if len(telling) >= _AMPLE_EVIDENCE_BYTES else chardet.EncodingEra.MODERN_WEB
     if not (name := chardet.detect(telling, encoding_era=era)["encoding"]):
-        raise EncodingError("is not UTF-8. Name its code page, as in --encoding cp1251")
+        return None
     # Where both fit, the commoner is the likelier to fit the rest of the file.
     return "cp1252" if data.decode(name, "replace") == data.decode("cp1252", "replace") else codecs.lookup(name).name
 
 
 def _never_utf8(stretches: Iterator[bytes]) -> Iterator[bytes]:
     for stretch in stretches:
-        valid, invalid = _utf8_evidence(stretch)
+        valid, invalid = utf8_evidence(stretch)
         if valid > invalid + 1:
             raise EncodingError("begins in a code page, but goes on in UTF-8. Save all of it as UTF-8")
         yield stretch

@@ -63,7 +63,7 @@ def _find_files(source: str, reading: Reading) -> list[InputFile]:
     if not files:
         others = f" It has {len(found.ignored):,} of other types, such as {found.ignored[0]}." if found.ignored else ""
         raise RefusedError(
-            f"Found no data files in {source}.{others} party reads JSONL, JSON, CSV and TSV, plain or compressed; "
-            ".parquet, .arrow, .traj, .ds, and .bin with its .idx."
+            f"Found no data files in {source}.{others} party reads JSONL, JSON, CSV, TSV, WARC and WET, plain or "
+            "compressed; .parquet, .arrow, .traj, .ds, and .bin with its .idx."
         )
     return sorted(files, key=lambda file: file.name)

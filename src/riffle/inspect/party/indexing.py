@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from itertools import chain, count
+from itertools import chain
 
 from riffle.errors import RiffleError
 from riffle.inspect.party.catalog import Catalog
@@ -14,7 +14,11 @@ def records_from(catalog: Catalog, index: int) -> Iterator[ShownRow]:
     position, records = _from_start(catalog, index) if index >= 0 else _from_end(catalog, index)
     yield from records
     for file in catalog.files[position + 1 :]:
-        yield from catalog.open(file).read(count())
+        yield from catalog.open(file).read(_from(0))
+
+
+def _from(number: int) -> range:
+    return range(number, sys.maxsize)
 
 
 def _from_start(catalog: Catalog, index: int) -> tuple[int, Iterator[ShownRow]]:
@@ -23,7 +27,7 @@ def _from_start(catalog: Catalog, index: int) -> tuple[int, Iterator[ShownRow]]:
         rows = catalog.manifests.rows(file)
         if rows is None or index - passed < rows:
             # Reading comes before counting, so that an early record of a large file does not wait for the rest.
-            records = catalog.open(file).read(count(index - passed))
+            records = catalog.open(file).read(_from(index - passed))
             if first := next(records, None):
                 return position, chain([first], records)
             rows = catalog.open(file).count()
@@ -36,7 +40,7 @@ def _from_end(catalog: Catalog, index: int) -> tuple[int, Iterator[ShownRow]]:
     for position, file in reversed(list(enumerate(catalog.files))):
         rows, left = catalog.manifests.rows(file), -index - passed
         if rows is not None and left <= rows:
-            return position, catalog.open(file).read(count(rows - left))
+            return position, catalog.open(file).read(_from(rows - left))
         if rows is None:
             rows = catalog.open(file).count_up_to(min(left, sys.maxsize))
             if rows == left:

@@ -1,6 +1,6 @@
 """Any text format, read from its start through the reader that the stages use."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -37,7 +37,7 @@ class StreamFile(RecordFile):
 
     def count(self) -> int:
         if self._count is None:
-            self._count = sum(map(len, self._batches()))
+            self._count = sum(map(len, self._batches(needed=())))
         return self._count
 
     def count_within_budget(self) -> int:
@@ -53,7 +53,8 @@ class StreamFile(RecordFile):
     def read(self, numbers: Iterable[int]) -> Iterator[ShownRow]:
         wanted, passed = iter(numbers), 0
         number = next(wanted, None)
-        for lines in self._batches():
+        needed = numbers if isinstance(numbers, range) else set(numbers) if isinstance(numbers, list) else None
+        for lines in self._batches(needed):
             while number is not None and number < passed + len(lines):
                 yield ShownRow(_decode(lines.part(number - passed, number - passed + 1)), self.file.path, number)
                 number = next(wanted, None)
@@ -62,8 +63,8 @@ class StreamFile(RecordFile):
             passed += len(lines)
         self._count = passed
 
-    def _batches(self) -> Iterator[Lines]:
-        return whole_reader(self.file).lines(_BATCH_BYTES)
+    def _batches(self, needed: Container[int] | None = None) -> Iterator[Lines]:
+        return whole_reader(self.file).lines(_BATCH_BYTES, needed=needed)
 
 
 def _decode(line: Lines) -> Any:

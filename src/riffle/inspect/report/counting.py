@@ -102,6 +102,7 @@ def count_piece(piece: Piece, judging: Judging, tally: Tally, advance: Advance) 
                 batch, piece, done, _lots(seed, done, len(batch)), groups, numbers, text_field, judging, tally
             )
         done += len(batch)
+    tally.passed_over.update(reader.passed_over)
     if piece.size != piece.file.size:
         tally.rows_in_piece[piece.file.name, piece.index] = done
 

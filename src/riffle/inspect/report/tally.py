@@ -96,6 +96,7 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     """The bad records that this pass met, by reason."""
     skipped_in: dict[str, None] = field(default_factory=dict)
+    passed_over: Counter[str] = field(default_factory=Counter)
 
     def note_skipped(self, file: str, error: BadInputError) -> None:
         self.skipped[error.reason] += error.rows
@@ -104,6 +105,7 @@ class Tally:
     def add(self, other: "Tally") -> None:
         self.skipped.update(other.skipped)
         self.skipped_in |= other.skipped_in
+        self.passed_over.update(other.passed_over)
         self.rows += other.rows
         for name, score in other.scores.items():
             self.scores[name].add(score)

@@ -111,6 +111,9 @@ def _write(subject: Subject, tally: Tally, target: Path, identity: str | None) -
         "of": identity,
         "rows": tally.total,
         "categories": {GROUPS[group]: int(tally.rows[group]) for group in tally.groups},
+        "records_passed_over": dict(
+            (tally.passed_over or subject.history.counter("records_passed_over")).most_common()
+        ),
         "warnings": list(map(str, warnings)),
     }
     replace_file(target, page.render(subject, tally, warnings, stored))

@@ -1,0 +1,1 @@
+"""Plain text: a file, or each of its lines, as a document."""
