@@ -54,7 +54,9 @@ class Source(TextField):
 
     def reading(self, options: Options) -> Reading:
         """The command's flags hold where it has no key."""
-        own = {key: value for key in ReadingKeywords.__annotations__ if (value := getattr(self, key)) or value is False}
+        own: dict[str, Any] = {
+            key: value for key in ReadingKeywords.__annotations__ if (value := getattr(self, key)) or value is False
+        }
         return parse_reading(**{**options.reads(), **own})
 
     def open(self, folder: Path, options: Options) -> list[tuple[str, Input]]:

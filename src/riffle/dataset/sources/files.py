@@ -38,7 +38,7 @@ def file_source(title: str, root: Path, files: Sequence[InputFile]) -> PreparedS
         stamped = stamp(file.path)
         # Its size as it is under that stamp.
         file = replace(file, size=file.path.stat().st_size)
-        key = {"file": stamped + " stray" * file.is_stray, **file.describe()}
+        key = {"file": stamped + " stray" * file.is_stray, **{k: str(v) for k, v in file.describe().items()}}
         entry = Entry(root, "source", str(file.path), key | {f"folder {k}": repr(v) for k, v in file.partition})
         pieces = split([file])
         parts += [

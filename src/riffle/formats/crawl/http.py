@@ -68,7 +68,7 @@ def is_binary(body: bytes) -> bool:
 
 
 def _joined_chunks(body: bytes) -> bytes:
-    chunks, at = [], 0
+    chunks, at = list[bytes](), 0
     while header := _CHUNK.match(body, at):
         if not (size := int(header[1], 16)):
             return b"".join(chunks) if chunks or not body[header.end() :].strip() else body
