@@ -15,6 +15,8 @@ import riffle
 from riffle.formats.crawl import main_text
 from riffle.formats.crawl.charsets import decode_page
 from riffle.formats.files import opening
+from riffle.formats.files.pieces import split
+from riffle.formats.reader import PieceReader, View
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -137,6 +139,13 @@ def test_every_command_gives_the_pages_and_counts_the_other_records(tmp_path, ou
         assert multiset(map(json.loads, lines)) == multiset(shown)
 
 
+@pytest.mark.parametrize("as_stored", [False, True])
+def test_a_range_of_rows_has_its_texts(tmp_path, as_stored):
+    (piece,) = split(opening.open_input(forms.write(tmp_path, {"a.warc": b"".join(WARC)})).files)
+    (batch,) = PieceReader(piece).batches(View("text", as_stored=as_stored), range(1, 3))
+    assert batch.texts.to_pylist() == [own["text"] for own in PAGES[1:3]]
+
+
 def test_a_repeat_is_named_by_its_record(tmp_path, out):
     riffle.dedup(forms.write(tmp_path / "in", {"a.wet": INFO + WET[0] * 2}), out)
     (dropped,) = read_rows(out / "_dropped")
@@ -236,7 +245,8 @@ def test_tags_past_a_browsers_depth_are_dropped_and_their_text_is_kept():
     deep = "<div>" * 50_000 + "one<b>two</b></div><div>three<script>'<div>'</script>" + "</div>" * 50_000 + "four"
     assert main_text._flattened(deep).count("<div>") == 513
     assert main_text.main_text(deep).split() == ["onetwo", "three", "four"]
-    wide = "<ul>" + "<li><img src=a><div><span>one</div>" * 2000
+    assert main_text._flattened("<div/>" * 999).count("<div/>") == 512
+    wide = "<ul>" + "<li><img src=a><div><span>one</div>" * 2000 + "<svg>" + "<path/>" * 2000
     assert main_text._flattened(wide) == wide
 
 

@@ -44,6 +44,7 @@ def test_a_text_is_the_same_however_it_was_saved(read, encoding, line_end):
         "WARC/1.0 is a format.",
         "Access denied.",
         "42",
+        "A stray \0 byte.",
     ],
 )
 def test_a_text_that_only_begins_like_data_is_a_text(read, text):

@@ -62,7 +62,8 @@ def _flattened(html: str) -> str:
             depth = len(opened)
         else:
             depth = len(opened)
-            if not tag[0].endswith("/>"):
+            # In HTML itself, `<div/>` stays open.
+            if not (tag[0].endswith("/>") and (name == "svg" or counts["svg"] or counts["math"])):
                 opened.append(name)
                 counts[name] += 1
         return tag[0] if depth < _DEEPEST else "" if name in _INLINE else "<p>"

@@ -122,8 +122,9 @@ def _crawl_layout(head: bytes) -> Layout:
 
 
 def _is_text(head: bytes, reading: Reading) -> bool:
-    # Zeros at the end are a cut, which the reader names.
-    if b"\0" in head.rstrip(b"\0") or re.match(_LFS, head) or reading.header or is_mostly_json(head):
+    # A stray zero is text. Those at the end are a cut, which the reader names.
+    is_binary = head.rstrip(b"\0").count(0) > 1 + len(head) // 1000
+    if is_binary or re.match(_LFS, head) or reading.header or is_mostly_json(head):
         return False
     may_be_table = not reading.lines and _NAMES_OF_COLUMNS.match(head)
     return not (may_be_table and is_plainly_table(head, is_whole=len(head) < _HEAD_BYTES - len(codecs.BOM_UTF8)))
