@@ -1,5 +1,6 @@
 """The table `rows`: a line for each row that was read. Each pass spills those of the rows that end in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 
 from riffle.engine.batch_files import BatchReader, BatchWriter
 from riffle.engine.loop import GIVEN
+from riffle.engine.steps import Step
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch, as_rows, columns_of, named
 from riffle.formats.parquet.write import PartWriter
@@ -18,6 +20,8 @@ from riffle.steps.mix import TOKENS
 from riffle.storage.atomic import PendingFile
 
 _EXCERPT_CHARACTERS = 300
+# More, as an address that was cut in two would not be found.
+_REDACTED_CHARACTERS = 1000
 _TEXT = pa.large_string()
 _OWN = {
     **{"source": _TEXT, "file": _TEXT, "row": pa.int64(), "dropped_by": _TEXT, "reason": _TEXT, "detail": _TEXT},
@@ -30,17 +34,20 @@ def _name_in_rows(column: str) -> str:
 
 
 class FateWriter:
-    def __init__(self, file: PendingFile) -> None:
-        self._writer, self.schemas = BatchWriter(file), SchemaTally()
+    def __init__(self, file: PendingFile, redacting: Sequence[Step]) -> None:
+        self._writer, self.schemas, self._redacting = BatchWriter(file), SchemaTally(), redacting
 
     def drop(self, batch: Batch, steps: pa.Array, reasons: pa.Array, details: pa.Array | None) -> None:
-        self._write(batch, dropped_by=steps, reason=reasons, detail=details, copies=pa.repeat(0, len(batch)))
+        texts = batch.texts
+        for step in self._redacting:
+            texts = step.redacted(pc.utf8_slice_codeunits(texts, 0, _REDACTED_CHARACTERS))
+        self._write(batch, texts, dropped_by=steps, reason=reasons, detail=details, copies=pa.repeat(0, len(batch)))
 
     def keep(self, batch: Batch) -> None:
-        self._write(batch)
+        self._write(batch, batch.texts)
 
-    def _write(self, batch: Batch, **own: pa.Array | None) -> None:
-        excerpts = pc.utf8_slice_codeunits(batch.texts, 0, _EXCERPT_CHARACTERS)
+    def _write(self, batch: Batch, shown: pa.Array, **own: pa.Array | None) -> None:
+        excerpts = pc.utf8_slice_codeunits(shown, 0, _EXCERPT_CHARACTERS)
         own |= {"row": pa.array(batch.places["record"]), "bytes": pc.binary_length(batch.texts), "excerpt": excerpts}
         found = {name: own[name] if name in own else batch.mark(name) for name in _OWN}
         columns = [named(n, pa.nulls(len(batch), _OWN[n]) if a is None else a.cast(_OWN[n])) for n, a in found.items()]

@@ -30,6 +30,7 @@ class PassUnit:
     indices: range = range(0)
     steps: list[RowStep]
     after: CorpusStep | None
+    redacting: list[RowStep]
     is_last: bool
     columns: frozenset[str] | None
     shelf: Shelf
@@ -37,7 +38,7 @@ class PassUnit:
 
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
         kept = BatchWriter(workspace.create(f"{self.prefix}.rows"))
-        fates = FateWriter(workspace.create(f"{self.prefix}.fates"))
+        fates = FateWriter(workspace.create(f"{self.prefix}.fates"), self.redacting)
         keys = workspace.create(f"{self.prefix}.keys") if self.after else None
         noter, groups, size = self.after.noter(keys) if self.after and keys else None, _GroupTally(), 0
         with Values(workspace.output, self.shelf) as values:

@@ -1,7 +1,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -23,6 +22,7 @@ _MOST_ROUNDS = 8
 @dataclass(frozen=True, kw_only=True)
 class Mask(RowStep):
     rewrites_any: ClassVar[bool] = True
+    redacts: ClassVar[bool] = True
 
     what: tuple[str, ...] = tuple(_KINDS)
 
@@ -39,6 +39,9 @@ class Mask(RowStep):
     def reported(self, counts: Counter[str]) -> dict[str, Any]:
         return {"masked": {kind: counts[kind] for kind in self.what}}
 
+    def redacted(self, texts: pa.Array) -> pa.Array:
+        return self.masked(texts, Counter())
+
     def load(self, context: Context) -> RowFunction:
         return self._mask
 
@@ -46,7 +49,7 @@ class Mask(RowStep):
         counts, old = Counter[str](), batch.texts
         columns = [] if (new := self.masked(old, counts)) is old else [named("text", new)]
         for field, old in columns_of(batch.rows):
-            if (new := with_chats_rewritten(field, old, partial(self.masked, counts=Counter()))) is not old:
+            if (new := with_chats_rewritten(field, old, self.redacted)) is not old:
                 columns.append((field, new))
         return Change(columns, passed_on=[field.name for field, _ in columns], counts=counts)
 
