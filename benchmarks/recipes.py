@@ -23,7 +23,7 @@ _CHEAP = [
 ]
 
 
-def _build(corpus: Corpus, name: str, source: Path, steps: Sequence[dict[str, Any]], **output: Any) -> Command:
+def build_command(corpus: Corpus, name: str, source: Path, steps: Sequence[dict[str, Any]], **output: Any) -> Command:
     tables = [("[source.web]", {"path": source}), *(("[[step]]", step) for step in steps), ("[output]", output)]
     lines = (
         f"{key} = {json.dumps(value, default=lambda path: str(path.absolute()))}" if key else value
@@ -46,7 +46,7 @@ def _scoring(corpus: Corpus) -> list[dict[str, Any]]:
 def build(corpus: Corpus, rounds: int) -> Iterator[Row]:
     output, thresholds = corpus.work / "out", corpus.work / "thresholds.json"
     thresholds.write_text(json.dumps({"score_0": CUTS, "score_1": CUTS}))
-    ours = _build(corpus, "scored", corpus.jsonl(), _scoring(corpus), group="quality_category", apart=True)
+    ours = build_command(corpus, "scored", corpus.jsonl(), _scoring(corpus), group="quality_category", apart=True)
     median_seconds({"riffle, filling its cache": ours}, output, 1)
     theirs = [*PEER, "datatrove_job", corpus.jsonl(), output, gpt2_file(), thresholds, *corpus.fasttext_models()]
     seconds = median_seconds({"riffle": ours}, output, rounds) | median_seconds({"datatrove": theirs}, output, 1)
@@ -57,7 +57,7 @@ def build(corpus: Corpus, rounds: int) -> Iterator[Row]:
 def more_steps(corpus: Corpus, rounds: int) -> Iterator[Row]:
     for title, steps in (("two fastText models and GPT-2", _scoring(corpus)), ("`lite`", _LITE)):
         commands = {
-            name: _build(corpus, name, corpus.jsonl(), own)
+            name: build_command(corpus, name, corpus.jsonl(), own)
             for name, own in (("without", steps), ("with", steps + _CHEAP))
         }
         seconds = median_seconds(commands, corpus.work / "out", rounds)
@@ -76,7 +76,7 @@ def disk(corpus: Corpus, rounds: int) -> Iterator[Row]:
     ranked = [{"kind": "keep", "top": 1, "by": "score_0"}, {"kind": "dedup"}]
     steps = [*_scoring(corpus)[:3], *ranked, _LITE[0], {"kind": "bucket", "calibrate": True}]
     clear(output)
-    process = subprocess.Popen(list(map(str, _build(corpus, "disk", source, steps))), stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(list(map(str, build_command(corpus, "disk", source, steps))), stdout=subprocess.DEVNULL)
     peak = 0
     while process.poll() is None:
         peak = max(peak, _size(output))
@@ -106,16 +106,17 @@ def small_files(corpus: Corpus, rounds: int) -> Iterator[Row]:
             (folder / f"{name}.jsonl").write_text("".join(own))
 
     folder = corpus.once("small-files", write)
-    commands = {name: _build(corpus, name, folder / name, _LITE) for name in ("one", "many")}
+    commands = {name: build_command(corpus, name, folder / name, _LITE) for name in ("one", "many")}
     seconds = median_seconds(commands, corpus.work / "out", 2 * rounds + 1)
     yield at_most("`build` on 10,000 files of one page", seconds["many"], "in one file", seconds["one"], 2)
 
 
 def build_ten_times(corpus: Corpus, rounds: int) -> Iterator[Row]:
     steps, output = [_LITE[0], {"kind": "keep", "top": 0.5, "by": "edu"}, _LITE[1]], corpus.work / "out"
-    timed_peak(_build(corpus, "sized", corpus.data / "web", steps), output)  # Compiles the kernels.
+    timed_peak(build_command(corpus, "sized", corpus.data / "web", steps), output)  # Compiles the kernels.
     small, large = (
-        timed_peak(_build(corpus, "sized", s, steps), output) for s in (corpus.jsonl(), corpus.times_ten("jsonl"))
+        timed_peak(build_command(corpus, "sized", s, steps), output)
+        for s in (corpus.jsonl(), corpus.times_ten("jsonl"))
     )
     work, smaller = f"`build` with `lite` and `top`, {10 * corpus.gigabytes:g} GB", f"{corpus.gigabytes:g} GB"
     yield at_most(work, large[0], smaller, small[0], 11)

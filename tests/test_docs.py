@@ -93,6 +93,7 @@ def folder(tmp_path, monkeypatch):
     """Holds the files that the manual takes for granted."""
     for name in ("data", "corpus"):
         shutil.copytree(ROOT / "examples/input", tmp_path / name)
+    shutil.copytree(ROOT / "examples/crawl", tmp_path / "crawl")
     chat = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "4"}]
     write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat}])
     write_damaged(tmp_path / "broken.parquet")

@@ -332,12 +332,9 @@ def test_a_stage_that_skips_lists_the_cut_file(tmp_path, out):
     assert (rejected["place"], rejected["reason"]) == ("record 4", "the web archive is cut short")
 
 
-def test_a_crawls_folder_gives_each_page_once(tmp_path):
+def test_a_crawls_lists_and_indexes_are_passed_over(tmp_path):
     beside = dict.fromkeys(["wet.paths.gz", "a.cdx", "cdx-00000.gz", "wat/b.warc.wat.gz"], gzip.compress(b"x y"))
-    twins = dict.fromkeys(["a.warc.wet.gz", "s/wet/b.warc.wet.gz"], members(WET))
-    data = {"a.warc.gz": members(WARC), "s/warc/b.warc.gz": members(WARC), "t/a.warc.wet.gz": members(WET)}
-    folder = forms.write(tmp_path / "in", beside | twins | data)
-    assert list(riffle.load(folder)) == [*PAGES, *PAGES, *ROWS]
-    assert set(riffle.count(folder).ignored_examples) == {*beside, *twins}
-    assert "WET that repeats the pages of a WARC file" in cli("count", folder).stderr
-    assert list(riffle.load(folder, include="*.wet*")) == list(riffle.load(folder / "**/*.wet.gz")) == ROWS * 3
+    folder = forms.write(tmp_path / "in", beside | {"a.warc.gz": members(WARC), "a.warc.wet.gz": members(WET)})
+    assert list(riffle.load(folder)) == [*PAGES, *ROWS]
+    assert set(riffle.count(folder).ignored_examples) == set(beside)
+    assert list(riffle.load(folder, include="*.wet*")) == list(riffle.load(folder / "**/*.wet.gz")) == ROWS

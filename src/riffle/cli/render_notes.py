@@ -1,7 +1,6 @@
 """What a summary says about the input besides its rows: repairs, and all that was not read."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,10 +30,8 @@ def input_notes(summary: _Summary) -> list[str]:
     if empty := summary["files_empty"]:
         notes.append(f"these have no bytes, as after a failed download: {', '.join(empty)}")
     if ignored := summary["files_ignored"]:
-        examples, kinds = summary["ignored_examples"], "of documentation, code or the like"
-        if any(re.search(r"\.wet\b", name) for name in examples):
-            kinds = "such as WET that repeats the pages of a WARC file (--include '*.wet*' reads that instead)"
-        notes.append(f"passed over {many(ignored, 'file')} {kinds}: {_some(examples)}")
+        examples = _some(summary["ignored_examples"])
+        notes.append(f"passed over {many(ignored, 'file')} of documentation, code or the like: {examples}")
     return notes
 
 

@@ -239,14 +239,10 @@ def _sort_out(
     files, ignored = [], []
     named = sorted(("/".join(path.parts[len(root.parts) :]), path) for path in paths)
     wanted = [pair for pair in named if not (reading.include or reading.exclude) or reading.wants(pair[0])]
-    warcs = {_crawl_stem(name) for name, _ in wanted if ".warc" in name and named_format(name) == "warc"}
     for name, path in wanted:
         text = _TEXT_NAME.search(name)
         is_included = bool(text and reading.names_suffix(name, text[1]))
-        # A WET file holds the pages of the WARC file that it was made from.
-        is_twin = bool(warcs) and named_format(name) == "wet" and _crawl_stem(name) in warcs
-        is_asked_for = reading.names_suffix(name, ".wet") if is_twin else is_included or reading.asks_for(name)
-        if is_asked_for or not (is_twin or _is_beside_data(path)):
+        if is_included or reading.asks_for(name) or not _is_beside_data(path):
             may_be_text = is_included or bool(text and text[1].lower() in pattern[-1].lower())
             files.append(describe_file(name, path, reading, may_be_text=may_be_text))
         elif not _NEVER_DATA.fullmatch(path.name):
@@ -261,11 +257,6 @@ def _sort_out(
         )
     partitions = zip(files, hive_partitions([file.name for file in files]), strict=True)
     return Input(root, pattern, [replace(f, partition=own) if own else f for f, own in partitions], ignored, reading)
-
-
-def _crawl_stem(name: str) -> str:
-    """Common Crawl keeps the two forms in neighbouring folders, `warc` and `wet`."""
-    return re.sub(r"(^|/)(warc|wet)(?=/[^/]*$)|\.warc$", "", _DATA_NAME.sub("", name)).lstrip("/")
 
 
 def _is_beside_data(path: Path) -> bool:
