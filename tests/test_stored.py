@@ -22,15 +22,23 @@ def sample(request, tmp_path, monkeypatch):
     return json.loads(Path("facts.json").read_text())
 
 
-def test_a_finished_run_is_whole_and_an_update_writes_only_its_token_files_again():
+def scored_its_german_page():
+    """As the first release did."""
+    return all(row["lite_edu_score"] is not None for row in riffle.load("run/annotated"))
+
+
+def test_a_finished_run_is_whole_and_an_update_redoes_only_what_is_stale():
     assert riffle.status("run").complete and riffle.verify("run").ok
-    before, ids = snapshot(Path("run")), list(riffle.load("run/tokens"))
+    if is_stale := scored_its_german_page():
+        with pytest.raises(riffle.RefusedError, match="test for other languages is new"):
+            riffle.run("in", "run", **stored_sample.RUN)
     summary = riffle.run("in", "run", **stored_sample.RUN, update=True)
-    assert (summary.rows_in, summary.rows_rejected) == (29, 1)
-    assert [summary.stages[name]["units_run"] for name in ("dedup", "annotate", "shuffle")] == [0, 0, 0]
-    changed = {name.partition("/")[0] for name, data in snapshot(Path("run")).items() if before.get(name) != data}
-    assert changed <= {"report.html", "tokens", "holdout_tokens"}
-    assert list(riffle.load("run/tokens")) == ids and riffle.verify("run").ok
+    assert (summary.rows_in, summary.rows_rejected, summary.categories["Unscored"]) == (29, 1, 1)
+    redone = [summary.stages[name]["units_run"] > 0 for name in ("dedup", "annotate", "shuffle")]
+    assert redone == [False, is_stale, is_stale] and riffle.verify("run").ok
+    riffle.run("in", "again", **stored_sample.RUN)
+    assert read_rows(Path("run/shuffled")) == read_rows(Path("again/shuffled"))
+    assert list(riffle.load("run/tokens")) == list(riffle.load("again/tokens"))
 
 
 def test_a_build_answers_queries_and_an_update_uses_its_values(monkeypatch, in_this_process):
@@ -68,6 +76,11 @@ def test_an_unfinished_shuffle_goes_on_from_its_spills():
 
 
 def test_a_receipt_still_tells_a_changed_input():
+    if scored_its_german_page():
+        with pytest.raises(riffle.RefusedError, match="another model of lite_edu_score"):
+            annotate_files("clean", "toolkit", profile="lite")
+        assert annotate_files("clean", "toolkit", profile="lite", update=True).units_run
+        return
     assert annotate_files("clean", "toolkit", profile="lite").units_run == 0
     Path("clean/a.jsonl").write_text('{"text": "new"}\n')
     with pytest.raises(riffle.DataError, match="was made from another file"):

@@ -67,6 +67,11 @@ class Annotator:
         return ()
 
     @property
+    def english_columns(self) -> list[str]:
+        """Those that are null for a page in another language, and for no other."""
+        return []
+
+    @property
     def unit_bytes(self) -> float | None:
         """If it is slow, the text that it gets through in about a minute."""
         return None

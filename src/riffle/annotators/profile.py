@@ -9,6 +9,7 @@ from typing import Any
 from riffle.annotators.base import Annotator
 from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.annotators.fasttext.annotator import FastTextAnnotator
+from riffle.annotators.language.annotator import LanguageAnnotator
 from riffle.annotators.lite import model as lite_model
 from riffle.annotators.lite.annotator import LiteAnnotator
 from riffle.annotators.python import PythonAnnotator
@@ -23,6 +24,7 @@ ANNOTATORS: dict[str, type[Annotator]] = {
     "encoder": EncoderAnnotator,
     "tokens": TokensAnnotator,
     "python": PythonAnnotator,
+    "language": LanguageAnnotator,
 }
 
 _BUILT_IN = Path(__file__).with_name("profiles")

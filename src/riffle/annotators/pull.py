@@ -74,7 +74,7 @@ def _with_models(profile: _Name, tokenizer: _Name | None) -> list[tuple[ModelAnn
     return [
         (annotator, folder)
         for annotator, folder in read_profile(profile, tokenizer)
-        if isinstance(annotator, ModelAnnotator)
+        if isinstance(annotator, ModelAnnotator) and annotator.model
     ]
 
 

@@ -1,6 +1,7 @@
 """What a finished stage prints."""
 
 import os
+import textwrap
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,6 +42,7 @@ def _build(summary: _Summary) -> list[str]:
         _headline("Read", summary, "rows_in"),
         *(["", *align(table, "<>>><")] if summary["steps"] else ()),
         *(["", *_groups(summary)] if summary["groups"] else ()),
+        *_unscored(summary),
         "",
         _written(shards, "shard") if summary["rows_out"] else "No row is left to train on.",
         *_held_out(summary),
@@ -81,6 +83,7 @@ def _run(summary: _Summary) -> list[str]:
         *(_dropped(stages["dedup"], summary["output"]) if "dedup" in stages else ()),
         "",
         *(_blend(summary) if "sources" in summary else _categories(summary)),
+        *_unscored(summary),
         "",
         *([_written(stages["shuffle"]["categories"]["blend"], "shard")] if "sources" in summary else ()),
         *_held_out(summary),
@@ -111,6 +114,14 @@ def _blend(summary: _Summary) -> list[str]:
             [name, f"{source['rows_in']:,}", repeat, f"{source['rows_out']:,}", size(source["bytes"]), f"{share:.1%}"]
         )
     return align(table, "<>>>>>")
+
+
+def _unscored(summary: _Summary) -> list[str]:
+    pages = summary.get("unscored_for_language", {})
+    lines = [
+        f"Left {many(n, 'page')} in another language than English unscored by {name}." for name, n in pages.items()
+    ]
+    return ["", *lines, *textwrap.wrap(summary["advice"], 100, break_on_hyphens=False)] if pages else []
 
 
 def _held_out(summary: _Summary) -> list[str]:
@@ -152,6 +163,7 @@ def _annotate(summary: _Summary) -> list[str]:
         f"Added {', '.join(summary['columns'])}.",
         *([f"The encoders ran on {summary['device']}, in {summary['dtype']}."] if "device" in summary else []),
         _written(summary, "Parquet file"),
+        *_unscored(summary),
     ]
 
 

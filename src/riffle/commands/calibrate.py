@@ -102,7 +102,8 @@ def calibrate_input(
         for name, histogram in histograms.items():
             if not len(histogram.bins):
                 raise DataError(
-                    f"No row of {source.root} has a finite {name!r} and a weight above 0. Annotate it first."
+                    f"No row of {source.root} has a finite {name!r} and a weight above 0. Annotate it first, "
+                    "with a model for its language: lite-v1 scores only English."
                 )
             searches[name] = searches[name].narrow(histogram)
 

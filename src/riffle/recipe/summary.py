@@ -13,6 +13,7 @@ from riffle.recipe.file import Recipe
 from riffle.recipe.passes import Pass, summed
 from riffle.recipe.schemas import as_written
 from riffle.recipe.shards import DATA, TOKEN_FOLDERS, Shards
+from riffle.steps.annotate import count_unscored
 from riffle.steps.mix import OUTPUT
 from riffle.steps.tokenize.listing import describe_tokens, tokens_by_prefix
 from riffle.steps.tokenize.settings import TokenizeSettings
@@ -37,6 +38,7 @@ def summarize(recipe: Recipe, passes: list[Pass], records: Records, shards: Shar
     counts["groups"] = _groups(recipe, shards, records[passes[-2].name_after][0].result["passes"] if mix else {})
     counts["columns"] = {field.name: sql_type(field.type) for field in as_written(shards.schema)}
     counts["repairs"] = count_repairs([*read, *records["gather"]])
+    counts |= count_unscored(made)
     if recipe.output.tokenizing:
         counts |= _token_files(records["tokenize"], recipe.output.tokenizing, output)
     elif mix and mix.shares:

@@ -1,8 +1,8 @@
 """Annotators as a step. Each value is looked up before it is computed, and stored afterwards."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -16,9 +16,11 @@ from riffle.annotators.base import Annotator, load_starter
 from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.annotators.encoder.device import Device, choose_device, visible_gpus
 from riffle.annotators.profile import read_profile
+from riffle.annotators.quality import FOREIGN_ADVICE
 from riffle.engine.launch import gpus_elsewhere
 from riffle.engine.machine import Needs
 from riffle.engine.options import Options
+from riffle.engine.records import Record
 from riffle.engine.steps import Change, Context, RowFunction, RowStep, Step, Upstream, described
 from riffle.engine.values import Values
 from riffle.errors import RiffleError
@@ -32,6 +34,9 @@ _SMALLEST_UNIT_BYTES = 64 << 10
 _ENCODER_BYTES = 1 << 30
 # More threads share one matrix product less well; fewer make more copies of the weights, and longer units.
 _ENCODER_THREADS = 4
+
+_FOREIGN = "foreign pages in "
+"""Before a column's name in the counts. Those of joined steps go under the first one's name."""
 
 _Result = TypeVar("_Result")
 _Rows = NDArray[np.int64]
@@ -103,8 +108,10 @@ class Annotate(RowStep):
         return Needs(new_interpreter=True, memory=_ENCODER_BYTES + weights, threads=_ENCODER_THREADS, gpus=gpus)
 
     def warm_up(self) -> None:
+        texts = pa.array(["warm up the kernels"], pa.large_string())  # So English that `lite` loads no other model.
         for alike in () if self.worker_needs.new_interpreter else _grouped(self._distinct, type):
-            load_starter(alike)(pa.array(["warm up"], pa.large_string()), {})()
+            for annotator, values in zip(alike, load_starter(alike)(texts, {})(), strict=True):
+                annotator.columns(values, texts)
 
     @property
     def _distinct(self) -> list[Annotator]:
@@ -113,6 +120,14 @@ class Annotate(RowStep):
     def load(self, context: Context) -> RowFunction:
         identities = dict(zip(self.annotators, self.identities, strict=True))
         return partial(_start, identities, self._distinct, context.values)
+
+
+def count_unscored(records: Iterable[Record]) -> dict[str, Any]:
+    """For a summary: by column, the pages that got no score for their language, if there are any."""
+    pages: Counter[str] = Counter()
+    for counts in (own for record in records for own in record.result.get("counts", {}).values()):
+        pages.update({key.removeprefix(_FOREIGN): n for key, n in counts.items() if key.startswith(_FOREIGN)})
+    return {"unscored_for_language": dict(sorted(pages.items())), "advice": FOREIGN_ADVICE} if pages else {}
 
 
 def device_for(device: str, dtype: str, earlier: dict[str, Any], options: Options) -> Device:
@@ -160,7 +175,10 @@ def _start(
         for own in lacking:
             own.found.append((own.missing, computed[own.identity]))
         made = (partial(a.columns, lookups[identity].values(), batch.texts) for a, identity in identities.items())
-        return Change([column for columns in made for column in _placing_errors(batch, columns)])
+        columns = [column for own in made for column in _placing_errors(batch, own)]
+        english = {name for annotator in identities for name in annotator.english_columns}
+        nulls = {_FOREIGN + field.name: array.null_count for field, array in columns if field.name in english}
+        return Change(columns, counts=nulls)
 
     return finish
 

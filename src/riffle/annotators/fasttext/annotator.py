@@ -62,7 +62,7 @@ class FastTextAnnotator(ModelAnnotator):
         from riffle.annotators.fasttext.predictor import Predictor
 
         predictor = Predictor([annotator.collapsed for annotator in annotators if annotator.collapsed])
-        models = {a: _library_model(a.weights) for a in annotators if not a.collapsed}
+        models = {a: library_model(a.weights) for a in annotators if not a.collapsed}
 
         def score(texts: pa.Array) -> list[pa.Array]:
             own = predictor.predict(*text_buffers(texts))
@@ -79,10 +79,17 @@ class FastTextAnnotator(ModelAnnotator):
 
 
 @cache
-def _library_model(weights: ModelFile) -> Any:
+def library_model(weights: ModelFile) -> Any:
     import fasttext
 
     return fasttext.load_model(str(weights.path))
+
+
+def require_library(weights: ModelFile, reason: str) -> None:
+    if importlib.util.find_spec("fasttext") is None:
+        raise RefusedError(
+            f"The model {weights.path} needs the fastText library: {reason}. Run `pip install fasttext-numpy2`."
+        )
 
 
 def _collapsed(weights: ModelFile, label: str) -> Path | None:
@@ -95,9 +102,7 @@ def _collapsed(weights: ModelFile, label: str) -> Path | None:
     if layout.matrices is not None and 2 <= len(layout.labels) <= _MOST_LABELS:
         collapse(layout, label, collapsed)
         return collapsed
-    if importlib.util.find_spec("fasttext") is None:
-        raise RefusedError(
-            f"The model {weights.path} needs the fastText library: it is quantized, or has character n-grams, "
-            f"another loss than softmax or over {_MOST_LABELS} labels. Run `pip install fasttext-numpy2`."
-        )
+    require_library(
+        weights, f"it is quantized, or has character n-grams, another loss than softmax or over {_MOST_LABELS} labels"
+    )
     return None

@@ -10,15 +10,21 @@ from numpy.typing import NDArray
 from riffle.annotators.base import scores, text_buffers
 from riffle.annotators.language.tables import load_tables
 
+VERSION = 1
+"""Raised when the same model may give a text another value."""
+
 _Floats = NDArray[np.float32]
 
-_FIRST_BYTES, _MOST_BYTES = 1 << 10, 1 << 14
+_FIRST_BYTES, _MOST_BYTES = 1 << 9, 1 << 13
 _ROWS_AT_ONCE = 1 << 10
-_SURE = 0.95
+_SURE = 0.9
 _NO_LANGUAGE = "zxx"
 # Nigerian Pidgin is what the model makes of much informal English.
 _NOT_FOREIGN = ("en", "pcm", _NO_LANGUAGE)
 _PLAIN_ODDS = 20
+# The model takes all languages to be about as common. On the web these are far rarer than their close kin, such as
+# Spanish, Chinese and Arabic, whose pages they would take.
+_RARE_KIN, _RARITY = ("an", "ary", "arz", "ext", "gcf", "gcr", "grc", "hbo", "pcm", "wuu", "yue"), 10
 
 
 def identify(texts: pa.Array) -> tuple[pa.Array, pa.Array]:
@@ -76,6 +82,7 @@ def _probabilities(texts: pa.Array, most_bytes: int) -> _Floats:
     # Overlapping n-grams make naive Bayes far too sure. This is the library's remedy.
     logs = (logs + tables["priors"]) / np.sqrt(np.diff(offsets).clip(min=1), dtype=np.float32)[:, None]
     odds = np.exp(logs - logs.max(axis=1, keepdims=True))
+    odds[:, np.isin(tables["classes"], _RARE_KIN)] /= _RARITY
     # A language with two scripts has two classes.
     order = np.argsort(tables["classes"])
     odds = np.add.reduceat(odds.take(order, axis=1), tables["classes"][order].searchsorted(_languages()), axis=1)

@@ -14,14 +14,15 @@ from riffle.kernels.operations import LANES, as_int, copy_bytes, count_bits, lan
 _Bytes = NDArray[np.uint8]
 _Integers = NDArray[np.int64]
 
-_WINDOW_BYTES = 128
+_WINDOW_BYTES = 64
 _NO_LETTER, _CASELESS, _SMALL, _CAPITAL = range(4)
-# English prose has one of its commonest words in about 45 bytes.
-_MOST_BYTES_TO_A_WORD = 110
+# English prose has one of its commonest words in about 40 bytes.
+_MOST_BYTES_TO_A_WORD = 120
+_STRETCH_BYTES, _MOST_WORDS_IN_A_STRETCH = 128, 2
 
 
 def excerpts(texts: pa.Array, most_bytes: int) -> pa.Array:
-    """As bytes in NFC, and in lower case where most letters are capitals. Empty for one without letters."""
+    """In NFC, and in lower case where most letters are capitals. Empty for one without letters."""
     data, offsets, kinds = _excerpts(*text_buffers(texts), most_bytes, _letter_kinds())
     cut = pa.LargeStringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(data)).to_pylist()
     for row in np.flatnonzero(kinds[:, _CAPITAL] > kinds[:, _SMALL]):
@@ -68,10 +69,11 @@ def _count_kinds(text: _Bytes, letter_kinds: _Bytes, counts: _Integers) -> None:
 def _excerpts(
     data: _Bytes, offsets: _Integers, most_bytes: int, letter_kinds: _Bytes
 ) -> tuple[_Bytes, _Integers, _Integers]:
-    """Of a long text, evenly spaced windows, less those that hold few letters."""
+    """Of a long text, evenly spaced windows, less those without a letter."""
     rows, windows = len(offsets) - 1, most_bytes // _WINDOW_BYTES
+    most = min(offsets[rows] - offsets[0], rows * most_bytes)
     # A window may grow by the rest of a character, and a line break follows it.
-    taken = np.empty(min(offsets[rows] - offsets[0], rows * most_bytes) + 4 * rows * windows, np.uint8)
+    taken = np.empty(most + 4 * (most // _WINDOW_BYTES + 1), np.uint8)
     ends, kinds, own = np.zeros(rows + 1, np.int64), np.zeros((rows, 4), np.int64), np.zeros(4, np.int64)
     size = 0
     for row in range(rows):
@@ -97,22 +99,40 @@ def _letters(at: int, first: str, second: str) -> int:
     return lanes_equal(at, ord(first)) & lanes_equal(at + 1, ord(second))
 
 
+@inline
+def _english_words(at: int) -> int:
+    """How many begin in the LANES bytes from `at`. Reads one byte before them, and three after."""
+    words = _letters(at, "t", "h") & (_letters(at + 2, "e", " ") | _letters(at + 2, "a", "t"))
+    words |= _letters(at, "a", "n") & _letters(at + 2, "d", " ")
+    words |= _letters(at, "w", "i") & _letters(at + 2, "t", "h")
+    words |= _letters(at, "y", "o") & lanes_equal(at + 2, ord("u"))
+    return count_bits(lanes_equal(at - 1, 32) & words)
+
+
+@inline
+def _shared_words(at: int) -> int:
+    """Dutch and the Slavic languages have these as well."""
+    words = (_letters(at, "o", "f") | _letters(at, "t", "o") | _letters(at, "i", "s")) & lanes_equal(at + 2, 32)
+    return count_bits(lanes_equal(at - 1, 32) & words)
+
+
 @kernel
 def has_english_words(data: _Bytes, offsets: _Integers) -> NDArray[np.bool_]:
-    """Whether `the`, `and`, `of`, `to`, `you`, `that` and `with` are as frequent as only English makes them."""
-    verdicts = np.zeros(len(offsets) - 1, np.bool_)
-    base = as_int(data.ctypes.data)
+    """Whether the commonest words of English are frequent through most of each text."""
+    verdicts, last = np.zeros(len(offsets) - 1, np.bool_), np.zeros(2 * LANES, np.uint8)
     for row in range(len(verdicts)):
-        words = others = 0
-        for at in range(base + offsets[row] + 1, base + offsets[row + 1] - LANES - 3, LANES):
-            before, th = lanes_equal(at - 1, 32), _letters(at, "t", "h")
-            own = th & (_letters(at + 2, "e", " ") | _letters(at + 2, "a", "t"))
-            own |= _letters(at, "a", "n") & _letters(at + 2, "d", " ")
-            own |= _letters(at, "w", "i") & _letters(at + 2, "t", "h")
-            own |= _letters(at, "y", "o") & lanes_equal(at + 2, ord("u"))
-            words += count_bits(before & own)
-            others += count_bits(before & (_letters(at, "o", "f") | _letters(at, "t", "o")) & lanes_equal(at + 2, 32))
-        # Dutch and the Slavic languages have those two as well.
-        words += min(words, others)
-        verdicts[row] = words * _MOST_BYTES_TO_A_WORD >= offsets[row + 1] - offsets[row]
+        start, size = as_int(data.ctypes.data) + offsets[row], offsets[row + 1] - offsets[row]
+        words = 0
+        for stretch in range(1, size, _STRETCH_BYTES):
+            own = shared = 0
+            for place in range(stretch, min(stretch + _STRETCH_BYTES, size), LANES):
+                at = start + place
+                if place + LANES + 3 > size:
+                    last[:] = 0
+                    copy_bytes(as_int(last.ctypes.data), at - 1, size - place + 1)
+                    at = as_int(last.ctypes.data) + 1
+                own, shared = own + _english_words(at), shared + _shared_words(at)
+            # The limit keeps an English notice from answering for the rest of the page.
+            words += min(own + min(shared, 2 * own), _MOST_WORDS_IN_A_STRETCH)
+        verdicts[row] = words * _MOST_BYTES_TO_A_WORD >= size
     return verdicts

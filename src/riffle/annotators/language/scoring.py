@@ -10,32 +10,36 @@ from riffle.kernels.operations import as_int, prefetch
 _ODD = np.uint64(ODD)
 _NO_FEATURE = (1 << FEATURE_BITS) - 1
 _ROWS_AHEAD = 8
+_TIMES = (-WEIGHT_STEP * np.log1p(np.arange(1 << 14))).astype(np.float32)
 
 
 @inline
 def _longest_feature(recent: np.uint64, slots: NDArray[np.uint64]) -> np.uint64:
-    """Of those that the recent bytes end with. All places are read, as no processor could foretell a branch."""
+    """Of those that the recent bytes end with."""
     feature = np.uint64(_NO_FEATURE)
-    for length in range(SHORTEST, LONGEST + 1):
+    for length in range(LONGEST, SHORTEST - 1, -1):
+        # The longest features all end in a wide character.
+        if length == LONGEST and (recent & np.uint64(0x80)) == 0:
+            continue
         top = np.uint64(1) << np.uint64(8 * length)
         mixed = (recent & (top - np.uint64(1)) | top) * _ODD
         mixed = (mixed ^ mixed >> np.uint64(32)) * _ODD
         upper = mixed & ~np.uint64(_NO_FEATURE)
         first = slots[mixed >> np.uint64(64 - SLOT_BITS)] ^ upper
         second = slots[mixed << np.uint64(SLOT_BITS) >> np.uint64(64 - SLOT_BITS)] ^ upper
-        found = min(min(first, second), np.uint64(_NO_FEATURE))
-        is_missing = (found + np.uint64(1)) >> np.uint64(FEATURE_BITS)
-        feature = found ^ (found ^ feature) * is_missing
-    return feature
+        feature = min(first, second)
+        if feature < np.uint64(_NO_FEATURE):
+            break
+    return min(feature, np.uint64(_NO_FEATURE))
 
 
 @kernel
 def log_likelihoods(
     data: NDArray[np.uint8], offsets: NDArray[np.int64], slots: NDArray[np.uint64], costs: NDArray[np.uint16]
 ) -> NDArray[np.float32]:
-    """For each text and class. Zeros for a text without features."""
+    """For each text and class. Zeros for a text without features. No text may be longer than 65,534 bytes."""
     totals = np.zeros((len(offsets) - 1, costs.shape[1]), np.float32)
-    counts = np.zeros(_NO_FEATURE + 1, np.uint32)
+    counts = np.zeros(_NO_FEATURE + 1, np.uint16)
     longest = 0
     for row in range(len(totals)):
         longest = max(longest, offsets[row + 1] - offsets[row])
@@ -56,8 +60,7 @@ def log_likelihoods(
             for line in range(0, stride + 63, 64):
                 prefetch(base + as_int(features[index + _ROWS_AHEAD]) * stride + line)
             feature = features[index]
-            times = np.float32(-WEIGHT_STEP * (np.log(2.0) if counts[feature] == 1 else np.log(1.0 + counts[feature])))
-            counts[feature] = 0
+            times, counts[feature] = _TIMES[min(counts[feature], len(_TIMES) - 1)], 0
             for column in range(len(total)):
                 total[column] += times * np.float32(costs[feature, column])
     return totals

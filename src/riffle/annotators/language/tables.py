@@ -1,7 +1,7 @@
 """py3langid's model, naive Bayes over byte n-grams, as tables that are kept in the cache and mapped.
 
 The library finds the longest n-gram that ends at each byte with an automaton of 39 MB. A hash table of 2 MB finds the
-same ones, and its look-ups do not wait for each other.
+same ones.
 """
 
 import contextlib

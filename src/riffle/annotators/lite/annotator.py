@@ -5,10 +5,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from typing_extensions import Self
 
 from riffle.annotators.base import Annotator, Scorer, scores, text_buffers
+from riffle.annotators.language.model import VERSION, plainly_foreign
+from riffle.annotators.language.tables import model_file
 from riffle.annotators.lite.model import LiteModel, load_thresholds
+from riffle.formats.batch import Column, named
+from riffle.storage.identity import hash_value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +28,30 @@ class LiteAnnotator(Annotator):
         )
 
     def describe(self) -> dict[str, Any]:
+        test = {"test for other languages": f"version {VERSION}, py3langid's {model_file().describe()}"}
+        return self._of_values | (test if self.english_columns else {})
+
+    @property
+    def identity(self) -> str:
+        """Every page's score is stored. `columns` withholds those of foreign pages."""
+        return hash_value(self._of_values)
+
+    @property
+    def _of_values(self) -> dict[str, Any]:
         return {"kind": "lite", "model": self.model, "output": self.output}
 
     @property
     def types(self) -> dict[str, pa.DataType]:
         return {self.column: pa.int64() if self.output == "words" else pa.float32()}
+
+    @property
+    def english_columns(self) -> list[str]:
+        return [self.column] * (self.output == "score")
+
+    def columns(self, values: pa.Array, texts: pa.Array) -> list[Column]:
+        if self.english_columns:
+            values = pc.if_else(plainly_foreign(texts).is_null(), values, None)
+        return [named(self.column, values)]
 
     @classmethod
     def load(cls, annotators: Sequence["LiteAnnotator"]) -> Scorer:

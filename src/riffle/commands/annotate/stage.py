@@ -37,6 +37,7 @@ from riffle.formats.files.pieces import Piece, largest_piece, split
 from riffle.formats.parquet.write import SHARE_OF_JSONL, PartWriter
 from riffle.formats.reader import View
 from riffle.keys import Hardware, TextField
+from riffle.steps.annotate import count_unscored
 from riffle.storage.identity import hash_value
 
 
@@ -118,6 +119,7 @@ def annotate_stage(source: Input, settings: AnnotateSettings, peeked: dict[Path,
             "columns": settings.columns,
             "labels": {a.column: list(a.labels) for a in settings.step.annotators if a.labels},
             "repairs": count_repairs([*records.get("count", ()), *records["annotate"]]),
+            **count_unscored(records["annotate"]),
             **device,
         },
         warm_up=settings.step.warm_up,

@@ -17,7 +17,12 @@ from riffle.steps.shuffle.plan import forecast_shuffle
 from riffle.steps.tokenize.listing import forecast_tokens
 
 _SET_ASIDE = ("rows_rejected", "rows_dropped", "rows_held_out")
-_PASSED_ON = (("shuffle", "sources"), ("tokenize", "tokens"))
+_PASSED_ON = (
+    ("annotate", "unscored_for_language"),
+    ("annotate", "advice"),
+    ("shuffle", "sources"),
+    ("tokenize", "tokens"),
+)
 # The built-in cuts put a twentieth of web pages in each bucket.
 _USUAL_SHARES = {"High": 0.05, "Medium-High": 0.05, "Medium": 0.3, "Medium-Low": 0.25, "Low": 0.35}
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from riffle.annotators.quality import FOREIGN_ADVICE
 from riffle.formats.columns.fields import list_names
 from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import BUCKETS, ROWS, Score, Tally
@@ -31,7 +32,7 @@ class Finding:
 
 def find_warnings(subject: Subject, tally: Tally, unread: Sequence[str]) -> list[Finding]:
     """`unread` names the files beside the input that are not data."""
-    found = [*_losses(subject, unread), *_skips(tally), *_miscounts(subject, tally)]
+    found = [*_losses(subject, unread), *_foreign_pages(subject), *_skips(tally), *_miscounts(subject, tally)]
     if not tally.total:
         return [Finding("There are no rows.", "Check that the input is the one you meant."), *found]
     for name, score in tally.quality_scores.items():
@@ -63,6 +64,11 @@ def _losses(subject: Subject, unread: Sequence[str]) -> Iterator[Finding]:
         yield Finding(f"{count_of(len(names), 'file')} not read.", detail)
 
 
+def _foreign_pages(subject: Subject) -> Iterator[Finding]:
+    for name, pages in subject.history.counter("unscored_for_language").items():
+        yield Finding(f"{count_of(pages, 'page')} in another language than English unscored by {name}.", FOREIGN_ADVICE)
+
+
 def _skips(tally: Tally) -> Iterator[Finding]:
     if tally.skipped:
         reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in tally.skipped.most_common())
@@ -90,10 +96,11 @@ def _miscounts(subject: Subject, tally: Tally) -> Iterator[Finding]:
 
 def _score_faults(name: str, score: Score, subject: Subject, tally: Tally) -> Iterator[Finding]:
     sketch = score.sketch
-    if missing := tally.total - sketch.size:
+    if (missing := tally.total - sketch.size) > subject.history.counter("unscored_for_language")[name]:
         yield Finding(
             f"{name} is missing or not finite in {count_of(missing, 'row')} ({percent(missing, tally.total)}).",
-            "`riffle bucket` puts a missing score in the lowest bucket.",
+            "`riffle bucket` puts a missing score in the lowest bucket, and a row without any in Unscored. "
+            "lite-v1 gives none to a page in another language than English.",
         )
     if len({cuts for cuts, _ in score.cuts}) > 1:
         detail = "Each file is judged by its own, and the first are drawn. Choose one set with --thresholds."
