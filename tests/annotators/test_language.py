@@ -65,7 +65,7 @@ def sentences(shared):
 
 
 def test_the_kernel_weighs_a_text_as_the_library_does(library):
-    texts, own = [*PAGES.values(), NUMBERS, "the " * 500, "\0the\0end"], tables.load_tables()
+    texts, own = [*PAGES.values(), NUMBERS, "the " * 500, "\0rivers\0flowing"], tables.load_tables()
     found = log_likelihoods(*text_buffers(strings(texts)), own["slots"], own["costs"]) + own["priors"]
     np.testing.assert_allclose(found, [library._raw_score(text.encode()) for text in texts], rtol=1e-4)
 

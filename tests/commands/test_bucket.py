@@ -54,9 +54,10 @@ def test_given_cuts_come_before_stored_ones_and_those_before_built_in_ones(corpu
     low, high = list(range(-30, -11)), list(range(11, 30))
     profile = write_profile(tmp_path / "p.toml", {"kind": "lite", "column": "lite_edu_score", "thresholds": low})
     riffle.annotate(corpus, tmp_path / "annotated", profile=profile)
-    assert riffle.bucket(tmp_path / "annotated", tmp_path / "stored").categories["High"] == 300
+    stored = riffle.bucket(tmp_path / "annotated", tmp_path / "stored").categories
+    assert (stored["High"], stored["Unscored"]) == (294, 6)
     given = thresholds_file(tmp_path, lite_edu_score=high)
-    assert riffle.bucket(tmp_path / "annotated", tmp_path / "given", thresholds=given).categories["Low"] == 300
+    assert riffle.bucket(tmp_path / "annotated", tmp_path / "given", thresholds=given).categories["Low"] == 294
 
     riffle.annotate(corpus, tmp_path / "both/a", profile=profile)
     riffle.annotate(corpus, tmp_path / "both/b")

@@ -26,7 +26,8 @@ def test_calibrated_cuts_put_a_twentieth_of_real_pages_in_each_bucket(shared, tm
     cli("annotate", shared / "web", tmp_path / "annotated")
     cli("calibrate", tmp_path / "annotated", tmp_path / "cuts.json")
     cli("bucket", tmp_path / "annotated", out, "--thresholds", tmp_path / "cuts.json")
-    shares = np.bincount([row["final_bucket"] for row in read_rows(out)]) / riffle.count(out).TOTAL
+    buckets = [row["final_bucket"] for row in read_rows(out) if row["quality_category"] != "Unscored"]
+    shares = np.bincount(buckets) / len(buckets)
     assert shares == pytest.approx([0.05] * 20, abs=0.002)
 
 

@@ -14,7 +14,7 @@ import riffle
 # For each command: its options, a hash of the names of its units, and one of its files.
 PINNED = {
     "dedup": ({"normalize": True}, "dfc0ced4a76e60bc", "704f4cc255ab6582"),
-    "annotate": ({"flatten": True, "tokenizer": "tokenizer.json"}, "d8abf6125f1891c0", "54e2660a2db668c9"),
+    "annotate": ({"flatten": True, "tokenizer": "tokenizer.json"}, "69fab35f82d5d0ac", "5b0b43ff2b1c24ad"),
     "bucket": ({"thresholds": "cuts.json", "columns": "text,id"}, "c95df2497a3f5ec1", "77d6be4ca001e0af"),
     "shuffle": ({"holdout": 0.2, "repeat": "a=2.5", "lines_per_shard": 9}, "aec8872723c17efd", "7ae2a8b34b229ed3"),
     "tokenize": ({"tokenizer": "tokenizer.json", "format": "megatron"}, "0b67b04f696ba255", "d96e2857ec9f27c4"),

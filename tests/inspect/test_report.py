@@ -111,7 +111,8 @@ def make(tmp_path):
 def finished(tmp_path_factory):
     """A run with a text field and cuts of its own, which only its records tell."""
     folder = tmp_path_factory.mktemp("run")
-    rows = [{"id": row["id"], "body": row["text"]} for row in make_rows(200, random.Random(0))]
+    english = [row for row in make_rows(250, random.Random(0)) if "Hauptbahnhof" not in row["text"]]
+    rows = [{"id": row["id"], "body": row["text"]} for row in english[:200]]
     write_jsonl(folder / "in/a.jsonl", rows)
     with pytest.MonkeyPatch.context() as patch:
         run_tasks_here(patch)

@@ -13,7 +13,15 @@ from riffle.inspect.outputs import StageOutput
 from riffle.storage.identity import hash_value
 
 _MOST_REJECTS_SHOWN = 5
-_OF_READING = ("rows_in", "rows_rejected", "rejected", "records_passed_over", "repairs", "labels", "unscored_for_language")
+_OF_READING = (
+    "rows_in",
+    "rows_rejected",
+    "rejected",
+    "records_passed_over",
+    "repairs",
+    "labels",
+    "unscored_for_language",
+)
 
 
 @dataclass(frozen=True)
