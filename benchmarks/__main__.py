@@ -12,13 +12,29 @@ from pathlib import Path
 import psutil
 
 import riffle
-from benchmarks import cluster, dedup, encoders, lazy_datasets, party, recipes, report, stages, tokenize, whole_job
+from benchmarks import (
+    cleaning,
+    cluster,
+    crawl,
+    dedup,
+    encoders,
+    language,
+    lazy_datasets,
+    masking,
+    party,
+    recipes,
+    report,
+    stages,
+    tokenize,
+    whole_job,
+)
 from benchmarks.corpus import Corpus
 from benchmarks.table import HEADER, table_line, write_page
 from riffle.annotators.encoder.device import DEVICES, DTYPES
 
 BENCHMARKS = (
     *(recipes.build, recipes.more_steps, recipes.disk, recipes.small_files, recipes.build_ten_times),
+    *(cleaning.clean, language.language, masking.mask, crawl.read_wet),
     *(whole_job.whole_run, whole_job.ten_times, whole_job.start_up),
     *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory, stages.awkward_memory),
     *(dedup.dedup, dedup.dedup_memory, tokenize.tokenize),
@@ -29,7 +45,7 @@ BENCHMARKS = (
 )
 LIBRARIES = (
     *("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars", "datasets"),
-    *("torch", "transformers", "datatrove"),
+    *("torch", "transformers", "datatrove", "spacy", "py3langid", "fastwarc"),
 )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -21,6 +22,12 @@ def ratio(work: str, ours: float, peer: str, theirs: float, target: float) -> Ro
     return work, f"{ours:.3g} s", f"{peer}: {theirs:.3g} s", f"{times:.3g} times (target {target})", times >= target
 
 
+def rates(work: str, ours: float, peer: str, theirs: float, target: float) -> Row:
+    """Both in bytes for each second of processor time."""
+    figures = f"{ours / 1e6:.3g} MB/s", f"{peer}: {theirs / 1e6:.3g} MB/s"
+    return work, *figures, f"{ours / theirs:.0f} times (target {target})", ours >= target * theirs
+
+
 def at_most(work: str, ours: float, peer: str, theirs: float, target: float, unit: str = "s") -> Row:
     spelled = (f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}" for value in (ours, theirs))
     result = f"{ours / theirs:.3g} times as {'long' if unit == 's' else 'much'} (target {target} at most)"
@@ -37,6 +44,17 @@ def seconds_of(command: Command) -> float:
     started = time.perf_counter()
     subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - started
+
+
+def processor_seconds(command: Command, output: Path, rounds: int) -> float:
+    """Of the command and its workers, after a first run that fills the cache."""
+    taken = []
+    for _ in range(rounds + 1):
+        clear(output)
+        before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        seconds_of(command)
+        taken.append(sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before)
+    return statistics.median(taken[1:])
 
 
 def median_seconds(commands: dict[str, Command], output: Path, rounds: int) -> dict[str, float]:

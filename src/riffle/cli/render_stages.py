@@ -18,17 +18,17 @@ _VERBS = {
 }
 
 
-def _build(summary: _Summary) -> list[str]:
-    table = [["Step", "Rows in", "Dropped", "Rows out", "Why"]]
+def _steps(summary: _Summary) -> list[str]:
+    table, notes = [["Step", "Rows in", "Dropped", "Rows out", "Why"]], []
     for name, step in summary["steps"].items():
-        reasons = ", ".join(f"{reason}: {rows:,}" for reason, rows in step["dropped"].items())
-        table.append(
-            [
-                name,
-                *(f"{n:,}" for n in (step["rows_in"], step["rows_in"] - step["rows_out"], step["rows_out"])),
-                reasons,
-            ]
-        )
+        first, *others = [f"{reason}: {rows:,}" for reason, rows in step["dropped"].items()] or [""]
+        counts = (step["rows_in"], step["rows_in"] - step["rows_out"], step["rows_out"])
+        table += [[name, *(f"{n:,}" for n in counts), first], *(["", "", "", "", other] for other in others)]
+        notes += (f"{name}: {note}" for note in step.get("notes", ()))
+    return ["", *align(table, "<>>><"), *(["", *notes] if notes else ())] if summary["steps"] else []
+
+
+def _build(summary: _Summary) -> list[str]:
     warnings, shards = (
         len(summary["report"]["warnings"]),
         {**summary, "output": os.path.join(summary["output"], "data")},
@@ -40,7 +40,7 @@ def _build(summary: _Summary) -> list[str]:
     }
     return [
         _headline("Read", summary, "rows_in"),
-        *(["", *align(table, "<>>><")] if summary["steps"] else ()),
+        *_steps(summary),
         *(["", *_groups(summary)] if summary["groups"] else ()),
         *_unscored(summary),
         "",

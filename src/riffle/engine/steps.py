@@ -138,7 +138,7 @@ class Step:
         """
 
     def reported(self, counts: Counter[str]) -> dict[str, Any]:
-        """More keys for its entry in the summary."""
+        """More keys for its entry in the summary. Those under `notes` are sentences to print."""
         return {}
 
 

@@ -43,7 +43,14 @@ class Block(RowStep):
             own.load()
 
     def reported(self, counts: Counter[str]) -> dict[str, Any]:
-        return {"without_url": counts["without_url"], "lists": [own.summary() for own in self.lists]}
+        lists, without = [own.summary() for own in self.lists], counts["without_url"]
+        notes = [
+            f"ignored lines of {own['file']} that name no domain: {own['lines_ignored']:,}, from line {first[0]:,} on."
+            for own in lists
+            if (first := own["first_ignored"])
+        ]
+        notes += [f"rows without a URL, which stay: {without:,}."] if without else []
+        return {"without_url": without, "lists": lists, "notes": notes}
 
     def load(self, context: Context) -> RowFunction:
         return self._judge

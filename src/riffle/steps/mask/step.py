@@ -37,7 +37,8 @@ class Mask(RowStep):
         return {"text": pa.large_string()}
 
     def reported(self, counts: Counter[str]) -> dict[str, Any]:
-        return {"masked": {kind: counts[kind] for kind in self.what}}
+        masked = {kind: counts[kind] for kind in self.what}
+        return {"masked": masked, "notes": [f"masked {', '.join(f'{kind}: {n:,}' for kind, n in masked.items())}."]}
 
     def redacted(self, texts: pa.Array) -> pa.Array:
         return self.masked(texts, Counter())
