@@ -8,7 +8,7 @@ from riffle.annotators.profile import annotator_of
 from riffle.keys import read_toml
 
 RECIPES = ROOT / "examples/recipes"
-ENGLISH = {"tides", "cells", "fractions", "weekend", "printing"}
+ENGLISH = {"tides", "cells", "fractions", "weekend", "printing", "ecosystems"}
 
 
 def pages(folder):

@@ -19,7 +19,7 @@ _VERBS = {
 
 
 def _steps(summary: _Summary) -> list[str]:
-    table, notes = [["Step", "Rows in", "Dropped", "Rows out", "Why"]], []
+    table, notes = [["Step", "Rows in", "Dropped", "Rows out", "Why"]], list[str]()
     for name, step in summary["steps"].items():
         first, *others = [f"{reason}: {rows:,}" for reason, rows in step["dropped"].items()] or [""]
         counts = (step["rows_in"], step["rows_in"] - step["rows_out"], step["rows_out"])
