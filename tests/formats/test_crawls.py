@@ -338,3 +338,33 @@ def test_a_crawls_lists_and_indexes_are_passed_over(tmp_path):
     assert list(riffle.load(folder)) == [*PAGES, *ROWS]
     assert set(riffle.count(folder).ignored_examples) == set(beside)
     assert list(riffle.load(folder, include="*.wet*")) == list(riffle.load(folder / "**/*.wet.gz")) == ROWS
+
+
+def test_a_url_may_end_as_a_record_begins(tmp_path):
+    url = "http://site/wiki/WARC/1.0"
+    folder = forms.write(tmp_path, {"a.wet": record("conversion", b"A page.", WARC_Target_URI=url) + WET[0]})
+    assert [own["url"] for own in riffle.load(folder)] == [url, ROWS[0]["url"]]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "served", "tag"),
+    [
+        (
+            "Wczoraj wieczorem poszliśmy nad rzekę, żeby łowić ryby, choć padał śnieg.",
+            "iso-8859-2",
+            "iso-8859-1",
+            "iso-8859-2",
+        ),
+        (
+            "Hier soir, nous sommes allés à la rivière pour pêcher près du château.",
+            "cp1252",
+            "iso-8859-1",
+            "iso-8859-2",
+        ),
+        ("これは日本語のページです。", "iso-2022-jp", "", ""),
+    ],
+)
+def test_the_bytes_decide_between_a_servers_default_and_the_page(text, encoding, served, tag, tmp_path):
+    body = f'<meta charset="{tag}">{page(text)}'.encode(encoding)
+    folder = forms.write(tmp_path, {"a.warc": response(body, served=f"text/html; charset={served}")})
+    assert riffle.load(folder)[0]["text"] == text

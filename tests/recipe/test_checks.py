@@ -31,6 +31,8 @@ def write(text):
     [
         ("[[steps]]\nkind = 'keep'", "unknown key 'steps'. Did you mean 'step'"),
         ("[[step]]\nkind = 'dedupe'", r"step 1 \(dedupe\): there is no kind 'dedupe'. Did you mean 'dedup'"),
+        ("[[step]]\nkind = 'language'\ncolumn = 'text'", "would lose the text"),
+        ("[[step]]\nkind = 'dedup'\ncolumn = 'text'", "'text' cannot be a step's column"),
         (KEEP + "were = 'n > 1'", r"step 1 \(keep\): unknown key 'were'. Did you mean 'where'"),
         (
             KEEP + "where = 'n > 1'\n" + KEEP + "where = 'm > 1'",

@@ -170,6 +170,8 @@ def test_mostly_german_is_refused_and_the_mended_recipe_needs_no_update():
         build(texts)
     assert not Path("out/data").exists()
     assert build(texts, stop_words=["der", "und", "die"]).steps["clean"]["dropped"] == {"gopher_enough_stop_words": 4}
+    with pytest.raises(riffle.RefusedError, match="de: 5"):
+        build(texts, stop_words=["el", "los", "que"], to="spanish")
     assert build(texts, {"kind": "keep", "where": "id < 6"}, to="kept").rows_out == 4
     assert build(texts, only="id < 4", to="only").rows_out == 9
     assert build(texts, rules="c4", to="c4").rows_out == 9

@@ -224,3 +224,20 @@ def test_rows_that_are_dropped_before_it_leave_no_address_in_the_output(tmp_path
     riffle.build({"source": {"web": {"path": source}}, "step": steps}, tmp_path / "out")
     excerpts = riffle.sql(tmp_path / "out", "select excerpt from rows order by row")[0].to_pylist()
     assert excerpts == [f"{'x' * lead} email@example.com at 192.0.2.1"[:300] for lead in (1, 1, 2, 290)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("/wiki/Special:Contributions/81.2.69.160", "/wiki/Special:Contributions/192.0.2.1"),
+        ("User/81.2.69.160", "User/192.0.2.1"),
+        ("81.2.69.160.443 > 8.8.8.8.53: reply", "192.0.2.1.443 > 192.0.2.1.53: reply"),
+        ("Mozilla/5.0 (X11) Whale/3.21.192.18", "Mozilla/5.0 (X11) Whale/3.21.192.18"),
+        ("Mail ann@post.com.Thanks again", "Mail email@example.com.Thanks again"),
+    ],
+)
+def test_what_stands_around_an_address_decides(text, expected, tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": text, "url": "http://x.org/?to=ann@post.org"}])
+    riffle.build({"source": {"web": {"path": source}}, "step": [{"kind": "mask"}]}, tmp_path / "out")
+    (row,) = riffle.sql(tmp_path / "out", "select excerpt, url from rows").to_pylist()
+    assert row == {"excerpt": expected, "url": "http://x.org/?to=email@example.com"}

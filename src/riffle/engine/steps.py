@@ -87,7 +87,7 @@ class Step:
     rewrites_any: ClassVar[bool] = False
     """It may change columns that it does not name in `adds`."""
     redacts: ClassVar[bool] = False
-    """What it removes must not be stored anywhere, so it is also given the excerpts of rows that never reach it."""
+    """What it removes must not be stored anywhere, so it is also given the excerpts and URLs of the table `rows`."""
 
     name: str = ""
     only: Condition | None = None

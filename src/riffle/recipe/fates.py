@@ -50,6 +50,9 @@ class FateWriter:
         excerpts = pc.utf8_slice_codeunits(shown, 0, _EXCERPT_CHARACTERS)
         own |= {"row": pa.array(batch.places["record"]), "bytes": pc.binary_length(batch.texts), "excerpt": excerpts}
         found = {name: own[name] if name in own else batch.mark(name) for name in _OWN}
+        for step in self._redacting if found["url"] is not None and found["url"].null_count < len(batch) else ():
+            urls = found["url"]
+            found["url"] = pc.if_else(pc.is_valid(urls), step.redacted(pc.fill_null(urls, "")), urls)
         columns = [named(n, pa.nulls(len(batch), _OWN[n]) if a is None else a.cast(_OWN[n])) for n, a in found.items()]
         for field, array in columns_of(batch.marks):
             if field.name.startswith(GIVEN) and (name := field.name.removeprefix(GIVEN)) != TOKENS:

@@ -13,6 +13,7 @@ from riffle.annotators.encoder.device import Device
 from riffle.annotators.profile import ANNOTATORS, annotator_of
 from riffle.engine.steps import Step, Upstream, described
 from riffle.errors import RefusedError
+from riffle.formats.columns.schema import is_number
 from riffle.keys import from_table, keys_of, plain_keys, read_toml, suggestion
 from riffle.recipe.output import Output
 from riffle.recipe.sources import Source
@@ -152,7 +153,7 @@ def _step(table: Any, name: str, upstream: Upstream, place: str) -> Step:
 def _require_own_columns(step: Step, upstream: Upstream) -> None:
     earlier = {name.lower(): one for one in upstream.steps if not one.replaces_all for name in one.adds}
     for name in () if step.replaces_all else step.adds:
-        if name.lower() in ("source", "file") or not name:
+        if name.lower() in ("source", "file") or not name or (name == "text" and is_number(step.adds[name])):
             raise RefusedError(f"{name!r} cannot be a step's column. Choose another name.")
         if name != "text" and name.lower() in earlier and not step.only:
             raise RefusedError(

@@ -189,7 +189,7 @@ class PassPlanner:
         steps = [
             [step.name, step.describe(), getattr(step, "identities", ())] for step in (*own.steps, own.after) if step
         ]
-        redacting = [step for later in self.passes[own.number - 1 :] for step in later.steps if step.redacts]
+        redacting = [step for one in self.passes for step in one.steps if step.redacts]
         common = [_VERSION, own.number, is_last, steps, *(step.describe() for step in redacting)]
         run = partial(PassUnit, after=own.after, redacting=redacting, is_last=is_last, columns=self._columns(own))
         if own.number == 1:

@@ -16,6 +16,7 @@ from riffle.annotators.base import Annotator, load_starter
 from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.annotators.encoder.device import Device, choose_device, visible_gpus
 from riffle.annotators.profile import read_profile
+from riffle.annotators.python import PythonAnnotator
 from riffle.annotators.quality import FOREIGN_ADVICE
 from riffle.engine.launch import gpus_elsewhere
 from riffle.engine.machine import Needs
@@ -23,7 +24,7 @@ from riffle.engine.options import Options
 from riffle.engine.records import Record
 from riffle.engine.steps import Change, Context, RowFunction, RowStep, Step, Upstream, described
 from riffle.engine.values import Values
-from riffle.errors import RiffleError
+from riffle.errors import RefusedError, RiffleError
 from riffle.formats.batch import Batch
 from riffle.formats.columns.hashes import wide_hashes
 from riffle.formats.files.pieces import largest_piece
@@ -54,6 +55,8 @@ class Annotate(RowStep):
     def prepared(self, upstream: Upstream) -> Step:
         listed = [(annotator, upstream.folder) for annotator in self.annotators]
         listed = listed or read_profile(self.profile, None, upstream.folder)
+        if any("text" in own.types and not isinstance(own, PythonAnnotator) for own, _ in listed):
+            raise RefusedError("`column` names the column to write, so `text` would lose the text. Choose another.")
         return replace(self, annotators=tuple(annotator.prepared(folder) for annotator, folder in listed))
 
     def on(self, device: Device) -> "Annotate":

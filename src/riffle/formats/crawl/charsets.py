@@ -15,6 +15,7 @@ _IN_PAGE = re.compile(
 _SEARCHED_BYTES = 1 << 16
 _TAG = re.compile(rb"<[^<>]*>")
 _LONG_RUN = re.compile(rb"[\x80-\xff]{4,}")
+_SIGN_IN_WORD = re.compile("[¢-ª¬±-³¶¹¼-¾](?=[a-z])|(?<=[a-z])[¡-ª±³¶¹¼-¿]")
 _ASCII = bytes(range(128))
 _MARKUP = "<a b='\\u0041'>+AOk- ~{"
 _FEW = 3
@@ -53,13 +54,17 @@ def _encoding(body: bytes, content_type: bytes) -> str:
         return "utf-16-le" if body[0] else "utf-16-be"
     declared = _declared(body, content_type)
     if body.isascii():
-        return next((name for name in declared if name.startswith("iso2022")), "utf-8") if b"\x1b" in body else "utf-8"
+        shifted = "iso2022_jp" if b"\x1b$B" in body else "utf-8"
+        return next((name for name in declared if name.startswith("iso2022")), shifted) if b"\x1b" in body else "utf-8"
     valid, invalid = utf8_evidence(body)
     # Text in a code page is at most about a third valid by chance, but a few Chinese letters may be wholly so.
     if valid > _FEW and valid > 4 * invalid:
         return "utf-8"
-    has_few_strays = False
-    for name in declared:
+    has_few_strays, names = False, list(declared)
+    # Servers claim Latin-1 by default, so the page's own word counts first where the bytes bear it out.
+    if len(set(names)) == 2 and names[0] == "cp1252" and _is_likelier_than_latin1(body, names[1]):
+        names.reverse()
+    for name in names:
         if name == "utf-8":
             if invalid <= valid:
                 return name
@@ -68,6 +73,17 @@ def _encoding(body: bytes, content_type: bytes) -> str:
             return name
     if has_few_strays or invalid <= valid:
         return "utf-8"
+    return _guessed(body)
+
+
+def _is_likelier_than_latin1(body: bytes, encoding: str) -> bool:
+    own, latin = body.decode(encoding, "replace"), body.decode("cp1252", "replace")
+    if len(_SIGN_IN_WORD.findall(latin)) > _FEW + len(_SIGN_IN_WORD.findall(own)):
+        return True
+    return own != latin and own == body.decode(_guessed(body), "replace")
+
+
+def _guessed(body: bytes) -> str:
     # Without the tags, which would repeat a wrong declaration to the detector.
     detected = detected_encoding(_TAG.sub(b"\n", body)) or "cp1252"
     return _WIDER.get(detected, detected)

@@ -23,6 +23,7 @@ _HEADER = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _START = re.compile(_VERSION + rb"[\w-]{1,64}:")
+_URL_LINE = re.compile(rb"(?i)target-uri:.*")
 _LONGEST_START = 128
 _AFTER_RECORD = re.compile(rb"\n\r?\n" + _START.pattern)
 _LINE_ENDS = re.compile(rb"(?:\xef\xbb\xbf)?[\r\n]*")
@@ -92,7 +93,7 @@ class RecordWalker:
         line_end, kind, url, record_id, date, payload_type, content_type, length, _ = found.groups(b"")
         header, ending = found[0], 2 * line_end
         # A header that was cut, with another file joined to it, runs on into the next.
-        if not length or not kind or (header.rfind(b"WARC/") > 0 and _START.search(header, 1)):
+        if not length or not kind or (header.rfind(b"WARC/") > 0 and _is_two_headers(header)):
             return self._damage(_BAD_HEADER)
         if (size := int(length)) > self._limit:
             record = Record(kind, url, record_id, date, payload_type, content_type, header, b"", False)
@@ -156,6 +157,11 @@ class RecordWalker:
             self._has_ended, self._cut = True, error.args[0]
         self._data, self._at, self._dropped = b"".join(parts), 0, self._dropped + self._at
         return ahead
+
+
+def _is_two_headers(header: bytes) -> bool:
+    """A URL may end as a record begins."""
+    return header.lower().count(b"\nwarc-type:") > 1 or bool(_START.search(_URL_LINE.sub(b"", header), 1))
 
 
 def _problem(what: str, offset: int) -> str:

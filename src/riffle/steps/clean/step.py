@@ -71,10 +71,8 @@ class Clean(RowStep):
 
         judged = Judgement(texts, chosen_filters(self.rules), dict(self.limits), _table(self.stop_words or _ENGLISH))
         counts = Counter({_PAGES: int((~judged.is_blank).sum()), _SPACELESS: int(judged.is_spaceless.sum())})
-        if self.stop_words is None:
-            counts.update(
-                plainly_foreign(texts.filter(judged.lacks_stop_words & ~judged.is_spaceless)).drop_null().to_pylist()
-            )
+        doubtful = texts.filter(judged.lacks_stop_words & ~judged.is_spaceless)
+        counts.update(plainly_foreign(doubtful).drop_null().to_pylist())
         return Change(
             [named("text", judged.kept_texts())] if self.adds else [],
             reasons=pa.array(judged.reasons, pa.string()),
@@ -111,6 +109,6 @@ def _require_suited(step: str, counts: Counter[str], origin: str, fewest: int) -
         )
     languages = ", ".join(f"{kind}: {n:,}" for kind, n in sorted((+unsuited).items(), key=lambda p: (-p[1], p[0]))[:4])
     raise RefusedError(
-        f"{met} not English ({languages}), and the English rules would drop nearly all of them. Give `stop_words` of "
+        f"{met} in a language whose stop words it lacks ({languages}), so it would drop them. Give `stop_words` of "
         "their language, let them pass it with `only`, or drop them first with the steps `language` and `keep`."
     )

@@ -41,6 +41,7 @@ _USUAL_ENDING = re.compile(
 )
 # As in pkg@1.2.3-beta.next and logo@2x.zip.
 _VERSION_OR_SCALE = re.compile(r"v?[0-9]+\.[0-9x]+[.-]|[0-9](?:\.[0-9]+)?x\b")
+_NEXT_SENTENCE = re.compile(r"(?<=\.(?:com|org|net|edu|gov))\.[A-Z][a-z]{2,}$")
 _IN_WORD = re.compile(f"[{_WORD}]")
 _SIGN = re.compile(SIGN)
 
@@ -74,8 +75,8 @@ def _domain_end(text: str, start: int, is_doubtful: bool) -> int | None:
     """None if no domain starts there. What may be a handle, a file's name or a version needs a usual ending."""
     if not (found := _DOMAIN.match(text, start)):
         return None
-    domain = found[0]
+    domain = whole = _NEXT_SENTENCE.sub("", found[0])
     while ending := _FILE_ENDING.search(domain):
         domain = domain[: ending.start()]
-    is_doubtful = is_doubtful or domain != found[0] or bool(_VERSION_OR_SCALE.match(domain))
+    is_doubtful = is_doubtful or domain != whole or bool(_VERSION_OR_SCALE.match(domain))
     return None if is_doubtful and not _USUAL_ENDING.search(domain) else start + len(domain)

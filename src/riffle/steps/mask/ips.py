@@ -29,14 +29,14 @@ _ESCAPED = "(?<=%[235][0-9A-Fa-f])"
 _ADDRESS = re.compile(
     rf"(?=[0-9])(?:(?:(?<![0-9A-Fa-f])|{_ESCAPED})(?P<v6>[23][0-9A-Fa-f]{{3}}(?:(?::{_GROUP}){{5}}:(?:{_QUAD}|{_GROUP}:{_GROUP})"
     rf"|(?::{_GROUP}){{1,6}}::(?:(?:{_GROUP}:){{0,4}}(?:{_QUAD}|{_GROUP}))?))(?![0-9A-Za-z])"
-    rf"|(?:(?<![0-9])(?<![0-9]\.)|{_ESCAPED}){_QUAD}(?!\.?[0-9]))"
+    rf"|(?:(?<![0-9])(?<![0-9]\.)|{_ESCAPED}){_QUAD}(?:(?!\.?[0-9])|(?=\.[0-9]{{2,5}}(?: >|:))))"  # Or tcpdump's port.
 )
 # Found ten times as fast, and each address lies within one.
 _STRETCH = re.compile("[0-9][0-9A-Fa-f.:]{6,}")
 # Zeros fill a number to three digits in some logs. In 100.000.000.000 they are thousands.
 _PLAIN_OR_FILLED = re.compile(r"(?:(?:0|[1-9][0-9]*)(?:\.|$)){4}|(?:[0-9]{3}\.){3}(?!000)[0-9]{3}")
 
-_PRODUCT_CHARACTERS, _WORD_CHARACTERS = 48, 28
+_PRODUCT_CHARACTERS, _WORD_CHARACTERS = 200, 28
 _VERSION_WORD = re.compile(
     r"(?:(?<!con)(?<!sub)(?<!di)versi(?:ons?|ón|one|e)|versão|wersja|верси[яию]|版本号?|バージョン|버전|§"
     r"|\b(?:ver|release|build|firmware|revision|rev|kernel|(?:sub)?sections?|chapter|clause|paragraph|article|appendix"
@@ -44,7 +44,10 @@ _VERSION_WORD = re.compile(
     r"(?: number| no)?(?:[ \t\xa0_.:=\uff1a#\"'(>*-]{0,6}|:\s{1,3})\Z|(?<![a-z0-9-])v(?:\. ?)?\Z"
 )
 # Chrome/120.0.0.0, pkg==1.2.3.4, and an enzyme's number.
-_PRODUCT = re.compile(r"(?<![\w./-])(?:(?:[A-Z]+[a-z][\w-]*|OPR)/|[\w.\[\]-]+[=~>]=|rv:|EC )\Z")
+_PRODUCT = re.compile(
+    r"(?<![\w./-])(?:(?:\w*(?:Browser|WebKit|Chrom(?:e|ium)|Safari|Firefox|Edge?|EdgA|iOS|[Bb]ot|Version)|OPR|Opera|Vivaldi"
+    r"|Electron|Apache|nginx|openresty)/|[\w.\[\]-]+[=~>]=|rv:|EC )\Z|\bMozilla/[^\n\"]* [A-Z][\w-]*/\Z"
+)
 _NETWORK_WORD = re.compile(
     r"(?<![a-z])ip(?:v[46]|s)?(?![a-z])|(?-i:[a-z]I[Pp])|addr|host|server|client|gateway|proxy|dns|src|dst|peer|remote",
     re.IGNORECASE,
@@ -57,7 +60,7 @@ _RELEASE_ENDING = re.compile(
 
 def find_ips(text: str) -> Iterator[tuple[int, int, str]]:
     """The start, end and placeholder of each."""
-    stretches = (_ADDRESS.finditer(text, own.start(), own.end() + 1) for own in _STRETCH.finditer(text))
+    stretches = (_ADDRESS.finditer(text, own.start(), own.end() + 2) for own in _STRETCH.finditer(text))
     for found in chain.from_iterable(stretches):
         if found["v6"]:
             if _is_public_v6(found[0]):
@@ -85,6 +88,6 @@ def _is_public_v6(address: str) -> bool:
 def _is_version(text: str, start: int, end: int) -> bool:
     may_be_product = text.endswith(("/", "=", "rv:", "EC "), 0, start)
     if may_be_product and (product := _PRODUCT.search(text, max(start - _PRODUCT_CHARACTERS, 0), start)):
-        return not _NETWORK_WORD.search(product[0])
+        return not _NETWORK_WORD.search(product[0].split()[-1])
     before = text[max(start - _WORD_CHARACTERS, 0) : start].lower()
     return bool(_RELEASE_ENDING.match(text, end) or _VERSION_WORD.search(before))
