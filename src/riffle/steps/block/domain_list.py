@@ -1,6 +1,5 @@
 """A list of domains as sorted hashes in the cache, which all processes of a machine map: 16 bytes a domain."""
 
-import time
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -12,9 +11,8 @@ from xxhash import xxh3_128_digest
 
 from riffle.errors import RefusedError
 from riffle.steps.block.entries import Entries
-from riffle.storage.array_file import is_intact, map_arrays, save_arrays
+from riffle.storage.array_file import made_once
 from riffle.storage.cache_folder import cache_folder
-from riffle.storage.claims import Claim, pause
 from riffle.storage.stamps import remembered_checksum
 
 # Raised when the same file may give other domains.
@@ -57,18 +55,10 @@ def hashed(domains: list[str]) -> NDArray[np.uint64]:
 
 @lru_cache(maxsize=256)
 def _mapped(domains: DomainList) -> dict[str, NDArray[Any]]:
-    path = cache_folder("domains") / f"{domains.checksum}.v{_VERSION}"
-    if not is_intact(path):
-        claim, started = Claim(path.parent, path.name), time.monotonic()
-        while claim.poll() != "ours":
-            pause(time.monotonic() - started)
-        with claim:
-            if not is_intact(path):
-                _prepare(domains, path)
-    return map_arrays(path)
+    return made_once(cache_folder("domains") / f"{domains.checksum}.v{_VERSION}", lambda: _hashed_list(domains))
 
 
-def _prepare(domains: DomainList, target: Path) -> None:
+def _hashed_list(domains: DomainList) -> dict[str, NDArray[Any]]:
     _require_as_planned(domains)
     entries = Entries(domains.path)
     hashes = np.concatenate(list(map(hashed, entries)))
@@ -78,7 +68,7 @@ def _prepare(domains: DomainList, target: Path) -> None:
     del hashes, order
     is_new = np.append(True, (high[1:] != high[:-1]) | (low[1:] != low[:-1]))
     odd, odd_lines = np.array(entries.odd), np.array(entries.odd_lines, np.int64)
-    save_arrays(target, high=high[is_new], low=low[is_new], odd=odd, odd_lines=odd_lines)
+    return {"high": high[is_new], "low": low[is_new], "odd": odd, "odd_lines": odd_lines}
 
 
 def _require_as_planned(domains: DomainList) -> None:

@@ -4,10 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from riffle.kernels.characters import character_before, read_character
+from riffle.kernels.hashing import hash_span
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import LANES, as_int, lanes_below, lowest_bit
 from riffle.steps.clean.lexicon import SENTENCE_MARK, SPACELESS, Lexicon
-from riffle.steps.clean.spans import Pieces, find, hash_span, in_span, length, repeats, strip
+from riffle.steps.clean.spans import Pieces, find, in_span, length, repeats, strip
 from riffle.steps.clean.words import split_tokens
 
 _SHORT_LINE = 30

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from riffle.kernels.hashing import ODD, hash_span, mixed
 from riffle.kernels.jit import helper, kernel
 from riffle.kernels.operations import LANES, as_int, lanes_equal, load_byte, lowest_bit
 from riffle.steps.clean.lexicon import LETTER, NO_SYMBOL, Lexicon, look_up
@@ -10,17 +11,14 @@ from riffle.steps.clean.rules import GOPHER_QUALITY, GOPHER_REPETITION
 from riffle.steps.clean.spans import (
     BULLET,
     ELLIPSIS,
-    ODD,
     THREE_DOTS,
     Pieces,
     count,
     find,
     find_firsts,
-    hash_span,
     in_span,
     length,
     line_at,
-    mixed,
     repeats,
     strip,
     three_bytes,

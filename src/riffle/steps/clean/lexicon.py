@@ -11,9 +11,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.kernels.characters import among, of_category, padded, within, without_spaces
+from riffle.kernels.hashing import hash_span
 from riffle.kernels.jit import helper, kernel
 from riffle.kernels.operations import as_int
-from riffle.steps.clean.spans import SPACE, hash_span
+from riffle.steps.clean.spans import SPACE
 
 # Of a token: some character is a letter, no symbol, no punctuation; or it is one sentence mark.
 LETTER, NO_SYMBOL, NO_PUNCTUATION, SENTENCE_MARK = (SPACE << n for n in range(1, 5))

@@ -20,7 +20,6 @@ from riffle.kernels.operations import (
 
 SPACE = 1
 """The flag of white space, in a table of characters."""
-ODD = np.uint64(0x9E3779B97F4A7C15)
 ELLIPSIS, THREE_DOTS, BULLET = (int.from_bytes(mark.encode(), "little") for mark in ("…", "...", "•"))
 _SMALL_TABLE = 1 << 16
 
@@ -42,19 +41,6 @@ class Pieces(NamedTuple):
         sizes = {"slots": max(4 * most, min(8 * most, 4 * _SMALL_TABLE))}
         kinds = (np.uint64, np.int32, np.uint16, np.int32, np.int32, np.int64)
         return cls(*(np.empty(sizes.get(name, most), kind) for name, kind in zip(cls._fields, kinds, strict=True)))
-
-
-@helper
-def mixed(state: np.uint64, word: np.uint64) -> np.uint64:
-    return (state ^ state >> np.uint64(29) ^ word) * ODD
-
-
-@helper
-def hash_span(at: int, end: int) -> np.uint64:
-    state = np.uint64(end - at + 1) * ODD
-    while end - at >= 8:
-        state, at = mixed(state, load_word(at)), at + 8
-    return mixed(state, load_word(at) & np.uint64((1 << 8 * (end - at)) - 1))
 
 
 @helper

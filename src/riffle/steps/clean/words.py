@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from riffle.kernels.characters import character_before, read_character
+from riffle.kernels.hashing import hash_span
 from riffle.kernels.jit import helper
 from riffle.kernels.operations import LANES, lanes_below, load_byte, lowest_bit
 from riffle.steps.clean.lexicon import (
@@ -23,7 +24,7 @@ from riffle.steps.clean.lexicon import (
     Lexicon,
     look_up,
 )
-from riffle.steps.clean.spans import SPACE, Pieces, find, hash_span, three_bytes
+from riffle.steps.clean.spans import SPACE, Pieces, find, three_bytes
 
 _DOT, _COMMA, _DASH, _PLUS, _COLON, _AT, _DOLLAR = b".,-+:@$"
 _ELLIPSIS, _EN_DASH, _EM_DASH, _APOSTROPHE, _DEGREE = map(ord, "…–—’°")
