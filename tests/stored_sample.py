@@ -27,7 +27,11 @@ RUN = {
 }
 RECIPE = {
     "source": {"pages": {"path": "in", "on_error": "skip"}},
-    "step": [{"kind": "lite", "column": "edu"}, {"kind": "dedup"}, {"kind": "keep", "top": 0.5, "by": "edu"}],
+    "step": [
+        {"kind": "lite", "column": "edu"},
+        {"kind": "dedup", "near": True},
+        {"kind": "keep", "top": 0.5, "by": "edu"},
+    ],
     "output": {"lines_per_shard": 4},
 }
 ROWS = [{"number": number} for number in range(40)]

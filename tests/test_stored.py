@@ -1,12 +1,13 @@
 """What an earlier riffle stored opens whole."""
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 import stored_sample
-from helpers import multiset, read_jsonl, read_rows, snapshot
+from helpers import multiset, read_jsonl, read_rows, snapshot, write_jsonl
 
 import riffle
 from riffle.dataset.cache.upkeep import list_entries, prune
@@ -107,3 +108,14 @@ def test_a_sampler_goes_on_where_it_was(sample):
     sampler = riffle.Sampler(stored_sample.dataset(), seed=3)
     sampler.load_state_dict(sample["state"])
     assert list(sampler) == sample["rest"]
+
+
+def test_the_signatures_of_a_stored_build_still_serve():
+    if not Path("build").exists():
+        pytest.skip("the first release had no builds")
+    texts = [row["text"] for row in read_rows(Path("build/data"))]
+    shutil.rmtree("build/data")
+    write_jsonl(Path("new.jsonl"), [{"text": text.upper()} for text in texts if len(text.split()) > 5])
+    step = {"kind": "dedup", "near": True, "against": "build"}
+    summary = riffle.build({"source": {"new": {"path": "new.jsonl"}}, "step": [step]}, "next")
+    assert summary.steps["dedup"]["dropped"] == {"near repeat of an earlier corpus": summary.rows_in}

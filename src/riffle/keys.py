@@ -58,6 +58,8 @@ class TextField:
 @dataclass(frozen=True, kw_only=True)
 class Comparing:
     normalize: bool = flag(False, None, "ignore case and white space when finding repeats")
+    near: bool = flag(False, None, "drop near copies too, by MinHash")
+    threshold: float | None = flag(None, "SHARE", "with --near: the Jaccard similarity of a copy (default: 0.75)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +107,7 @@ def from_table(kind: type[_Keys], table: Any, where: str) -> _Keys:
         if name not in fields:
             raise RefusedError(f"{where}: unknown key {name!r}.{suggestion(name, list(fields))} {listed}")
         try:
-            is_one_of_many = get_origin(hints[name]) is tuple and isinstance(value, str | os.PathLike)
+            is_one_of_many = get_origin(hints[name]) is tuple and isinstance(value, str | os.PathLike | Mapping)
             values[name] = msgspec.convert(
                 _as_json([value] if is_one_of_many else value),
                 hints[name],
@@ -129,6 +131,8 @@ def suggestion(name: str, known: Sequence[str]) -> str:
 def _as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

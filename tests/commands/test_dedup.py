@@ -18,7 +18,8 @@ from riffle.engine.workspace import Workspace
 from riffle.formats.files.pieces import split
 from riffle.formats.jsonl.lines import Lines
 from riffle.formats.jsonl.texts import texts_under
-from riffle.steps.dedup import hashing, matching, step
+from riffle.steps.dedup import matching, signatures, verdicts
+from riffle.steps.dedup.likeness import Likeness
 from riffle.steps.dedup.normalizing import normalized
 
 
@@ -68,9 +69,9 @@ def plant(folder, texts, count):
 def small_units(monkeypatch):
     """Small inputs get several pieces, runs and partitions. Only forked workers see the size of a run."""
     monkeypatch.setattr(stage, "split", lambda files: split(files, 100_000))
-    monkeypatch.setattr(step, "_PARTITIONS_BEFORE_GROWING", 3)
-    monkeypatch.setattr(step, "_SMALLEST_PARTITION_ROWS", 100)
-    monkeypatch.setattr(hashing, "_RUN_ENTRIES", 100)
+    monkeypatch.setattr(verdicts, "_PARTITIONS_BEFORE_GROWING", 3)
+    monkeypatch.setattr(verdicts, "_SMALLEST_PARTITION_ROWS", 100)
+    monkeypatch.setattr(signatures, "_RUN_ENTRIES", 100)
 
 
 @pytest.fixture
@@ -108,7 +109,7 @@ def test_matching_keeps_to_its_memory_when_all_rows_are_one_text(tmp_path, out):
     dedup(write_texts(tmp_path / "a.jsonl", *["same"] * rows), out)
     (hashes,) = (out / stage.HASHES).iterdir()
     pieces = [matching.Hashed(str(hashes), 0, rows * copy, 0) for copy in range(300)]
-    match = matching.Match(pieces=pieces, hashes=matching.ALL_HASHES, rows=rows, spill="spill")
+    match = matching.Match(pieces=pieces, hashes=matching.ALL_HASHES, rows=rows, spill="spill", likeness=Likeness())
     workspace = Workspace(out, memory, lambda size: None)
     tracemalloc.start()
     match(workspace)

@@ -17,7 +17,7 @@ def pages(folder):
 
 def test_fineweb_keeps_the_english_prose_once_and_masks_it(out):
     summary = riffle.build(RECIPES / "fineweb.toml", out)
-    assert set(pages(out / "data")) == ENGLISH and summary.steps["block"]["dropped"] == {"listed domain": 1}
+    assert pages(out / "data") == sorted(ENGLISH) and summary.steps["block"]["dropped"] == {"listed domain": 1}
     text = "\n".join(row["text"] for row in read_rows(out / "data"))
     assert "email@example.com" in text and not re.search(r"anna|cookies|\[1]", text)
 

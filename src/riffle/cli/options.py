@@ -59,14 +59,14 @@ def text_field(parser: argparse._ActionsContainer) -> None:
     _flags(parser, TextField)
 
 
-def normalize(parser: argparse._ActionsContainer) -> None:
+def comparing(parser: argparse._ActionsContainer) -> None:
     _flags(parser, Comparing)
 
 
 def extra_steps(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("more steps")
     group.add_argument("--dedup", action="store_true", help="first drop documents whose text came earlier")
-    normalize(group)
+    comparing(group)
     group.add_argument("--calibrate", action="store_true", help="take the thresholds from this corpus")
     group.add_argument("--weight", metavar="rows|COLUMN", help=f"with --calibrate: {_WEIGHT}")
     group.add_argument("--scores", metavar="A,B,...", help="with --calibrate: the columns that mean quality")

@@ -88,8 +88,8 @@ def _add_stages(commands: Any) -> None:
     stage(
         "dedup",
         "drop documents whose text came earlier",
-        "corpus/ deduped/ --normalize",
-        *(options.output, options.text_field, options.normalize),
+        "corpus/ deduped/ --near",
+        *(options.output, options.text_field, options.comparing),
     )
     stage(
         "annotate",

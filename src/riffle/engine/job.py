@@ -68,11 +68,13 @@ class Job:
         self._title = title or stage.name
         self._started = time.monotonic()
         self._units_run: set[tuple[str, str]] = set()
-        self._plan = Plan.of(stage.name, stage.settings | stage.input.describe(), stage.input.files)
+        read = [stage.input, *stage.consulted]
+        self._files = [file for own in read for file in own.files]
+        self._plan = Plan.of(stage.name, stage.settings | stage.input.describe(), self._files)
         self._around = (part_of,) if part_of else ()
-        self._ledger = Ledger(output, stage.input.files, executor, self._require_charge)
-        self._checksums = require_finished(stage.input, within=self._part_of)
-        self._stored = open_output(output, stage.name, stage.input)
+        self._ledger = Ledger(output, self._files, executor, self._require_charge)
+        self._checksums = {k: v for own in read for k, v in require_finished(own, within=self._part_of).items()}
+        self._stored = open_output(output, stage.name, *read)
         # After a false start, such as a wrong --text-field, there is nothing to protect.
         self.is_false_start = self._stored is not None and self._ledger.is_false_start()
         self.changes = self._find_changes(self._stored) if self._stored and not self.is_false_start else []
@@ -101,7 +103,7 @@ class Job:
 
     def _unwanted_skips(self, stored: Plan) -> list[str]:
         manifest = load_manifest(self._output, stored)
-        strict = {file.name for file in self._stage.input.files if not file.reading.skip}
+        strict = {file.name for file in self._files if not file.reading.skip}
         if not strict or (manifest and not manifest["summary"].get("rows_rejected")):
             return []
         return sorted(self._ledger.skipped_in() & strict)
@@ -123,7 +125,7 @@ class Job:
             sweep_temporaries(self._output)
             if isinstance(error, RiffleError) and plan_id(self._output) == self._plan.id:
                 paths = error.paths if isinstance(error, DataError) else ()
-                blamed = {file.name for file in self._stage.input.files if str(file.path) in paths}
+                blamed = {file.name for file in self._files if str(file.path) in paths}
                 self._ledger.note_failure(blamed, str(error), is_refusal=isinstance(error, RefusedError))
             if getattr(error, "can_be_skipped", False) and self._could_skip:
                 error.args = (f"{error}\nOr pass --on-error skip, to set bad input aside and go on.",)

@@ -24,9 +24,9 @@ def nearest_existing(path: Path) -> Path:
     return next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
 
 
-def open_output(output: Path, stage: str, source: Input) -> Plan | None:
+def open_output(output: Path, stage: str, *sources: Input) -> Plan | None:
     """The plan that the folder was made with, if any. Refuses a folder that `stage` must not write to."""
-    for _, own in source.members or [("", source)]:
+    for _, own in (member for source in sources for member in source.members or [("", source)]):
         if own.would_search(output):
             raise RefusedError(
                 f"The output {output} lies inside the input {own.root}, so a rerun would read its own results. "

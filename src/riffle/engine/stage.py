@@ -1,6 +1,6 @@
 """What a stage tells the engine: phases of units, each a pure function from input to files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -66,6 +66,8 @@ class Forecast:
 class Stage:
     name: str
     input: Input
+    consulted: Sequence[Input] = ()
+    """Other files that its units read. They are guarded as the input is, and not counted with it."""
     settings: dict[str, Any]
     """What affects the results, under names that a user will recognize in a refusal."""
     phases: list[Phase]

@@ -18,7 +18,7 @@ from riffle.engine.stage import Unit
 from riffle.engine.values import Values
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch, Column
-from riffle.formats.files.discovery import InputFile
+from riffle.formats.files.discovery import Input, InputFile
 from riffle.formats.reader import Peek
 from riffle.keys import keys_of
 from riffle.storage.atomic import PendingFile
@@ -144,12 +144,19 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class RowStep(Step):
+    keeps: ClassVar[bool] = False
+    """It has a `keeper`, which stores something of each row that reaches the output."""
+
     def load(self, context: Context) -> RowFunction:
         raise NotImplementedError
 
     def joined(self, following: "RowStep") -> "RowStep | None":
         """One step that does the work of both faster, if there is one."""
         return None
+
+    def keeper(self, workspace: Workspace, name: str) -> "Keeper":
+        """`name` is that of no other keeper."""
+        raise NotImplementedError
 
     @property
     def unit_bytes(self) -> float | None:
@@ -159,6 +166,15 @@ class RowStep(Step):
     @property
     def worker_needs(self) -> Needs:
         return LIGHT
+
+
+class Keeper:
+    def add(self, batch: Batch, files: pa.Array, rows: NDArray[np.int64]) -> None:
+        """With the address of each row."""
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -179,6 +195,9 @@ class Noted:
     files: list[tuple[str, Origin]]
     rows: int
     input_names: list[str]
+    rows_read: int
+    """Of the whole input."""
+    consulted: list[Record]
     prefix: str
     """For the names of spills. It stands for all of the above, and for the step."""
 
@@ -200,6 +219,33 @@ class CorpusStep(Step):
 
     is_led: ClassVar[bool] = False
     """Its one unit runs in the leader, and hands tasks to the executor."""
+
+    @property
+    def row_work(self) -> RowStep | None:
+        """What the pass before it is to do last."""
+        return None
+
+    @property
+    def consults(self) -> bool:
+        """Whether it has `consulted`."""
+        return False
+
+    @property
+    def concludes(self) -> bool:
+        """Whether it has `concluding_units`."""
+        return False
+
+    def consulted(self, output: Path) -> tuple[Input, list[Unit]]:
+        """Files besides the sources, and the units that read them before its own run."""
+        raise NotImplementedError
+
+    def concluding_units(self, noted: Noted) -> list[Unit]:
+        """They run after its own."""
+        raise NotImplementedError
+
+    def for_workers(self) -> "CorpusStep":
+        """Without what only the leader needs, as it is sent with each unit of a pass."""
+        return self
 
     def noter(self, file: PendingFile) -> Noter:
         raise NotImplementedError

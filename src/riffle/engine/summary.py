@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.records import Record
 from riffle.engine.stage import Forecast
 from riffle.formats.files.discovery import Input
@@ -80,7 +81,8 @@ def describe_input(source: Input) -> dict[str, Any]:
 
 def count_rows(readers: Iterable[Record], writers: Iterable[Record]) -> dict[str, Any]:
     """Rows in, from the units that read the input; rows out and rows set aside, from the files written."""
-    written = [file for record in writers for file in record.written if not file.aside]
+    made = (file for record in writers for file in record.written)
+    written = [file for file in made if not file.aside and not file.name.startswith(BOOKKEEPING)]
     rows, rejected, files = 0, Counter[str](), {key: dict[str, None]() for key in BAD_FILES}
     passed_over = Counter[str]()
     for record in readers:

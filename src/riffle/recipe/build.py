@@ -17,6 +17,7 @@ from riffle.engine.job import Job
 from riffle.engine.launch import launch
 from riffle.engine.options import Options, ReadingKeywords, Running
 from riffle.engine.plan import earlier_settings
+from riffle.engine.source import joined_input
 from riffle.engine.sql import closing_duckdb
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
 from riffle.engine.steps import Step, Upstream
@@ -34,7 +35,7 @@ from riffle.recipe.file import Recipe, blaming, read_recipe
 from riffle.recipe.passes import Pass, PassPlanner, divide
 from riffle.recipe.schemas import as_written
 from riffle.recipe.shards import Shards, tokenize_units
-from riffle.recipe.sources import bundles, joined_input
+from riffle.recipe.sources import bundles
 from riffle.recipe.summary import summarize
 from riffle.steps.annotate import device_for
 from riffle.steps.shuffle import plan as shuffle
@@ -86,7 +87,7 @@ def build(
 def _queued(passes: list[Pass], recipe: Recipe) -> Iterator[QueuedPhase]:
     for own in passes:
         yield QueuedPhase.of("build", own.name, own.needs)
-        yield from [QueuedPhase("build", own.name_after)] * bool(own.after)
+        yield from (QueuedPhase("build", name) for name in own.phases_after)
     for name in ("rows", "scatter", "gather", *("tokenize", "list") * bool(recipe.output.tokenizing)):
         yield QueuedPhase("build", name)
 
@@ -96,8 +97,10 @@ class _Build:
         members = []
         for name, source in recipe.sources.items():
             with blaming(f"{recipe.title}, [source.{name}]"):
-                members += [(f"{name}/{prefix}", own) for prefix, own in source.open(recipe.folder, executor.options)]
-        self._input = joined_input(members, Path(recipe.title), executor.options)
+                members += [
+                    (f"{name}/{prefix}", own) for prefix, own in source.open(recipe.folder, executor.options.reads())
+                ]
+        self._input = joined_input(members, Path(recipe.title), executor.options.reading)
         with closing_duckdb():
             self._recipe = recipe = checked(recipe, self._input)
         self._output, self._executor, self._tokenizing = output, executor, recipe.output.tokenizing
@@ -120,12 +123,16 @@ class _Build:
         return Stage(
             name="build",
             input=self._input,
+            consulted=[own for own, _ in self._planner.consulted.values() if own.files],
             settings=self._recipe.describe(),
             phases=phases,
             summarize=self._summarize,
             forecast=self._forecast,
             warm_up=partial(
-                _warm_up, self._steps, self._tokenizing, len(self._planner.bundles) > len(self._recipe.sources)
+                _warm_up,
+                [step for own in self._planner.passes for step in own.for_workers],
+                self._tokenizing,
+                len(self._planner.bundles) > len(self._recipe.sources),
             ),
             conclude=self._conclude,
         )
@@ -193,7 +200,7 @@ class _Build:
 
 
 def _warm_up(steps: list[Step], tokenizing: TokenizeSettings | None, is_large: bool) -> None:
-    for step in (step for own in divide(steps) for step in (*own.steps, own.after) if step):
+    for step in steps:
         step.warm_up()
     if is_large:  # Only large batches go through that kernel.
         warm_up_as_stored()

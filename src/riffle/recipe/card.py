@@ -122,7 +122,7 @@ def _toml(tables: dict[str, Any]) -> Iterator[str]:
             yield "".join([f"{title}\n", *lines])
 
 
-_PATHS = ("path", "model", "profile", "thresholds", "depends", "domains", "tokenizer")
+_PATHS = ("path", "model", "profile", "thresholds", "depends", "domains", "against", "tokenizer")
 
 
 def _key(name: str) -> str:
@@ -132,7 +132,8 @@ def _key(name: str) -> str:
 def _value(value: Any, is_path: bool) -> str:
     """A card is published, so it names no folder of the machine that built it."""
     if isinstance(value, Mapping):
-        return f"{{ {', '.join(f'{_key(str(key))} = {_value(item, False)}' for key, item in value.items())} }}"
+        pairs = (f"{_key(str(key))} = {_value(item, is_path and key == 'path')}" for key, item in value.items())
+        return f"{{ {', '.join(pairs)} }}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(_value(item, is_path) for item in value)}]"
     if is_path and isinstance(value, str | os.PathLike) and os.path.isabs(value):

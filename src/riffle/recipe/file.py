@@ -11,12 +11,12 @@ from typing import Any
 
 from riffle.annotators.encoder.device import Device
 from riffle.annotators.profile import ANNOTATORS, annotator_of
+from riffle.engine.source import Source
 from riffle.engine.steps import Step, Upstream, described
 from riffle.errors import RefusedError
 from riffle.formats.columns.schema import is_number
 from riffle.keys import from_table, keys_of, plain_keys, read_toml, suggestion
 from riffle.recipe.output import Output
-from riffle.recipe.sources import Source
 from riffle.steps.annotate import Annotate
 from riffle.steps.mix import OUTPUT
 from riffle.steps.table import STEPS
@@ -107,7 +107,7 @@ def blaming(place: str) -> Iterator[None]:
         yield
     except RefusedError as error:
         # The commands' own settings name their flags.
-        message = re.sub(r"--(repeat|holdout|lines-per-shard|eos|tokenizer)\b", _as_key, str(error))
+        message = re.sub(r"--(repeat|holdout|lines-per-shard|eos|tokenizer|threshold|near)\b", _as_key, str(error))
         raise RefusedError(f"{place}: {message.removeprefix('[output]: ')}") from error
 
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from riffle.engine.batch_files import BatchWriter
 from riffle.engine.loop import Loop, in_parts
@@ -18,6 +21,7 @@ from riffle.recipe.kept_rows import KeptRows, write_kept
 from riffle.recipe.schemas import SchemaTally
 from riffle.recipe.sources import Bundle
 from riffle.steps.mix import TOKENS, placement
+from riffle.storage.identity import hash_value
 
 _MOST_GROUPS = 2000
 
@@ -31,6 +35,7 @@ class PassUnit:
     steps: list[RowStep]
     after: CorpusStep | None
     redacting: list[RowStep]
+    keeping: list[RowStep]
     is_last: bool
     columns: frozenset[str] | None
     shelf: Shelf
@@ -41,6 +46,7 @@ class PassUnit:
         fates = FateWriter(workspace.create(f"{self.prefix}.fates"), self.redacting)
         keys = workspace.create(f"{self.prefix}.keys") if self.after else None
         noter, groups, size = self.after.noter(keys) if self.after and keys else None, _GroupTally(), 0
+        keepers = [step.keeper(workspace, hash_value([self.prefix, step.name])) for step in self.keeping]
         with Values(workspace.output, self.shelf) as values:
             loop = Loop(workspace, self.steps, values=values, rows=self.indices, dropped=fates.drop)
             for batch in loop.through(self._batches(loop, workspace)):
@@ -51,6 +57,10 @@ class PassUnit:
                 if self.is_last:
                     fates.keep(batch)
                     groups.add(batch)
+                for keeper in keepers:
+                    keeper.add(batch, *self._addresses(batch))
+        for keeper in keepers:
+            keeper.finish()
         for step in self.steps:
             step.review({self.source: loop.counts[step.name]}, is_whole=False)
         workspace.keep(kept.finish(), kept.rows)
@@ -61,6 +71,11 @@ class PassUnit:
         own = {"prefix": self.prefix, "bundle": self.bundle, "kept": kept.rows, "bytes": size, "noted": noted}
         own |= {"records": loop.reader.records_read} if isinstance(self.rows, Bundle) else {}
         return loop.result() | own | {"fates": fates.schemas.result()} | (groups.result() if self.is_last else {})
+
+    def _addresses(self, batch: Batch) -> tuple[pa.Array, NDArray[np.int64]]:
+        assert isinstance(self.rows, KeptRows)
+        files = pc.binary_join_element_wise(batch.mark("source"), batch.mark("file"), pa.scalar("/", pa.large_string()))
+        return files, batch.places["record"] + self.rows.first_record
 
     def _batches(self, loop: Loop, workspace: Workspace) -> Iterator[Batch]:
         if isinstance(self.rows, Bundle):

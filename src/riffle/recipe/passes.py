@@ -25,7 +25,7 @@ from riffle.storage.identity import hash_value
 
 _UNIT_BYTES = 64 << 20
 # Raised when the same steps may leave other spills or results.
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass
@@ -46,6 +46,24 @@ class Pass:
         return f"{type(self.after).__name__.lower()}-{self.number}"
 
     @property
+    def name_consulting(self) -> str:
+        return f"{self.name_after}-against"
+
+    @property
+    def name_concluding(self) -> str:
+        return f"{self.name_after}-end"
+
+    @property
+    def phases_after(self) -> list[str]:
+        if not (step := self.after):
+            return []
+        return [*[self.name_consulting] * step.consults, self.name_after, *[self.name_concluding] * step.concludes]
+
+    @property
+    def for_workers(self) -> list[Step]:
+        return [*self.steps, *([self.after.for_workers()] if self.after else ())]
+
+    @property
     def unit_bytes(self) -> float | None:
         cost = sum(1 / step.unit_bytes for step in self.steps if step.unit_bytes)
         return 1 / cost if cost else None
@@ -64,6 +82,7 @@ def divide(steps: Sequence[Step]) -> list[Pass]:
         last = passes[-1]
         if isinstance(step, CorpusStep):
             last.after = step
+            last.steps += filter(None, [step.row_work])
             passes.append(Pass(last.number + 1, before=step))
             continue
         assert isinstance(step, RowStep)
@@ -92,13 +111,15 @@ class PassPlanner:
     ) -> None:
         self.passes, self.bundles = passes, bundles
         self._names, self._output, self._executor = [file.name for file in source.files], output, executor
+        self.consulted = {own.number: own.after.consulted(output) for own in passes if own.after and own.after.consults}
 
     def phases(self) -> Iterator[Phase]:
         for own in self.passes:
             units, review = partial(self._units, own), partial(self._review, own)
             yield Phase(name=own.name, units=units, leaves_spills=True, needs=own.needs, review=review)
-            if own.after:
-                yield Phase(name=own.name_after, units=partial(self._corpus_units, own), is_led=own.after.is_led)
+            for name in own.phases_after:
+                is_led = bool(own.after and own.after.is_led)
+                yield Phase(name=name, units=partial(self._corpus_units, own, name), is_led=is_led)
 
     def _review(self, own: Pass, records: list[Record]) -> None:
         by_source = defaultdict(list)
@@ -175,12 +196,19 @@ class PassPlanner:
         origins, parts = self.origins(records), [done for done in self.done(own, records) if done.result["noted"]]
         files = [(done.spill("keys"), origins[done.bundle]) for done in parts]
         identity = [[done.checksums, done.result["prefix"], vars(origins[done.bundle])] for done in parts]
+        consulted = records.get(own.name_consulting, [])
+        identity += [[_checksums(record), record.result] for record in consulted]
         prefix = f"{SPILLS}/{hash_value([own.after and own.after.describe(), identity, self._names])}"
-        return Noted(self._output, files, sum(done.result["noted"] for done in parts), self._names, prefix)
+        noted, read = sum(done.result["noted"] for done in parts), records[self.passes[0].name]
+        rows_read = sum(record.result["rows"] for record in read)
+        return Noted(self._output, files, noted, self._names, rows_read, consulted, prefix)
 
-    def _corpus_units(self, own: Pass, records: Records) -> list[Unit]:
+    def _corpus_units(self, own: Pass, phase: str, records: Records) -> list[Unit]:
         assert own.after
-        return own.after.units(self._noted(own, records), self._executor)
+        if phase == own.name_consulting:
+            return self.consulted[own.number][1]
+        noted = self._noted(own, records)
+        return own.after.units(noted, self._executor) if phase == own.name_after else own.after.concluding_units(noted)
 
     def _units(self, own: Pass, records: Records) -> list[Unit]:
         identities = (name for step in own.steps if isinstance(step, Annotate) for name in step.identities)
@@ -190,8 +218,16 @@ class PassPlanner:
             [step.name, step.describe(), getattr(step, "identities", ())] for step in (*own.steps, own.after) if step
         ]
         redacting = [step for one in self.passes for step in one.steps if step.redacts]
-        common = [_VERSION, own.number, is_last, steps, *(step.describe() for step in redacting)]
-        run = partial(PassUnit, after=own.after, redacting=redacting, is_last=is_last, columns=self._columns(own))
+        keeping = [step for one in self.passes for step in one.steps if step.keeps and is_last]
+        common = [_VERSION, own.number, is_last, steps, [step.describe() for step in (*redacting, *keeping)]]
+        run = partial(
+            PassUnit,
+            after=own.after and own.after.for_workers(),
+            redacting=redacting,
+            keeping=keeping,
+            is_last=is_last,
+            columns=self._columns(own),
+        )
         if own.number == 1:
             return [
                 _unit(

@@ -1,79 +1,24 @@
 """A recipe's sources: their files, bundled into units, and their rows in the shape that steps see."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Any
+from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from riffle.engine.loop import Loop
-from riffle.engine.options import Options, ReadingKeywords
+from riffle.engine.source import Source, bundled
 from riffle.formats.batch import Batch, Column, as_rows, columns_of, named
 from riffle.formats.columns import fields
 from riffle.formats.columns.chats import no_text, whole_chat
 from riffle.formats.columns.names import loose_name, spellings
 from riffle.formats.columns.schema import cast_leaves, is_json, is_string
-from riffle.formats.files.discovery import Input, InputFile
-from riffle.formats.files.opening import open_input
-from riffle.formats.files.options import Reading, parse_reading
-from riffle.formats.files.pieces import Piece, split
+from riffle.formats.files.discovery import InputFile
+from riffle.formats.files.pieces import Piece
 from riffle.formats.reader import View
-from riffle.keys import Names, TextField
 from riffle.storage.identity import hash_value
-
-_BUNDLE_BYTES = 8 << 20
-# Each may have a file of rejects open.
-_MOST_FILES_IN_BUNDLE = 512
-
-
-@dataclass(frozen=True, kw_only=True)
-class Source(TextField):
-    path: tuple[str, ...]
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    split: str | None = None
-    encoding: str | None = None
-    on_error: str | None = None
-    header: Names | None = None
-    quotes: str | None = None
-    rows_key: str | None = None
-    max_record: int | str | None = None
-    lines: bool | None = None
-    extract: bool | None = None
-    rare_fields: tuple[str, ...] = ()
-
-    def describe(self) -> dict[str, Any]:
-        switches = {key: value for key in ("lines", "extract") if (value := getattr(self, key)) is not None}
-        return {
-            key: getattr(self, key) for key in ("text_field", "encoding", "header", "quotes", "rows_key")
-        } | switches
-
-    def reading(self, options: Options) -> Reading:
-        """The command's flags hold where it has no key."""
-        own: dict[str, Any] = {
-            key: value for key in ReadingKeywords.__annotations__ if (value := getattr(self, key)) or value is False
-        }
-        return parse_reading(**{**options.reads(), **own})
-
-    def open(self, folder: Path, options: Options) -> list[tuple[str, Input]]:
-        """Each path's input, after the prefix that tells its files from those of the others."""
-        # An empty path would be the recipe's own folder.
-        inputs = [open_input(path and folder / os.path.expanduser(path), self.reading(options)) for path in self.path]
-        roots = [os.path.abspath(own.root) for own in inputs]
-        above = [os.path.relpath(root, os.path.commonpath(roots)) for root in roots]
-        return [("" if place == "." else f"{place}/", own) for place, own in zip(above, inputs, strict=True)]
-
-
-def joined_input(members: Sequence[tuple[str, Input]], folder: Path, options: Options) -> Input:
-    """A file that two paths of one source reach counts once."""
-    files = {(name := prefix + file.name): (file, name) for prefix, own in members for file in own.files}
-    ignored = list(dict.fromkeys(prefix + name for prefix, own in members for name in own.ignored))
-    renamed = [InputFile(**{**vars(file), "name": name}) for file, name in files.values()]
-    return Input(folder, ("**",), renamed, ignored, options.reading, tuple(members))
 
 
 def source_of(file: InputFile) -> str:
@@ -121,17 +66,8 @@ class Bundle:
 def bundles(
     files: Sequence[InputFile], sources: Mapping[str, Source], added: list[str], takes_chats: bool
 ) -> list[Bundle]:
-    found, size = list[Bundle](), 0
-    for piece in split(files):
-        name, last = source_of(piece.file), found[-1].pieces if found else []
-        is_small = piece.size == piece.file.size and size + piece.size <= _BUNDLE_BYTES
-        if last and is_small and not last[0].index and found[-1].source == name and len(last) < _MOST_FILES_IN_BUNDLE:
-            last.append(piece)
-            size += piece.size
-        else:
-            found.append(Bundle([piece], sources[name].text_field, added, takes_chats))
-            size = piece.file.size
-    return found
+    by_source = ((sources[name].text_field, own) for name, own in groupby(files, source_of))
+    return [Bundle(pieces, field, added, takes_chats) for field, own in by_source for pieces in bundled(own)]
 
 
 def adopted(columns: list[Column], texts: pa.Array, text_field: str, added: list[str]) -> list[Column]:

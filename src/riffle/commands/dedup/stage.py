@@ -33,13 +33,14 @@ from riffle.formats.files.pieces import Piece, largest_piece, split
 from riffle.formats.reader import View, warm_up_as_stored
 from riffle.keys import Comparing, TextField
 from riffle.steps.dedup import runs
-from riffle.steps.dedup.hashing import HASHED, HashNoter
+from riffle.steps.dedup.likeness import HASHED, MIN_HASHES, Likeness
 from riffle.steps.dedup.matching import REPEAT, Hashed
-from riffle.steps.dedup.step import Dedup, Matches, partitions, unicode_version
+from riffle.steps.dedup.signatures import EntryWriter, Sign
+from riffle.steps.dedup.verdicts import Matches, partitions
 from riffle.storage.identity import hash_value
 
 HASHES = f"{BOOKKEEPING}/hashes"
-"""They outlast the job, so that --update need not parse the files that it has seen."""
+"""They outlast the job, so that --update need not parse the files that it has seen. Those of bands are too large."""
 
 DEDUP_PHASES = [QueuedPhase("dedup", phase) for phase in ("hash", "match", "write")]
 
@@ -50,15 +51,18 @@ def dedup(
     *,
     text_field: str = TextField.text_field,
     normalize: bool = Comparing.normalize,
+    near: bool = Comparing.near,
+    threshold: float | None = None,
     **running: Unpack[Running],
 ) -> Summary:
     """Write the first row with each text, files taken in sorted order, to `output/NAME/part-NNNNNN.*`.
 
     The others go to `output/_dropped/`, each with the place of the row that it repeats. With `normalize`,
-    texts that differ only in case, or in the kind and amount of their white space, count as one.
+    texts that differ only in case, or in the kind and amount of their white space, count as one. With `near`, so do
+    those whose shingles have a Jaccard similarity of `threshold` or more, 0.75 by default.
     """
     call, options = Call.of("dedup", locals(), Path(output)), Options.checked(**running)
-    settings = DedupSettings(text_field, normalize)
+    settings = DedupSettings(text_field, Likeness.of(Comparing(normalize=normalize, near=near, threshold=threshold)))
 
     def lead(executor: Executor) -> Summary:
         source = open_input(input, options.reading)
@@ -71,11 +75,12 @@ def dedup(
 @dataclass(frozen=True)
 class DedupSettings:
     text_field: str
-    normalize: bool
+    likeness: Likeness
 
     def describe(self) -> dict[str, Any]:
-        own = {"--text-field": self.text_field, "--normalize": self.normalize}
-        return own | unicode_version(self.normalize) | describe_chats(self.text_field)
+        own = {"--text-field": self.text_field, "--normalize": self.likeness.normalize}
+        near = {"--near": {"--threshold": self.likeness.threshold}} if self.likeness.is_near else {}
+        return own | near | self.likeness.describe() | describe_chats(self.text_field)
 
 
 def dedup_stage(source: Input, settings: DedupSettings, executor: Executor) -> Stage:
@@ -86,35 +91,43 @@ def dedup_stage(source: Input, settings: DedupSettings, executor: Executor) -> S
         input=source,
         settings=settings.describe(),
         phases=[
-            Phase(name="hash", units=lambda _: [_hash_unit(piece, settings) for piece in pieces]),
+            Phase(
+                name="hash",
+                units=lambda _: [_hash_unit(piece, settings) for piece in pieces],
+                leaves_spills=settings.likeness.is_near,
+            ),
             Phase(name="match", units=lambda done: _Planner(pieces, done["hash"], settings).match_units(), spills=True),
             Phase(name="write", units=lambda done: list(_Planner(pieces, done["hash"], settings).write_units())),
         ],
         summarize=_summarize,
-        warm_up=partial(_warm_up, settings.normalize),
-        forecast=partial(forecast_dedup, len(pieces)),
+        warm_up=partial(_warm_up, settings.likeness),
+        forecast=partial(_forecast, len(pieces), settings.likeness),
     )
 
 
-def forecast_dedup(pieces: int, volume: Volume) -> Forecast:
+def _forecast(pieces: int, likeness: Likeness, volume: Volume) -> Forecast:
     """Dropped rows are written too, so the size hardly depends on how many there are."""
+    entries = volume.rows * (1 + likeness.bands[0])
+    kept, spilled = (
+        (MIN_HASHES + HASHED.itemsize, likeness.entry.itemsize) if likeness.is_near else (HASHED.itemsize, 0)
+    )
     return Forecast(
-        units=2 * pieces + partitions(volume.rows) + 1,
+        units=2 * pieces + partitions(entries) + 1,
         files=max(pieces, volume.bytes // largest_piece()),
-        bytes=volume.bytes + HASHED.itemsize * volume.rows,
-        spill_bytes=REPEAT.itemsize * volume.rows,
+        bytes=volume.bytes + kept * volume.rows,
+        spill_bytes=REPEAT.itemsize * volume.rows + spilled * entries,
     )
 
 
 def _hash_unit(piece: Piece, settings: DedupSettings) -> Unit:
     identity = [settings.describe(), runs.VERSION]
-    name = f"{HASHES}/{hash_value([identity, piece.identity])}.runs"
+    name = f"{SPILLS if settings.likeness.is_near else HASHES}/{hash_value([identity, piece.identity])}.runs"
     return piece_unit(piece, identity, partial(_hash_piece, piece, settings, name))
 
 
 def _hash_piece(piece: Piece, settings: DedupSettings, name: str, workspace: Workspace) -> dict[str, Any]:
     loop, file = Loop(workspace), workspace.create(name)
-    noter = HashNoter(file, settings.normalize, "line")
+    noter = EntryWriter(file, Sign(likeness=settings.likeness), "line")
     for batch in loop.read([piece], View(settings.text_field, columns=holders(settings.text_field), as_stored=True)):
         noter.add(batch)
     workspace.keep(file, noter.finish())
@@ -122,12 +135,13 @@ def _hash_piece(piece: Piece, settings: DedupSettings, name: str, workspace: Wor
         "lines": loop.reader.lines_read,
         "is_parquet": loop.reader.is_columnar,
         "place": loop.reader.place,
+        **({"records": loop.reader.records_read} if settings.likeness.is_near else {}),
     }
 
 
-def _warm_up(normalize: bool) -> None:
+def _warm_up(likeness: Likeness) -> None:
     warm_up_as_stored()
-    Dedup(normalize=normalize).warm_up()
+    Sign(likeness=likeness).warm_up()
 
 
 def _summarize(records: Records) -> dict[str, Any]:
@@ -145,6 +159,7 @@ class _Known:
     piece: Piece
     record: Record
     hashed: Hashed
+    records_before: int
     history: str
     """Stands for the texts and their places, in this piece and in all before it."""
 
@@ -156,22 +171,27 @@ class _Planner:
         self._settings = settings
         self._known: list[_Known] = []
         self._places: list[bytes] = []
-        self._rows, lines, history = 0, 0, ""
+        self._rows, entries, lines, records_before, history = 0, 0, 0, 0, ""
         for piece, record in zip(pieces, records, strict=True):
             result = record.result
             if not piece.index:
                 place = result.get("place") or ("row" if result["is_parquet"] else "line")  # Older records lack it.
                 self._places.append(spell_place("kept_", piece.file.name, place))
-                lines = 0
+                lines = records_before = 0
             if result["rows"]:
                 (file,) = (file for file in record.written if not file.aside)
                 history = hash_value([history, piece.file.name, result["is_parquet"], lines, file.checksum])
                 hashed = Hashed(file.name, len(self._places) - 1, self._rows, lines)
-                self._known.append(_Known(piece, record, hashed, history))
+                self._known.append(_Known(piece, record, hashed, records_before, history))
+                entries += file.rows
             self._rows, lines = self._rows + result["rows"], lines + result["lines"]
+            records_before += result.get("records", 0)
         names = [piece.file.name for piece in pieces]
-        prefix = f"{SPILLS}/{hash_value([history, names, partitions(self._rows), runs.VERSION])}"
-        self._matches = Matches.of(prefix, self._rows, self._places)
+        self._near = [settings.likeness.threshold] * settings.likeness.is_near
+        prefix = (
+            f"{SPILLS}/{hash_value([history, names, partitions(entries), runs.VERSION, *self._near, REPEAT.names])}"
+        )
+        self._matches = Matches.of(prefix, entries, self._places, settings.likeness)
 
     def match_units(self) -> list[Unit]:
         return self._matches.units([known.hashed for known in self._known], self._places)
@@ -184,9 +204,10 @@ class _Planner:
                 piece=known.piece,
                 rows=range(first, first + result["rows"]),
                 lines_before=known.hashed.lines_before,
+                records_before=known.records_before,
                 is_parquet=result["is_parquet"],
                 has_bad_rows="rejected" in result,
                 text_field=self._settings.text_field,
                 matches=self._matches,
             )
-            yield piece_unit(known.piece, [known.history, known.record.read[0].checksum], write)
+            yield piece_unit(known.piece, [known.history, known.record.read[0].checksum, *self._near], write)

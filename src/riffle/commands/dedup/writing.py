@@ -1,6 +1,7 @@
 """The third phase: write a piece's first rows as parts, and its repeats to `_dropped/`."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +17,10 @@ from riffle.formats.files.pieces import Piece
 from riffle.formats.jsonl.lines import value_bytes
 from riffle.formats.parquet.write import PartWriter
 from riffle.formats.reader import PieceReader, View, as_lines
-from riffle.steps.dedup.step import DropRepeats, Matches, digits
+from riffle.steps.dedup.signatures import Sign
+from riffle.steps.dedup.verdicts import DropRepeats, Matches, digits
 from riffle.storage.atomic import PendingFile
+from riffle.storage.identity import hash_value
 
 
 def spell_place(prefix: str, file: str, place: str) -> bytes:
@@ -32,6 +35,7 @@ class Write:
     rows: range
     """Their indices in the whole input."""
     lines_before: int
+    records_before: int
     is_parquet: bool
     has_bad_rows: bool
     text_field: str
@@ -40,15 +44,26 @@ class Write:
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
         dropped, piece = _Dropped(workspace, self), self.piece
         loop = Loop(workspace, [DropRepeats(matches=self.matches)], rows=self.rows, dropped=dropped.write)
+        is_near = self.matches.likeness.is_near
         # The first phase has set bad rows aside, but only parsing finds them again.
-        view = View(self.text_field if self.has_bad_rows else None, as_stored=True)
+        view = View(self.text_field if self.has_bad_rows or is_near else None, as_stored=True)
         batches = loop.through(loop.read_again(piece if self.has_bad_rows else _unchecked(piece), view, len(self.rows)))
+        batches = self._signed(batches, workspace) if is_near else batches
         if self.is_parquet:
             notes = PieceReader(piece).peek().notes
             write_parts(batches, workspace, piece, "parquet", lambda create: PartWriter(create, notes))
         else:
             write_parts(batches, workspace, piece, "jsonl", LineParts)
         return dropped.finish()
+
+    def _signed(self, batches: Iterable[Batch], workspace: Workspace) -> Iterator[Batch]:
+        """For a later build's `against`."""
+        keeper = Sign(likeness=self.matches.likeness).keeper(workspace, hash_value(self.piece.identity))
+        name = pa.scalar(self.piece.file.name.encode(errors="replace").decode(), pa.large_string())
+        for batch in batches:
+            keeper.add(batch, pa.repeat(name, len(batch)), batch.places["record"] + self.records_before)
+            yield batch
+        keeper.finish()
 
 
 def _unchecked(piece: Piece) -> Piece:

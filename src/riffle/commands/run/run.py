@@ -19,6 +19,7 @@ from riffle.engine.options import Options, Running
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError
 from riffle.keys import Comparing, DocumentEnds, Hardware, Sharding, TextField
+from riffle.steps.dedup.likeness import Likeness
 from riffle.steps.shuffle.settings import ShuffleSettings
 from riffle.steps.tokenize.settings import settle_tokenizer
 
@@ -29,6 +30,8 @@ def run(
     *,
     dedup: bool = False,
     normalize: bool = Comparing.normalize,
+    near: bool = Comparing.near,
+    threshold: float | None = None,
     profile: str | os.PathLike[str] = "lite",
     tokenizer: str | os.PathLike[str] | None = None,
     text_field: str = TextField.text_field,
@@ -59,6 +62,7 @@ def run(
     call, options = Call.of("run", locals(), Path(output)), Options.checked(**running)
     for option, is_given, needed, is_there in (
         ("--normalize", normalize, "--dedup", dedup),
+        ("--near", near, "--dedup", dedup),
         ("--weight", weight != "rows", "--calibrate", calibrate),
         ("--scores", scores is not None, "--calibrate", calibrate),
         ("--no-bos", not bos, "--tokenize", tokenize),
@@ -69,10 +73,11 @@ def run(
             raise RefusedError(f"{option} needs {needed}. Add that, or leave {option} out.")
     if calibrate and thresholds is not None:
         raise RefusedError("--calibrate finds the thresholds that --thresholds would give. Choose one of them.")
+    likeness = Likeness.of(Comparing(normalize=normalize, near=near, threshold=threshold))
     selection = parse_selection(columns)
     kept_text = "text" if selection == "training" else text_field
     settings = RunSettings(
-        dedup=DedupSettings(text_field, normalize) if dedup else None,
+        dedup=DedupSettings(text_field, likeness) if dedup else None,
         calibrate=weight if calibrate else None,
         scores=scores,
         thresholds={} if thresholds is None else read_thresholds(thresholds),

@@ -1,1 +1,1 @@
-"""Exact deduplication: hash each text, match the hashes in partitions, keep the first row of each text."""
+"""Deduplication: sign each text, match the signatures in partitions, keep the first row of each group."""

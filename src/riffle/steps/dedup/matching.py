@@ -1,4 +1,4 @@
-"""Within a range of hashes, find each row whose hash came earlier."""
+"""Within a range of keys, find each row that is like an earlier one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,31 +7,31 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from riffle.engine.workspace import Workspace
-from riffle.steps.dedup.hashing import HASHED
+from riffle.steps.dedup.likeness import EARLIER, GUEST, Likeness
 from riffle.steps.dedup.runs import Entries, RunWriter, by_key, read_keys
 
 ALL_HASHES = range(1 << 64)
 
-REPEAT = np.dtype([("key", "<u8"), ("file", "<u8"), ("number", "<u8")])
-"""A row's index in the whole input; the index of the file, and the line or row in it, that it repeats."""
+REPEAT = np.dtype([("key", "<u8"), ("file", "<u8"), ("number", "<u8"), ("first", "<u8")])
+"""A row's index in the whole input. Of the row that it repeats: its file's index, its line or row, and its index."""
 IS_FIRST = np.uint64(2**64 - 1)
 """In place of a file: the row is the first of a group, and the number is the group's size."""
 
-_PLACED = np.dtype([*HASHED.descr, ("file", "<u8"), ("copies", "<u8")])
-# The firsts and as many new entries, each in three copies while they are sorted, and the repeats among them.
-_BYTES_PER_HASH = 400
+# Those held and as many new entries, each in three copies while they are sorted, and the repeats among them.
+_COPIES_OF_AN_ENTRY = 8.5
 
 
 @dataclass(frozen=True)
 class Hashed:
-    """The hashes of one piece, and where that lies in the input."""
+    """The entries of one piece, and where that lies in the input."""
 
     name: str
     file: int
     rows_before: int
-    """In the whole input."""
+    """In the whole input; or EARLIER."""
     lines_before: int
     """In its file."""
 
@@ -41,42 +41,57 @@ class Match:
     pieces: list[Hashed]
     hashes: range
     rows: int
-    """Its share of all rows. It has about as many distinct hashes at most, however many repeats."""
+    """Its share of all entries. It has about as many distinct keys at most, however many repeats."""
     spill: str
+    likeness: Likeness
     with_sizes: bool = False
 
+    @property
+    def _placed(self) -> np.dtype[Any]:
+        return np.dtype([*self.likeness.entry.descr, ("file", "<u8"), ("copies", "<u8")])
+
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
-        at_once = workspace.memory // _BYTES_PER_HASH
+        at_once = int(workspace.memory / _COPIES_OF_AN_ENTRY) // self._placed.itemsize
         repeats = RunWriter(workspace.create(self.spill), at_once)
         windows = divide(self.hashes, -(-self.rows // at_once))
         for window in windows:
-            # Only the first entry of each hash stays in memory, so a text may be repeated any number of times.
-            firsts = np.empty(0, _PLACED)
+            # Only a few entries of each key stay in memory, so a text may be repeated any number of times.
+            held = np.empty(0, self._placed)
             for later in self._read(workspace.output, window, at_once):
-                firsts, found = _split_off_repeats(np.concatenate([firsts, later]))
+                entries = by_key(_joined([held, *later]))
+                held, found = _split_near(entries, self.likeness) if self.likeness.is_near else _split_exact(entries)
                 repeats.add(found)
             if self.with_sizes:
-                repeats.add(_sizes(firsts[firsts["copies"] > 1]))
-            workspace.advance(self.rows * HASHED.itemsize // len(windows))
+                firsts = held[(held["copies"] > 1) & (held["row"] < EARLIER)]
+                repeats.add(sizes(firsts["row"], firsts["copies"]))
+            workspace.advance(self.rows * self.likeness.entry.itemsize // len(windows))
         workspace.keep(repeats.finish(), repeats.entries)
         return {}
 
-    def _read(self, output: Path, window: range, at_once: int) -> Iterator[Entries]:
-        """Entries with the same hash come in the order of the input."""
-        waiting, held = [], 0
+    def _read(self, output: Path, window: range, at_once: int) -> Iterator[list[Entries]]:
+        """Entries with the same key come in the order of the input."""
+        waiting, held, kind = list[Entries](), 0, self._placed
         for piece in self.pieces:
-            for stored in read_keys(output / piece.name, HASHED, window):
-                placed = np.empty(len(stored), _PLACED)
-                placed["key"], placed["rest"], placed["file"] = stored["key"], stored["rest"], piece.file
-                placed["row"] = stored["row"] + piece.rows_before
-                placed["number"] = stored["number"] + piece.lines_before
-                placed["copies"] = 1
+            for stored in read_keys(output / piece.name, self.likeness.entry, window):
+                placed = np.empty(len(stored), kind)
+                _words(placed)[:, :-2], placed["file"], placed["copies"] = _words(stored), piece.file, 1
+                placed["row"] += np.uint64(piece.rows_before)
+                placed["number"] += np.uint64(piece.lines_before)
                 waiting.append(placed)
                 if (held := held + len(placed)) >= at_once:
-                    joined, waiting, held = np.concatenate(waiting), [], 0
-                    yield joined
+                    yield waiting
+                    waiting, held = [], 0
         if held:
-            yield np.concatenate(waiting)
+            yield waiting
+
+
+def _words(entries: Entries) -> NDArray[np.uint64]:
+    """numpy copies these several times as fast as named fields."""
+    return entries.view(np.uint64).reshape(-1, entries.itemsize // 8)
+
+
+def _joined(parts: list[Entries]) -> Entries:
+    return np.concatenate(list(map(_words, parts))).view(parts[0].dtype).reshape(-1)
 
 
 def divide(hashes: range, parts: int) -> list[range]:
@@ -84,9 +99,8 @@ def divide(hashes: range, parts: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
-def _split_off_repeats(entries: Entries) -> tuple[Entries, Entries]:
+def _split_exact(entries: Entries) -> tuple[Entries, Entries]:
     """The first entry of each hash, and a REPEAT for each of the others."""
-    entries = by_key(entries)
     same_key = entries["key"][1:] == entries["key"][:-1]
     # Among billions of texts, a few pairs share half of their hash.
     if (same_key & (entries["rest"][1:] != entries["rest"][:-1])).any():
@@ -95,13 +109,29 @@ def _split_off_repeats(entries: Entries) -> tuple[Entries, Entries]:
     firsts, repeated = entries.take(np.flatnonzero(is_first)), np.flatnonzero(~is_first)
     firsts["copies"] = np.add.reduceat(entries["copies"], np.flatnonzero(is_first))
     kept = repeated - np.arange(1, len(repeated) + 1)  # Which of the firsts stands last before each.
-    repeats = np.empty(len(repeated), REPEAT)
-    repeats["key"] = entries["row"][repeated]
-    repeats["file"], repeats["number"] = firsts["file"][kept], firsts["number"][kept]
-    return firsts, repeats
+    counts = (entries["row"][repeated] & EARLIER == 0) & (firsts["row"][kept] < GUEST)
+    return firsts, _repeats(entries["row"][repeated[counts]], firsts, kept[counts])
 
 
-def _sizes(firsts: Entries) -> Entries:
-    sizes = np.empty(len(firsts), REPEAT)
-    sizes["key"], sizes["file"], sizes["number"] = firsts["row"], IS_FIRST, firsts["copies"]
-    return sizes
+def _split_near(entries: Entries, likeness: Likeness) -> tuple[Entries, Entries]:
+    """Those that later entries may be checked against, and a REPEAT for each that is near to an earlier one."""
+    from riffle.steps.dedup.minhash import check_bands  # Loads numba.
+
+    is_new = (entries["copies"] > 0) & (entries["row"] & EARLIER == 0)
+    nearest, is_needed = check_bands(_words(entries), is_new, entries["row"] < GUEST, likeness.most_differing)
+    held, repeated = entries.take(np.flatnonzero(is_needed)), np.flatnonzero(nearest >= 0)
+    held["copies"] = 0  # They have been checked.
+    return held, _repeats(entries["row"][repeated], entries, nearest[repeated])
+
+
+def _repeats(rows: NDArray[np.uint64], entries: Entries, firsts: NDArray[np.int64]) -> Entries:
+    repeats = np.empty(len(rows), REPEAT)
+    repeats["key"], repeats["first"] = rows & ~GUEST, entries["row"][firsts]
+    repeats["file"], repeats["number"] = entries["file"][firsts], entries["number"][firsts]
+    return repeats
+
+
+def sizes(rows: NDArray[Any], copies: NDArray[Any]) -> Entries:
+    made = np.zeros(len(rows), REPEAT)
+    made["key"], made["file"], made["number"] = rows, IS_FIRST, copies
+    return made

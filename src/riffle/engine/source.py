@@ -1,0 +1,96 @@
+"""A table of a recipe that names data: where it is, and how to read it."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from riffle.engine.options import ReadingKeywords
+from riffle.errors import RefusedError
+from riffle.formats.files.discovery import Input, InputFile
+from riffle.formats.files.opening import open_input
+from riffle.formats.files.options import STRICT, Reading, parse_reading
+from riffle.formats.files.pieces import Piece, split
+from riffle.keys import Names, TextField, from_table
+
+_BUNDLE_BYTES = 8 << 20
+# Each may have a file of rejects open.
+_MOST_FILES_IN_BUNDLE = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(TextField):
+    path: tuple[str, ...]
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    split: str | None = None
+    encoding: str | None = None
+    on_error: str | None = None
+    header: Names | None = None
+    quotes: str | None = None
+    rows_key: str | None = None
+    max_record: int | str | None = None
+    lines: bool | None = None
+    extract: bool | None = None
+    rare_fields: tuple[str, ...] = ()
+
+    def describe(self) -> dict[str, Any]:
+        switches = {key: value for key in ("lines", "extract") if (value := getattr(self, key)) is not None}
+        return {
+            key: getattr(self, key) for key in ("text_field", "encoding", "header", "quotes", "rows_key")
+        } | switches
+
+    def open_at(self, path: str | Path, flags: Mapping[str, Any] | None = None) -> Input:
+        """The command's flags hold where it has no key."""
+        own = {key: value for key in ReadingKeywords.__annotations__ if (value := getattr(self, key)) or value is False}
+        return open_input(path, parse_reading(**{**(flags or {}), **own}))
+
+    def open(self, folder: Path, flags: Mapping[str, Any]) -> list[tuple[str, Input]]:
+        """Each path's input, after the prefix that tells its files from those of the others."""
+        inputs = [self.open_at(_below(folder, path), flags) for path in self.path]
+        roots = [os.path.abspath(own.root) for own in inputs]
+        above = [os.path.relpath(root, os.path.commonpath(roots)) for root in roots]
+        return [("" if place == "." else f"{place}/", own) for place, own in zip(above, inputs, strict=True)]
+
+
+def _below(folder: Path, path: str) -> str | Path:
+    """An empty path would be the recipe's own folder."""
+    return path and folder / os.path.expanduser(path)
+
+
+def listed_sources(against: Iterable[Any], folder: Path, taken: Sequence[str] = ()) -> list[tuple[str, Path, Source]]:
+    """Of a list of paths, or of tables with a source's keys. Each path gets a title, which names no folder."""
+    tables = (own if isinstance(own, Mapping) else {"path": own} for own in against)
+    sources = (from_table(Source, table, "`against`") for table in tables)
+    listed, titles = [], set(taken)
+    for source, path in ((own, one) for own in sources for one in own.path):
+        if not path:
+            raise RefusedError("`against` has an empty path. Give a file, a folder or a glob.")
+        name = Path(os.path.abspath(place := _below(folder, path))).name
+        titles.add(title := next(own for n in count(1) if (own := f"{name} ({n})" if n > 1 else name) not in titles))
+        listed.append((title, Path(place), replace(source, split=source.split or "all")))
+    return listed
+
+
+def joined_input(members: Sequence[tuple[str, Input]], folder: Path, reading: Reading = STRICT) -> Input:
+    """A file that two paths of one source reach counts once."""
+    files = {(name := prefix + file.name): (file, name) for prefix, own in members for file in own.files}
+    ignored = list(dict.fromkeys(prefix + name for prefix, own in members for name in own.ignored))
+    renamed = [InputFile(**{**vars(file), "name": name}) for file, name in files.values()]
+    return Input(folder, ("**",), renamed, ignored, reading, tuple(members))
+
+
+def bundled(files: Iterable[InputFile]) -> Iterator[list[Piece]]:
+    """What one unit reads: a piece of a file, or small files."""
+    waiting, size = list[Piece](), 0
+    for piece in split(files):
+        is_small = piece.size == piece.file.size and size + piece.size <= _BUNDLE_BYTES
+        if waiting and not (is_small and len(waiting) < _MOST_FILES_IN_BUNDLE):
+            yield waiting
+            waiting, size = [], 0
+        waiting.append(piece)
+        size += piece.file.size
+    if waiting:
+        yield waiting

@@ -1,0 +1,120 @@
+"""The corpora that `against` lists. An output gives its stored signatures, and anything else is read and signed."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from riffle.engine.loop import Loop
+from riffle.engine.output import load_manifest
+from riffle.engine.plan import load_plan, stage_of
+from riffle.engine.records import Record, Written
+from riffle.engine.source import Source, bundled
+from riffle.engine.spills import SPILLS
+from riffle.engine.stage import Unit
+from riffle.engine.workspace import Workspace
+from riffle.errors import DataError, RefusedError
+from riffle.formats.columns.names import holders
+from riffle.formats.files.discovery import Input
+from riffle.formats.files.pieces import Piece
+from riffle.formats.reader import View
+from riffle.steps.dedup.likeness import EARLIER, NUMBER_BITS, Likeness
+from riffle.steps.dedup.matching import Hashed
+from riffle.steps.dedup.signatures import EntryWriter, Sign, folder_of, read_stored
+from riffle.storage.identity import hash_file, hash_value
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """One path of `against`."""
+
+    title: str
+    path: Path
+    source: Source
+    stored: list[Written] | None
+    """Its signatures, if it has some that serve."""
+
+    @classmethod
+    def at(cls, title: str, path: Path, source: Source, likeness: Likeness) -> "Earlier":
+        if stage_of(path) == "run":  # Its other folders hold the same rows again.
+            path /= "deduped" if (path / "deduped").is_dir() else "annotated"
+        if not path.is_dir() or (plan := load_plan(path)) is None:
+            return cls(title, path, source, None)
+        if (manifest := load_manifest(path, plan)) is None:
+            raise RefusedError(f"{path} is unfinished. Run its `riffle {plan.stage}` again first.")
+        files = [Written(**file) for file in manifest.get("files", ())]
+        folders = folder_of(likeness), folder_of(replace(likeness, threshold=1))
+        stored = [file for file in files if file.name.startswith(folders)]
+        is_whole = not (source.include or source.exclude) and all(file.path_in(path).is_file() for file in stored)
+        return cls(
+            title, path, source, stored if is_whole and (stored or not manifest["summary"]["rows_out"]) else None
+        )
+
+    def describe(self) -> Any:
+        """The files that are read are inputs of the plan."""
+        return self.source.describe() if self.stored is None else hash_value([file.checksum for file in self.stored])
+
+    def inputs(self, output: Path) -> list[tuple[str, Input]]:
+        """Each after the prefix of its files' names. What an output held out is among its rows."""
+        if self.path.resolve() == output.resolve():
+            raise RefusedError(f"`against` lists the output {output} itself. Choose a new output folder.")
+        if self.stored is not None:
+            return []
+        is_build = stage_of(self.path) == "build"
+        folders = [own for own in ("data", "_holdout") if (self.path / own).is_dir()] if is_build else [""]
+        opened = ((own, self.source.open_at(self.path / own)) for own in folders)
+        return [(f"{self.title}: {folder}{'/' * bool(folder)}", own) for folder, own in opened]
+
+
+def earlier_units(corpora: list[Earlier], read: list[Input], signing: Sign) -> Iterator[Unit]:
+    """`read` has the files of each."""
+    common = [signing.describe(), signing.likeness.bands]
+    for corpus, files in zip(corpora, read, strict=True):
+        for file in corpus.stored or ():
+            name = f"{SPILLS}/{hash_value([common, corpus.title, file.name, file.checksum])}.keys"
+            work = partial(_of_stored, corpus.title, corpus.path, file, signing, name)
+            yield Unit(label=f"the signatures of {corpus.title}", identity=name, work=work, size=file.size)
+        for pieces in bundled(files.files):
+            name = f"{SPILLS}/{hash_value([common, corpus.source.text_field, [own.identity for own in pieces]])}.keys"
+            work = partial(_of_pieces, pieces, corpus.source.text_field, signing, name)
+            size, inputs = sum(piece.size for piece in pieces), tuple(piece.file for piece in pieces)
+            yield Unit(label=pieces[0].label, identity=name, work=work, size=size, inputs=inputs)
+
+
+def _of_stored(
+    title: str, root: Path, stored: Written, signing: Sign, name: str, workspace: Workspace
+) -> dict[str, Any]:
+    if hash_file(path := stored.path_in(root)) != stored.checksum:
+        remedy = f"Run `riffle verify {root}`, and then that output's command again"
+        raise DataError(f"{path}: has changed since riffle wrote it. {remedy}.", os.fspath(path))
+    writer, names = EntryWriter(file := workspace.create(name), signing, "record"), dict[str, int]()
+    for files, rows, signatures in read_stored(path):
+        coded = files.dictionary_encode()
+        indices = np.array([names.setdefault(own, len(names)) for own in coded.dictionary.to_pylist()])
+        writer.write(signatures, np.zeros(len(rows), np.uint64), indices[coded.indices] << NUMBER_BITS | rows)
+    workspace.keep(file, entries := writer.finish())
+    return {"keys": name, "noted": entries, "names": [f"{title}: {own}" for own in names], "records": 0}
+
+
+def _of_pieces(pieces: list[Piece], text_field: str, signing: Sign, name: str, workspace: Workspace) -> dict[str, Any]:
+    loop, writer = Loop(workspace), EntryWriter(file := workspace.create(name), signing, "record")
+    for batch in loop.read(pieces, View(text_field, columns=holders(text_field), as_stored=True)):
+        writer.add(batch)
+    workspace.keep(file, entries := writer.finish())
+    own = {"keys": name, "noted": entries, "names": [piece.file.name for piece in pieces]}
+    return loop.result() | own | {"records": loop.reader.records_read, "goes_on": bool(pieces[0].index)}
+
+
+def earlier_entries(records: list[Record]) -> tuple[list[Hashed], list[str]]:
+    """With the names of the files that they count."""
+    hashed, names, before = [], list[str](), 0
+    for result in (record.result for record in records):
+        before *= result.get("goes_on", False)
+        hashed.append(Hashed(result["keys"], len(names), int(EARLIER), before))
+        names += result["names"]
+        before += result["records"]
+    return hashed, names

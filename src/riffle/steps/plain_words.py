@@ -1,0 +1,88 @@
+"""The words of texts without case or punctuation, as near copies and benchmarks' items are compared.
+
+A word is a run of letters, digits and combining marks, in folded case and decomposed (NFKD). In a script without spaces
+each character is one.
+"""
+
+import functools
+import unicodedata
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from riffle.annotators.base import text_buffers
+from riffle.kernels.characters import TABLED, among, of_category, read_character, within, without_spaces
+from riffle.kernels.jit import kernel
+from riffle.kernels.operations import as_int, store_word
+
+# What a character is. The last two are words by themselves.
+_BETWEEN, _INVISIBLE, NUMERAL, LETTER, SYLLABLE, IDEOGRAPH = range(6)
+_MOST_BYTES = 6
+_SLACK_BYTES = 32
+
+
+class PlainWords(NamedTuple):
+    letters: NDArray[np.uint8]
+    """Of all the words, with nothing between them, and with room to read past the last."""
+    starts: NDArray[np.int64]
+    """Of each word in `letters`, and then the end of the last."""
+    kinds: NDArray[np.uint8]
+    """Of each word's first character."""
+    firsts: NDArray[np.int64]
+    """The first word of each text, and then their number."""
+
+
+def plain_words(texts: pa.Array) -> PlainWords:
+    return PlainWords(*_split(*text_buffers(texts), _table()))
+
+
+@functools.cache
+def _table() -> NDArray[np.uint64]:
+    """For each character: the UTF-8 that it becomes, and in the top two bytes the length of that and its kind."""
+    is_visible = ~(of_category("Cf") & ~among("\u200b") | within((0xFE00, 0xFE10)))
+    in_word, is_han = of_category("L", "M", "N"), within((0x3400, 0xA000), (0xF900, 0xFB00), (TABLED - 1, TABLED))
+    conditions = [~is_visible, ~in_word, is_han, without_spaces(), of_category("N")]
+    kinds = np.select(conditions, [_INVISIBLE, _BETWEEN, IDEOGRAPH, SYLLABLE, NUMERAL], LETTER)
+    codes = np.flatnonzero(kinds > _INVISIBLE)
+    given = "\n".join(map(chr, codes.tolist()))
+    folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", given).casefold())
+    own, made = (np.array(text.encode().split(b"\n")) for text in (given, folded))
+    stays = (np.char.str_len(made) > _MOST_BYTES) | within((0xAC00, 0xD7A4))[codes]  # Hangul would be twice as long.
+    chosen, table = np.where(stays, own, made).astype("S8"), kinds.astype(np.uint64) << np.uint64(56)
+    table[codes] |= chosen.view("<u8") | np.char.str_len(chosen).astype(np.uint64) << np.uint64(48)
+    return table
+
+
+@kernel
+def _split(
+    data: NDArray[np.uint8], offsets: NDArray[np.int64], table: NDArray[np.uint64]
+) -> tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.uint8], NDArray[np.int64]]:
+    size = offsets[-1] - offsets[0]
+    letters, firsts = np.empty(_MOST_BYTES // 2 * size + _SLACK_BYTES, np.uint8), np.zeros(len(offsets), np.int64)
+    most = size // 2 + len(offsets)
+    starts, kinds = np.empty(most, np.int64), np.empty(most, np.uint8)
+    base, target, written, words = as_int(data.ctypes.data), as_int(letters.ctypes.data), 0, 0
+    for row in range(len(offsets) - 1):
+        at, end, before = base + offsets[row], base + offsets[row + 1], 0
+        while at < end:
+            code, width = read_character(at)
+            entry, at = table[np.uint64(code)], at + width
+            kind, length = as_int(entry >> np.uint64(56)), as_int(entry >> np.uint64(48)) & 0xFF
+            if width > 1:
+                if kind == _INVISIBLE:
+                    continue
+                if code == TABLED - 1:
+                    entry = np.uint64(0)
+                    for place in range(width):
+                        entry |= np.uint64(data[at - width + place - base]) << np.uint64(8 * place)
+                before = _BETWEEN if kind > LETTER else before
+            # Without branches, as no processor can foretell where a word ends.
+            store_word(target + written, entry)
+            starts[np.uint64(words)], kinds[np.uint64(words)] = written, kind
+            words += (kind != _BETWEEN) & (before == _BETWEEN)
+            written, before = written + length, kind * (kind <= LETTER)
+        firsts[row + 1] = words
+    starts[words] = written
+    return letters, starts[: words + 1], kinds[:words], firsts
