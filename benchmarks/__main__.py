@@ -21,6 +21,7 @@ from benchmarks import (
     language,
     lazy_datasets,
     masking,
+    near_copies,
     party,
     recipes,
     report,
@@ -35,6 +36,7 @@ from riffle.annotators.encoder.device import DEVICES, DTYPES
 BENCHMARKS = (
     *(recipes.build, recipes.more_steps, recipes.disk, recipes.small_files, recipes.build_ten_times),
     *(cleaning.clean, language.language, masking.mask, crawl.read_wet),
+    *(near_copies.near_dedup, near_copies.near_ten_times, near_copies.decontaminate),
     *(whole_job.whole_run, whole_job.ten_times, whole_job.start_up),
     *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory, stages.awkward_memory),
     *(dedup.dedup, dedup.dedup_memory, tokenize.tokenize),

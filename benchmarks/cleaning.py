@@ -3,13 +3,9 @@
 import time
 from collections.abc import Iterator
 
-from benchmarks.corpus import Corpus
+from benchmarks.corpus import Corpus, text_bytes
 from benchmarks.measure import Row, processor_seconds, rates
 from benchmarks.recipes import build_command
-
-
-def text_bytes(rows: list[dict]) -> int:
-    return sum(len(row["text"].encode()) for row in rows)
 
 
 def clean(corpus: Corpus, rounds: int) -> Iterator[Row]:
@@ -27,7 +23,7 @@ def clean(corpus: Corpus, rounds: int) -> Iterator[Row]:
     for page in (Document(row["text"], "") for row in corpus.rows[::10]):
         all(step.filter(page) is True for step in chain)
     theirs = text_bytes(corpus.rows[::10]) / (time.process_time() - started)
-    size = text_bytes(corpus.rows) * sum(file.stat().st_size for file in corpus.jsonl().iterdir()) / len(corpus.lines)
+    size = text_bytes(corpus.rows) * corpus.copies()
     command = build_command(corpus, "clean", corpus.jsonl(), [{"kind": "clean", "rules": "fineweb"}])
     ours = size / processor_seconds(command, corpus.work / "out", rounds)
     yield rates(f"`build` with `clean`, {corpus.gigabytes:g} GB", ours, "datatrove's four filters", theirs, 200)

@@ -37,6 +37,10 @@ class Corpus:
         lines = self.lines.splitlines(keepends=True)
         return self._repeated("jsonl", lambda path, picks: path.write_bytes(b"".join(lines[i] for i in picks)))
 
+    def copies(self) -> float:
+        """Of the pages, in `jsonl`."""
+        return sum(file.stat().st_size for file in self.jsonl().iterdir()) / len(self.lines)
+
     def parquet(self) -> Path:
         table = pa.Table.from_pylist(self.rows)
 
@@ -81,6 +85,10 @@ class Corpus:
             build(unfinished)
             unfinished.rename(target)
         return target
+
+
+def text_bytes(rows: list[dict]) -> int:
+    return sum(len(row["text"].encode()) for row in rows)
 
 
 def _train(examples: list[tuple[bool, str]], path: Path) -> None:

@@ -15,11 +15,10 @@ def language(corpus: Corpus, rounds: int) -> Iterator[Row]:
     (profile := corpus.work / "language.toml").parent.mkdir(parents=True, exist_ok=True)
     profile.write_text('[[annotator]]\nkind = "language"\n')
     command = [*RIFFLE, "annotate", corpus.jsonl(), corpus.work / "out", "--profile", profile]
-    copies = sum(file.stat().st_size for file in corpus.jsonl().iterdir()) / len(corpus.lines)
     py3langid.classify("Loads the model.")
     started = time.process_time()
     for row in corpus.rows:
         py3langid.classify(row["text"])  # Without probabilities, which is its fastest.
-    theirs = (time.process_time() - started) * copies
+    theirs = (time.process_time() - started) * corpus.copies()
     work = f"`annotate` with `language`, {corpus.gigabytes:g} GB, processor time"
     yield ratio(work, processor_seconds(command, corpus.work / "out", rounds), "py3langid", theirs, 15)

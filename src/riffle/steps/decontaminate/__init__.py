@@ -1,0 +1,1 @@
+"""Drop the pages that hold an item of a benchmark."""
