@@ -78,7 +78,8 @@ def check_without_running(words):
 
 
 def without_numbers(text):
-    return re.sub(r"\b[0-9a-f]{12}\b|\d[\d,.]*( [kMG]?B)?", "N", text).split()
+    """Nor the plurals that follow them."""
+    return re.sub(r"(?<=N )([a-z]+)s\b", r"\1", re.sub(r"\b[0-9a-f]{12}\b|\d[\d,.]*( [kMG]?B)?", "N", text)).split()
 
 
 @pytest.fixture(scope="module")
