@@ -1,5 +1,6 @@
 import random
 import re
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -121,3 +122,20 @@ def test_planted_questions_are_found_and_no_clean_page_is_dropped(name, least, s
     ]
     _, details = build([*web_texts, *planted], path)
     assert not any(details[: len(web_texts)]) and sum(map(bool, details)) >= least * len(planted)
+
+
+def test_turkish_capitals_and_decomposed_korean_are_found():
+    items = ["Balık hangi ırmakta ilk kez yakalandı?", "대한민국에서 가장 길이가 긴 강의 이름은 무엇입니까?"]
+    write_bytes(Path("b.txt"), "\n".join(items).encode())
+    _, details = build(
+        [items[0].upper(), "BALIK HANGİ IRMAKTA İLK KEZ YAKALANDI", unicodedata.normalize("NFD", items[1])], "b.txt"
+    )
+    assert details == ["b.txt, row 0, text"] * 2 + ["b.txt, row 1, text"]
+
+
+def test_a_nested_string_is_judged_by_its_own_name_and_skipped_records_are_counted():
+    phrase, task = "at the end of the 19th century", "Name the largest Polish river port"
+    write_jsonl(Path("x/test.jsonl"), [{"question": {"choices": [{"text": phrase}]}, "context": phrase}])
+    write_bytes(Path("y/test.jsonl"), b'{"qas": [{"question": "%s"}]}\n{"cut' % task.encode())
+    step, details = build([phrase, task], ["x/test.jsonl", {"path": "y/test.jsonl", "on_error": "skip"}])
+    assert details == [None, "y/test.jsonl, row 0, qas"] and step["skipped"] == 1

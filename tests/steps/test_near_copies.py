@@ -61,7 +61,7 @@ def test_words_are_runs_of_letters_digits_and_marks_without_case(texts):
     def words_of(text):
         marked = "".join(
             f" {own} " if own in "あ字𠀁𠀂" else own if unicodedata.category(own)[0] in "LMN" else " "
-            for own in text.replace("\xad", "")
+            for own in text.replace("\xad", "").replace("İ", "i")
         )
         return unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", marked).casefold()).split()
 
@@ -231,3 +231,24 @@ def test_the_command_drops_the_same_rows_and_serves_a_later_build():
     strict = riffle.dedup("out.jsonl", "deduped", near=True, threshold=1, update=True)
     assert len(texts) - len(set(texts)) <= strict.rows_dropped < len(dropped) - 50
     assert riffle.run("out.jsonl", "ran", dedup=True, near=True).rows_out == len(texts) - len(dropped)
+
+
+@pytest.mark.parametrize("against", ["months", "months/*"])
+def test_a_folder_of_months_gives_each_output_with_its_holdout_but_not_the_new_one(against):
+    texts = [[page(10 * month + n) for n in range(10)] for month in range(4)]
+    for month, own in enumerate(texts):
+        write_jsonl(Path(f"{month}.jsonl"), [{"body": text, "text": "title" if month == 1 else text} for text in own])
+    riffle.shuffle("0.jsonl", "months/shuffled", holdout=0.5)
+    riffle.dedup("1.jsonl", "months/deduped", text_field="body")
+    riffle.build({"source": {"s": {"path": "2.jsonl"}}, "step": [{"kind": "dedup", "near": True}]}, "months/built")
+    shutil.rmtree("months/built/data")
+    write_jsonl(Path("new.jsonl"), [{"text": text} for own in texts for text in own])
+    recipe = {"source": {"s": {"path": "new.jsonl"}}, "step": [{"kind": "dedup", "near": True, "against": against}]}
+    assert riffle.build(recipe, "months/new").rows_out == 10
+    assert riffle.build(recipe, "months/new").units_run == 0
+    assert {own and own.partition(":")[0] for own in column("detail", "months/new")} == {
+        "shuffled",
+        "deduped",
+        "built",
+        None,
+    }

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from glob import has_magic
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,10 @@ class Source(TextField):
             key: getattr(self, key) for key in ("text_field", "encoding", "header", "quotes", "rows_key")
         } | switches
 
-    def open_at(self, path: str | Path, flags: Mapping[str, Any] | None = None) -> Input:
+    def open_at(self, path: str | Path, flags: Mapping[str, Any] | None = None, *, allow_empty: bool = False) -> Input:
         """The command's flags hold where it has no key."""
         own = {key: value for key in ReadingKeywords.__annotations__ if (value := getattr(self, key)) or value is False}
-        return open_input(path, parse_reading(**{**(flags or {}), **own}))
+        return open_input(path, parse_reading(**{**(flags or {}), **own}), allow_empty=allow_empty)
 
     def open(self, folder: Path, flags: Mapping[str, Any]) -> list[tuple[str, Input]]:
         """Each path's input, after the prefix that tells its files from those of the others."""
@@ -60,18 +61,26 @@ def _below(folder: Path, path: str) -> str | Path:
     return path and folder / os.path.expanduser(path)
 
 
-def listed_sources(against: Iterable[Any], folder: Path, taken: Sequence[str] = ()) -> list[tuple[str, Path, Source]]:
-    """Of a list of paths, or of tables with a source's keys. Each path gets a title, which names no folder."""
+def listed_sources(against: Iterable[Any], folder: Path) -> list[tuple[Path, Source]]:
+    """Of a list of paths, or of tables with a source's keys."""
     tables = (own if isinstance(own, Mapping) else {"path": own} for own in against)
-    sources = (from_table(Source, table, "`against`") for table in tables)
-    listed, titles = [], set(taken)
-    for source, path in ((own, one) for own in sources for one in own.path):
-        if not path:
-            raise RefusedError("`against` has an empty path. Give a file, a folder or a glob.")
-        name = Path(os.path.abspath(place := _below(folder, path))).name
-        titles.add(title := next(own for n in count(1) if (own := f"{name} ({n})" if n > 1 else name) not in titles))
-        listed.append((title, Path(place), replace(source, split=source.split or "all")))
-    return listed
+    sources = [from_table(Source, table, "`against`") for table in tables]
+    if not all(path for source in sources for path in source.path):
+        raise RefusedError("`against` has an empty path. Give a file, a folder or a glob.")
+    return [
+        (Path(_below(folder, path)), replace(own, split=own.split or "all")) for own in sources for path in own.path
+    ]
+
+
+def titles_of(paths: Sequence[Path]) -> list[str]:
+    """The last name of each before any wildcard, with as many above it as tell it from the others."""
+    fixed = [list(takewhile(lambda part: not has_magic(part), Path(os.path.abspath(own)).parts)) for own in paths]
+    titles = list[str]()
+    for parts in fixed:
+        size = next((n for n in range(1, len(parts)) if all(p == parts or p[-n:] != parts[-n:] for p in fixed)), 1)
+        name = "/".join(parts[-size:])
+        titles.append(next(own for n in count(1) if (own := f"{name} ({n})" if n > 1 else name) not in titles))
+    return titles
 
 
 def joined_input(members: Sequence[tuple[str, Input]], folder: Path, reading: Reading = STRICT) -> Input:

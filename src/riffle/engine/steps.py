@@ -75,6 +75,7 @@ class Upstream:
     folder: Path
     """Where the recipe's paths start."""
     steps: Sequence["Step"] = ()
+    output: Path | None = None
 
     def notes(self, key: str) -> dict[str, Any]:
         return {column: note for step in self.steps for column, note in step.notes().get(key, {}).items()}

@@ -1,5 +1,6 @@
 """`riffle build`: a recipe as the phases of one job."""
 
+import contextlib
 import os
 import re
 from collections import defaultdict
@@ -63,8 +64,8 @@ def build(
     """
     call, options = Call.of("build", locals(), Path(output)), Options.checked(**running)
     check_choices(device, dtype)
-    with closing_duckdb():
-        read = read_recipe(recipe)
+    with closing_duckdb(), _naming_keys():
+        read = read_recipe(recipe, call.output)
     if read.has_encoders:
         read = read.on(device_for(device, dtype, earlier_settings(call.output), options))
     passes = divide([*read.steps, *read.output.steps])
@@ -76,11 +77,18 @@ def build(
         require_room_for_report(call.output / "report.html")
         return job.run()
 
-    try:
+    with _naming_keys():
         return launch(call.with_planned(read.describe()), options, list(_queued(passes, read)), lead)
+
+
+@contextlib.contextmanager
+def _naming_keys() -> Iterator[None]:
+    try:
+        yield
     except RiffleError as error:
         if flag := _SOURCE_FLAG.search(str(error)):
-            error.args = (f"{error}\nIn a recipe, {flag[0]} is a source's key `{flag[1].replace('-', '_')}`.",)
+            key = f"a source's key `{flag[1].replace('-', '_')}`"
+            error.args = (f"{error}\nIn a recipe, {flag[0]} is {key}. In `against`, it goes in a table with `path`.",)
         raise
 
 

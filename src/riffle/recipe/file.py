@@ -67,7 +67,7 @@ class Recipe:
         }
 
 
-def read_recipe(given: str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
+def read_recipe(given: str | os.PathLike[str] | Mapping[str, Any], target: Path | None = None) -> Recipe:
     if isinstance(given, Mapping):
         title, folder, document = "The recipe", Path(), given
     else:
@@ -89,7 +89,7 @@ def read_recipe(given: str | os.PathLike[str] | Mapping[str, Any]) -> Recipe:
         shown["source"][name] = plain_keys(table, title)
     steps: list[Step] = []
     for number, (table, name) in enumerate(zip(tables, _names(tables, title), strict=True), 1):
-        steps.append(_step(table, name, Upstream(folder, steps), f"{title}, step {number} ({name})"))
+        steps.append(_step(table, name, Upstream(folder, steps, target), f"{title}, step {number} ({name})"))
         shown["step"].append(plain_keys(table, title))
     keys = plain_keys(parts.get("output", {}), f"{title}: [output]")
     # Parquet is of little use without compression.

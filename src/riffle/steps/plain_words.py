@@ -5,6 +5,7 @@ each character is one.
 """
 
 import functools
+import re
 import unicodedata
 from typing import NamedTuple
 
@@ -40,16 +41,18 @@ def plain_words(texts: pa.Array) -> PlainWords:
 
 @functools.cache
 def _table() -> NDArray[np.uint64]:
-    """For each character: the UTF-8 that it becomes, and in the top two bytes the length of that and its kind."""
+    """For each character: the bytes that it becomes, and in the top two bytes the length of that and its kind."""
     is_visible = ~(of_category("Cf") & ~among("\u200b") | within((0xFE00, 0xFE10)))
     in_word, is_han = of_category("L", "M", "N"), within((0x3400, 0xA000), (0xF900, 0xFB00), (TABLED - 1, TABLED))
     conditions = [~is_visible, ~in_word, is_han, without_spaces(), of_category("N")]
     kinds = np.select(conditions, [_INVISIBLE, _BETWEEN, IDEOGRAPH, SYLLABLE, NUMERAL], LETTER)
     codes = np.flatnonzero(kinds > _INVISIBLE)
     given = "\n".join(map(chr, codes.tolist()))
-    folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", given).casefold())
-    own, made = (np.array(text.encode().split(b"\n")) for text in (given, folded))
-    stays = (np.char.str_len(made) > _MOST_BYTES) | within((0xAC00, 0xD7A4))[codes]  # Hangul would be twice as long.
+    dotted = given.replace("İ", "i").replace("\N{LATIN SMALL LETTER DOTLESS I}", "i")  # Turkish cases these otherwise.
+    folded = unicodedata.normalize("NFKD", unicodedata.normalize("NFKD", dotted).casefold()).encode()
+    # Hangul's letters lose their first byte, so that the three of a syllable fit.
+    own, made = (np.array(text.split(b"\n")) for text in (given.encode(), re.sub(b"\xe1(?=[\x84-\x87])", b"", folded)))
+    stays = np.char.str_len(made) > _MOST_BYTES
     chosen, table = np.where(stays, own, made).astype("S8"), kinds.astype(np.uint64) << np.uint64(56)
     table[codes] |= chosen.view("<u8") | np.char.str_len(chosen).astype(np.uint64) << np.uint64(48)
     return table

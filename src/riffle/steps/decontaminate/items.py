@@ -27,7 +27,7 @@ from riffle.storage.stamps import remembered_checksum
 # Raised when the same files may give another index, or the same index other verdicts.
 VERSION = 1
 _MOST_BYTES = 1 << 30
-_TASK_FIELD = re.compile("question|query|prompt|problem|instruction|input|sentence|text", re.IGNORECASE)
+_TASK_FIELD = re.compile("question|query|prompt|problem|instruction|input|sentence|(?<![a-z])text", re.IGNORECASE)
 _ANSWER_FIELD = re.compile("answer|choice|option", re.IGNORECASE)
 
 
@@ -52,7 +52,7 @@ class Benchmarks:
 
     @cached_property
     def facts(self) -> list[dict[str, Any]]:
-        """Of each file: its `items`, those that are `too_short`, and for each of its `fields` the values that are."""
+        """Of each file: its `items`, those `too_short` or `bad`, and for each of its `fields` the values too short."""
         return json.loads(self.arrays()["facts"].tobytes())
 
     def name_of(self, item: int) -> str:
@@ -80,7 +80,7 @@ def _index(benchmarks: Benchmarks) -> dict[str, NDArray[Any]]:
         )
     parts, facts = list[tuple[Any, ...]](), list[dict[str, Any]]()
     for number, file in enumerate(benchmarks.files):
-        facts.append({"items": 0, "too_short": 0, "fields": {}})
+        facts.append({"items": 0, "too_short": 0, "bad": 0, "fields": {}})
         own = _passages(file, benchmarks.fields, facts[-1])
         parts += ((anchors, keys, items | number << ROW_BITS + FIELD_BITS) for anchors, keys, items in own)
     if Benchmarks.of(list(benchmarks.files), benchmarks.fields) != benchmarks:
@@ -106,15 +106,18 @@ def _passages(file: InputFile, wanted: tuple[str, ...], facts: dict[str, Any]) -
     from riffle.steps.plain_words import plain_words
 
     short, present = Counter[str](), dict[str, None]()
-    for batch in PieceReader(Piece(file, 0, 0, file.size)).batches():
+    reader = PieceReader(Piece(file, 0, 0, file.size), reject=lambda error: facts.update(bad=facts["bad"] + error.rows))
+    for batch in reader.batches():
         is_known = np.zeros(len(batch), np.bool_)
         present |= dict.fromkeys(batch.rows.schema.names)
         for name in wanted or batch.rows.schema.names:
-            found = [(row, own) for row, value in enumerate(fields.values(batch, name)) for own in _strings(value)]
+            found = [
+                (row, *own) for row, value in enumerate(fields.values(batch, name)) for own in _strings(name, value)
+            ]
             if not found:
                 continue
-            rows, texts = np.array([row for row, _ in found]), [own for _, own in found]
-            is_task = np.array([_is_task(name, own, is_chosen=bool(wanted)) for own in texts])
+            rows, texts = np.array([own[0] for own in found]), [own[2] for own in found]
+            is_task = np.array([_is_task(path, text, is_chosen=bool(wanted)) for _, path, text in found])
             anchors, keys, of_text = passages(plain_words(pa.array(texts, pa.large_string())), is_task)
             short[name] += len(np.setdiff1d(rows, rows[of_text]))
             if (field := list(short).index(name)) >> FIELD_BITS:
@@ -122,11 +125,13 @@ def _passages(file: InputFile, wanted: tuple[str, ...], facts: dict[str, Any]) -
             is_known[rows[of_text]] = True
             yield anchors, keys, batch.places["record"][rows[of_text]].astype(np.int64) | field << ROW_BITS
         facts["items"], facts["too_short"] = facts["items"] + len(batch), facts["too_short"] + int((~is_known).sum())
+    if not facts["items"]:
+        raise RefusedError(f"{file.path} has no item. Download it again, or leave it out with --exclude.")
     if not short:
         lacks = f"no string in {fields.list_names(list(wanted))}" if wanted else "no string"
         raise RefusedError(
             f"{file.path} has {lacks}, so no page could be checked against it. Its fields are "
-            f"{fields.list_names(list(present))}. Mend `fields`, or leave it out with `exclude`."
+            f"{fields.list_names(list(present))}. Mend `fields`, or leave it out with --exclude."
         )
     facts["fields"] = dict(short)
 
@@ -138,9 +143,11 @@ def _is_task(field: str, text: str, *, is_chosen: bool) -> bool:
     return is_chosen or bool(_TASK_FIELD.search(field)) or text.rstrip().endswith(("?", "？", "؟"))
 
 
-def _strings(value: Any) -> Iterator[str]:
+def _strings(path: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Each after the names that lead to it."""
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for own in value.values() if isinstance(value, dict) else value:
-            yield from _strings(own)
+        yield path, value
+    elif isinstance(value, dict):
+        yield from (found for key, own in value.items() for found in _strings(f"{path}.{key}", own))
+    elif isinstance(value, list | tuple):
+        yield from (found for own in value for found in _strings(path, own))

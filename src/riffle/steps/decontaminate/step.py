@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from riffle.engine.source import joined_input, listed_sources
+from riffle.engine.source import joined_input, listed_sources, titles_of
 from riffle.engine.steps import Change, Context, RowFunction, RowStep, Step, Upstream
 from riffle.errors import RefusedError
 from riffle.formats.batch import Batch
@@ -26,8 +26,12 @@ class Decontaminate(RowStep):
     def prepared(self, upstream: Upstream) -> Step:
         if not (listed := listed_sources(self.against, upstream.folder)):
             raise RefusedError("`against` is empty. Give the files of one or more benchmarks.")
-        opened = ((title, path, source.open_at(path)) for title, path, source in listed)
-        members = [("" if title == own.files[0].name else f"{title}/", own) for title, _, own in opened]
+        # Plain text has an item on each line, unless the recipe says otherwise.
+        opened = (source.open_at(path, {"lines": True}) for path, source in listed)
+        titled = zip(titles_of([path for path, _ in listed]), opened, strict=True)
+        members = [
+            (f"{title}/" if own.pattern else title.removesuffix(own.files[0].name), own) for title, own in titled
+        ]
         benchmarks = Benchmarks.of(joined_input(members, upstream.folder).files, self.fields)
         benchmarks.arrays()  # Refuses what cannot be looked for.
         return replace(self, benchmarks=benchmarks)
@@ -51,7 +55,14 @@ class Decontaminate(RowStep):
             for name, own in named
         }
         notes = [f"{name}: {_COUNTS.format(**own)}" for name, own in files.items()]
-        return {"files": files, "too_short": sum(own["too_short"] for own in files.values()), "notes": notes}
+        bad = sum(own["bad"] for own in self.benchmarks.facts)
+        notes += [f"bad records of `against` that were skipped, and not looked for: {bad:,}."] if bad else []
+        return {
+            "files": files,
+            "skipped": bad,
+            "too_short": sum(own["too_short"] for own in files.values()),
+            "notes": notes,
+        }
 
     def load(self, context: Context) -> RowFunction:
         return self._judge

@@ -4,14 +4,15 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from glob import glob
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from riffle.engine.loop import Loop
-from riffle.engine.output import load_manifest
-from riffle.engine.plan import load_plan, stage_of
+from riffle.engine.output import load_manifest, outputs_within
+from riffle.engine.plan import is_of_run, load_plan, stage_of
 from riffle.engine.records import Record, Written
 from riffle.engine.source import Source, bundled
 from riffle.engine.spills import SPILLS
@@ -19,7 +20,7 @@ from riffle.engine.stage import Unit
 from riffle.engine.workspace import Workspace
 from riffle.errors import DataError, RefusedError
 from riffle.formats.columns.names import holders
-from riffle.formats.files.discovery import Input
+from riffle.formats.files.discovery import Input, is_passed_over
 from riffle.formats.files.pieces import Piece
 from riffle.formats.reader import View
 from riffle.steps.dedup.likeness import EARLIER, NUMBER_BITS, Likeness
@@ -30,44 +31,63 @@ from riffle.storage.identity import hash_file, hash_value
 
 @dataclass(frozen=True)
 class Earlier:
-    """One path of `against`."""
+    """An output, or some other data."""
 
     title: str
     path: Path
     source: Source
-    stored: list[Written] | None
+    stored: list[Written] | None = None
     """Its signatures, if it has some that serve."""
-
-    @classmethod
-    def at(cls, title: str, path: Path, source: Source, likeness: Likeness) -> "Earlier":
-        if stage_of(path) == "run":  # Its other folders hold the same rows again.
-            path /= "deduped" if (path / "deduped").is_dir() else "annotated"
-        if not path.is_dir() or (plan := load_plan(path)) is None:
-            return cls(title, path, source, None)
-        if (manifest := load_manifest(path, plan)) is None:
-            raise RefusedError(f"{path} is unfinished. Run its `riffle {plan.stage}` again first.")
-        files = [Written(**file) for file in manifest.get("files", ())]
-        folders = folder_of(likeness), folder_of(replace(likeness, threshold=1))
-        stored = [file for file in files if file.name.startswith(folders)]
-        is_whole = not (source.include or source.exclude) and all(file.path_in(path).is_file() for file in stored)
-        return cls(
-            title, path, source, stored if is_whole and (stored or not manifest["summary"]["rows_out"]) else None
-        )
+    may_be_empty: bool = False
+    left_out: tuple[str, ...] = ()
+    """The outputs within it."""
 
     def describe(self) -> Any:
         """The files that are read are inputs of the plan."""
         return self.source.describe() if self.stored is None else hash_value([file.checksum for file in self.stored])
 
-    def inputs(self, output: Path) -> list[tuple[str, Input]]:
-        """Each after the prefix of its files' names. What an output held out is among its rows."""
-        if self.path.resolve() == output.resolve():
-            raise RefusedError(f"`against` lists the output {output} itself. Choose a new output folder.")
+    def inputs(self) -> list[tuple[str, Input]]:
+        """Each after the prefix of its files' names. What was held out is among its rows."""
         if self.stored is not None:
             return []
-        is_build = stage_of(self.path) == "build"
-        folders = [own for own in ("data", "_holdout") if (self.path / own).is_dir()] if is_build else [""]
-        opened = ((own, self.source.open_at(self.path / own)) for own in folders)
-        return [(f"{self.title}: {folder}{'/' * bool(folder)}", own) for folder, own in opened]
+        whole = self.source.open_at(self.path, allow_empty=self.may_be_empty)
+        whole = replace(whole, files=[file for file in whole.files if not file.name.startswith(self.left_out)])
+        above = sorted({str(folder) for file in whole.files if whole.pattern for folder in Path(file.name).parents})
+        held = (name for folder in above if (whole.root / (name := os.path.normpath(f"{folder}/_holdout"))).is_dir())
+        opened = [("", whole), *((f"{name}/", self.source.open_at(whole.root / name)) for name in held)]
+        is_named_by_its_file = not whole.pattern and self.title == self.path.name
+        return [("" if is_named_by_its_file else f"{self.title}: {name}", own) for name, own in opened if own.files]
+
+
+def find_earlier(path: Path, source: Source, likeness: Likeness, output: Path | None) -> Iterator[Earlier]:
+    """A folder or a glob may reach several outputs, and this build's own. Their titles are left empty."""
+    if output and path.resolve() == output.resolve():
+        raise RefusedError(f"`against` lists the output {output} itself. Choose a new output folder.")
+    matches = [path] if path.exists() else list(map(Path, sorted(glob(os.fspath(path)))))
+    if not any(map(outputs_within, matches)):
+        yield Earlier("", path, source)
+        return
+    for match in matches:
+        outputs = [own for own in outputs_within(match) if own == match or not is_of_run(own)]
+        others = (own for own in outputs if not output or own.resolve() != output.resolve())
+        yield from (_of_output(own, source, likeness) for own in others)
+        if match not in outputs and not is_passed_over(match.name):
+            left_out = tuple(f"{own.relative_to(match).as_posix()}/" for own in outputs)
+            yield Earlier("", match, source, may_be_empty=True, left_out=left_out)
+
+
+def _of_output(path: Path, source: Source, likeness: Likeness) -> Earlier:
+    if stage_of(path) == "run":  # Its other folders hold the same rows again.
+        path /= "deduped" if (path / "deduped").is_dir() else "annotated"
+    if (plan := load_plan(path)) is None or (manifest := load_manifest(path, plan)) is None:
+        raise RefusedError(f"{path} is an unfinished output. Run its command again first.")
+    own_field = plan.settings.get("--text-field", Source.text_field)
+    source = replace(source, text_field=own_field) if source.text_field == Source.text_field else source
+    folders = folder_of(likeness), folder_of(replace(likeness, threshold=1))
+    stored = [Written(**file) for file in manifest.get("files", ()) if file["name"].startswith(folders)]
+    is_asked_for = source.text_field == own_field and not (source.include or source.exclude)
+    serve = stored and is_asked_for and all(file.path_in(path).is_file() for file in stored)
+    return Earlier("", path, source, stored if serve else None, may_be_empty=not manifest["summary"].get("rows_out"))
 
 
 def earlier_units(corpora: list[Earlier], read: list[Input], signing: Sign) -> Iterator[Unit]:

@@ -7,14 +7,15 @@ from typing import Any
 import pyarrow as pa
 
 from riffle.engine.executors.base import Executor
+from riffle.engine.plan import is_of_run
 from riffle.engine.records import Record
-from riffle.engine.source import joined_input, listed_sources
+from riffle.engine.source import joined_input, listed_sources, titles_of
 from riffle.engine.sql import Sql
 from riffle.engine.stage import Unit
 from riffle.engine.steps import CorpusStep, Noted, Noter, RowStep, Step, Upstream
 from riffle.formats.files.discovery import Input
 from riffle.keys import Comparing, found
-from riffle.steps.dedup.earlier import Earlier, earlier_entries, earlier_units
+from riffle.steps.dedup.earlier import Earlier, earlier_entries, earlier_units, find_earlier
 from riffle.steps.dedup.likeness import Likeness
 from riffle.steps.dedup.matching import Hashed
 from riffle.steps.dedup.signatures import EntryWriter, Sign
@@ -30,10 +31,13 @@ class Dedup(Comparing, CorpusStep):
     earlier: tuple[Earlier, ...] = found(())
 
     def prepared(self, upstream: Upstream) -> Step:
+        likeness, listed = Likeness.of(self), listed_sources(self.against, upstream.folder)
+        earlier = [own for pair in listed for own in find_earlier(*pair, likeness, upstream.output)]
         # Two steps must not give different files one name.
-        taken = [own.title for step in upstream.steps if isinstance(step, Dedup) for own in step.earlier]
-        likeness, listed = Likeness.of(self), listed_sources(self.against, upstream.folder, taken)
-        return replace(self, earlier=tuple(Earlier.at(*own, likeness) for own in listed))
+        before = [own for step in upstream.steps if isinstance(step, Dedup) for own in step.earlier]
+        titles = titles_of([own.path.parent if is_of_run(own.path) else own.path for own in (*before, *earlier)])
+        titled = (replace(own, title=title) for own, title in zip(earlier, titles[len(before) :], strict=True))
+        return replace(self, earlier=tuple(titled))
 
     @property
     def adds(self) -> dict[str, pa.DataType]:
@@ -52,7 +56,10 @@ class Dedup(Comparing, CorpusStep):
         return self.near and bool(self.column)
 
     def describe(self) -> dict[str, Any]:
-        likeness, against = Likeness.of(self), {own.title: own.describe() for own in self.earlier}
+        likeness, against = (
+            Likeness.of(self),
+            {own.title: own.describe() for own in self.earlier},
+        )
         return (
             super().describe()
             | likeness.describe()
@@ -66,7 +73,7 @@ class Dedup(Comparing, CorpusStep):
         return EntryWriter(file, self.row_work, "record", self.per, meets_earlier=self.consults)
 
     def consulted(self, output: Path) -> tuple[Input, list[Unit]]:
-        members = [own.inputs(output) for own in self.earlier]
+        members = [own.inputs() for own in self.earlier]
         units = earlier_units(list(self.earlier), [joined_input(own, output) for own in members], self.row_work)
         return joined_input([member for own in members for member in own], output), list(units)
 
