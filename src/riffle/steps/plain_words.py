@@ -13,15 +13,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
-from riffle.kernels.characters import TABLED, among, of_category, read_character, within, without_spaces
+from riffle.kernels.characters import TABLED, among, of_category, padded, read_character, within, without_spaces
 from riffle.kernels.jit import kernel
-from riffle.kernels.operations import as_int, store_word
+from riffle.kernels.operations import LANES, as_int, lanes_below, load_byte, load_word, lowest_bit, store_word
 
 # What a character is. The last two are words by themselves.
 _BETWEEN, _INVISIBLE, NUMERAL, LETTER, SYLLABLE, IDEOGRAPH = range(6)
 _MOST_BYTES = 6
-_SLACK_BYTES = 32
+_SLACK_BYTES = 2 * LANES
+_LOWER_CASE = np.uint64(0x2020202020202020)
 
 
 class PlainWords(NamedTuple):
@@ -36,7 +36,7 @@ class PlainWords(NamedTuple):
 
 
 def plain_words(texts: pa.Array) -> PlainWords:
-    return PlainWords(*_split(*text_buffers(texts), _table()))
+    return PlainWords(*_split(*padded(texts), _table()))
 
 
 @functools.cache
@@ -68,24 +68,26 @@ def _split(
     starts, kinds = np.empty(most, np.int64), np.empty(most, np.uint8)
     base, target, written, words = as_int(data.ctypes.data), as_int(letters.ctypes.data), 0, 0
     for row in range(len(offsets) - 1):
-        at, end, before = base + offsets[row], base + offsets[row + 1], 0
+        at, end, in_word = base + offsets[row], base + offsets[row + 1], False
         while at < end:
-            code, width = read_character(at)
-            entry, at = table[np.uint64(code)], at + width
-            kind, length = as_int(entry >> np.uint64(56)), as_int(entry >> np.uint64(48)) & 0xFF
-            if width > 1:
-                if kind == _INVISIBLE:
-                    continue
-                if code == TABLED - 1:
-                    entry = np.uint64(0)
-                    for place in range(width):
-                        entry |= np.uint64(data[at - width + place - base]) << np.uint64(8 * place)
-                before = _BETWEEN if kind > LETTER else before
-            # Without branches, as no processor can foretell where a word ends.
-            store_word(target + written, entry)
+            plain = lanes_below(at, 0x3A) & ~lanes_below(at, 0x30)
+            plain |= lanes_below(at, 0x5B) & ~lanes_below(at, 0x41) | lanes_below(at, 0x7B) & ~lanes_below(at, 0x61)
+            if plain & 1:  # ASCII's letters and digits, and a space after them.
+                width = length = min(lowest_bit(~plain), end - at)
+                kind, goes_on = NUMERAL + (load_byte(at) > 0x39), load_byte(at + width) != 0x20
+                for place in range(0, LANES, 8):
+                    store_word(target + written + place, load_word(at + place) | _LOWER_CASE)
+                width += not goes_on
+            else:
+                code, width = read_character(at)
+                entry = table[np.uint64(code)]
+                kind, length = as_int(entry >> np.uint64(56)), as_int(entry >> np.uint64(48)) & 0xFF
+                store_word(target + written, load_word(at) if code == TABLED - 1 else entry)
+                in_word = in_word and kind <= LETTER
+                goes_on = in_word if kind == _INVISIBLE else _INVISIBLE < kind <= LETTER
             starts[np.uint64(words)], kinds[np.uint64(words)] = written, kind
-            words += (kind != _BETWEEN) & (before == _BETWEEN)
-            written, before = written + length, kind * (kind <= LETTER)
+            words += kind > _INVISIBLE and not in_word
+            at, written, in_word = at + width, written + length, goes_on
         firsts[row + 1] = words
     starts[words] = written
     return letters, starts[: words + 1], kinds[:words], firsts
