@@ -24,7 +24,7 @@ PAGES = {"cpu": 32, "cuda": 2048}
 BATCH_SIZES = {"cpu": (1, 2, 4, 8), "cuda": (8, 16, 32, 64, 128, 256)}
 
 
-def _checkpoint(corpus: Corpus, name: str) -> Path:
+def checkpoint(corpus: Corpus, name: str) -> Path:
     from tests.checkpoints import FULL, write_bert, write_gte
 
     wordpiece = find_model("google-bert/bert-base-uncased", "tokenizer.json", Path()).path
@@ -106,7 +106,7 @@ def encoders(corpus: Corpus, rounds: int) -> Iterator[Row]:
     device = choose_device(corpus.device, corpus.dtype)
     texts, where = _pages(corpus, PAGES[device.kind]), f"{device.kind}, {device.dtype}"
     for name, limit in LIMITS.items():
-        folder = _checkpoint(corpus, name)
+        folder = checkpoint(corpus, name)
         ours, theirs = _Ours(folder, device), _transformers(folder, limit, device)
         ours(texts[:2]), theirs(texts[:2], 2)
         trials = {size: _timed(theirs, texts, size)[0] for size in BATCH_SIZES[device.kind]}

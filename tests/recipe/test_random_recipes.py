@@ -59,7 +59,7 @@ class Vowels(Annotator):
 def small_world(tmp_path, monkeypatch, in_this_process):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(ANNOTATORS, "vowels", Vowels)
-    monkeypatch.setattr("riffle.engine.source.split", lambda files: pieces.split(files, 2000))
+    monkeypatch.setattr("riffle.recipe.build.split", lambda files: pieces.split(files, 2000))
     monkeypatch.setattr("riffle.steps.annotate._SMALLEST_UNIT_BYTES", 2048)
     monkeypatch.setattr("riffle.recipe.passes._UNIT_BYTES", 3000)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(["?", *WORDS])}, "?"))

@@ -50,7 +50,7 @@ class Loop:
         """By the step's name."""
         self.repairs: Counter[str] = Counter()
         self._passed_over: Counter[str] = Counter()
-        self.rows_read = 0
+        self.rows_read = self._covered = 0
         self.reader: PieceReader
         """Of the latest piece."""
 
@@ -101,6 +101,7 @@ class Loop:
         rare = {
             # Damage to another column shows only to a run that skips bad rows.
             "unread": self._left_columns_unread,
+            "covered": self._covered,
             "passed_over": dict(self._passed_over),
             "observed": self._context.values.observed,
             "drops": {name: dict(reasons) for name, reasons in self._dropped.items()},
@@ -119,6 +120,7 @@ class Loop:
         self._left_columns_unread |= is_partial and reader.is_columnar and not reader.piece.file.reading.skip
         self.repairs.update(reader.repairs)
         self._passed_over.update(reader.passed_over)
+        self._covered += reader.covered
 
     def _of_files(
         self, readers: Iterable[tuple[int, PieceReader]], read: Callable[[PieceReader], Iterator[Any]], is_partial: bool

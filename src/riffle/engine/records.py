@@ -75,10 +75,14 @@ class Record:
     written: list[Written]
     read: list[Read]
     result: dict[str, Any]
+    seconds: float = dataclasses.field(default=0, compare=False)
+    """Of processor time."""
 
     def encode(self) -> bytes:
         written, read = list(map(vars, self.written)), list(map(vars, self.read))
-        return seal({"format": FORMAT, "written": written, "read": read, "result": self.result})
+        return seal(
+            {"format": FORMAT, "written": written, "read": read, "result": self.result, "seconds": self.seconds}
+        )
 
 
 def load_record(path: Path) -> Record | None:
@@ -86,7 +90,7 @@ def load_record(path: Path) -> Record | None:
     try:
         stored = unseal(path.read_bytes())
         written = [Written(**file) for file in stored["written"]]
-        record = Record(written, [Read(**read) for read in stored["read"]], stored["result"])
+        record = Record(written, [Read(**read) for read in stored["read"]], stored["result"], stored.get("seconds", 0))
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
     # Files are deleted by these names, so none may lead out of the output.

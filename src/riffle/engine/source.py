@@ -13,7 +13,7 @@ from riffle.errors import RefusedError
 from riffle.formats.files.discovery import Input, InputFile
 from riffle.formats.files.opening import open_input
 from riffle.formats.files.options import STRICT, Reading, parse_reading
-from riffle.formats.files.pieces import Piece, split
+from riffle.formats.files.pieces import Piece
 from riffle.keys import Names, TextField, from_table
 
 _BUNDLE_BYTES = 8 << 20
@@ -91,15 +91,15 @@ def joined_input(members: Sequence[tuple[str, Input]], folder: Path, reading: Re
     return Input(folder, ("**",), renamed, ignored, reading, tuple(members))
 
 
-def bundled(files: Iterable[InputFile]) -> Iterator[list[Piece]]:
+def bundled(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     """What one unit reads: a piece of a file, or small files."""
     waiting, size = list[Piece](), 0
-    for piece in split(files):
-        is_small = piece.size == piece.file.size and size + piece.size <= _BUNDLE_BYTES
+    for piece in pieces:
+        is_small = piece.size == piece.file.size and size + piece.bytes_read <= _BUNDLE_BYTES
         if waiting and not (is_small and len(waiting) < _MOST_FILES_IN_BUNDLE):
             yield waiting
             waiting, size = [], 0
         waiting.append(piece)
-        size += piece.file.size
+        size += round(piece.file.size * piece.share)
     if waiting:
         yield waiting

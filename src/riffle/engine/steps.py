@@ -118,6 +118,11 @@ class Step:
             values = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else [value]
             yield from ((key.name, one) for one in values if isinstance(one, Sql))
 
+    @property
+    def identities(self) -> list[str]:
+        """Those under which it stores values."""
+        return []
+
     def describe(self) -> dict[str, Any]:
         """All that affects its results, as JSON."""
         return {key.name: described(getattr(self, key.name)) for key in keys_of(self) if key.name != "name"}

@@ -36,6 +36,8 @@ _MOST_SECONDS_HELD = 30
 _Rows = NDArray[np.int64]
 _PieceKey = tuple[str, int, int, int]
 """Its file's name, size and time, and its index."""
+_ANYWHERE = -1
+"""The index of a sample."""
 
 
 @dataclass(frozen=True)
@@ -44,20 +46,22 @@ class Shelf:
 
     pieces: tuple[_PieceKey, ...] = ()
     files: tuple[tuple[str, tuple[str, ...]], ...] = ()
-    """Each with the identities whose values in it still hold. The likeliest come first."""
+    """Each with the identities whose values in it still hold. The likeliest come first. Another output's is a path."""
 
 
 class ValueIndex:
     """The leader's view of the stored values of some annotators."""
 
-    def __init__(self, output: Path, identities: Iterable[str]) -> None:
-        self._folder, self._identities = output / VALUES, set(identities)
+    def __init__(self, output: Path, identities: Iterable[str], others: Sequence[Path] = ()) -> None:
+        self._folders, self._identities = [own / VALUES for own in (output, *others)], set(identities)
 
     def shelf(self, pieces: Sequence[Piece], prefix: int = 0) -> Shelf:
         """`prefix` characters of each file's name are left out, so that renaming a source loses nothing."""
         if not self._identities:
             return Shelf()
-        keys = tuple((p.file.name[prefix:], p.file.size, p.file.mtime_ns, p.index) for p in pieces)
+        keys = tuple(
+            (p.file.name[prefix:], p.file.size, p.file.mtime_ns, p.index if p.share == 1 else _ANYWHERE) for p in pieces
+        )
         distances: dict[tuple[str, tuple[str, ...]], int] = {}
         for name, size, mtime, index in keys if self._entries else ():
             # Under another name, the file may have moved within its source.
@@ -65,14 +69,14 @@ class ValueIndex:
             moved = {piece[0] for _, piece in alike}
             entries = self._entries.get(name) or [entry for old in sorted(moved) for entry in self._entries[old]]
             for file, (_, *version, own_index) in entries:
-                if own_index == index or version != [size, mtime]:
+                if index == own_index or _ANYWHERE in (index, own_index) or version != [size, mtime]:
                     distances[file] = min(distances.get(file, 2**63), abs(own_index - index))
-        return Shelf(keys, tuple(sorted(distances, key=distances.__getitem__)))
+        return Shelf(keys, tuple(sorted(distances, key=lambda file: (os.path.isabs(file[0]), distances[file]))))
 
     @cached_property
     def _entries(self) -> dict[object, list[tuple[tuple[str, tuple[str, ...]], _PieceKey]]]:
         entries, now = defaultdict(list), Reads()
-        for path in sorted(self._folder.glob(f"*{_SUFFIX}")):
+        for path in (path for folder in self._folders for path in sorted(folder.glob(f"*{_SUFFIX}"))):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError, zlib.error):  # Damaged: as if absent.
                 metadata = _open(path).schema.metadata
                 valid = tuple(
@@ -81,7 +85,7 @@ class ValueIndex:
                     if identity in self._identities
                     and all(now.agrees((kind, name), state) for kind, name, state in reads)
                 )
-                file = path.name, valid
+                file = path.name if path.parent == self._folders[0] else os.path.abspath(path), valid
                 for piece in json.loads(zlib.decompress(metadata[b"pieces"])) if valid else ():
                     entries[piece[0]].append((file, piece))
                     entries[os.path.basename(piece[0]), piece[1]].append((file, piece))
@@ -114,12 +118,15 @@ class Values:
     def find(self, identity: str, keys: NDArray[np.uint64]) -> tuple[list[tuple[_Rows, pa.Array]], _Rows]:
         """Some of the rows with their values, and the rows that have none."""
         found, missing = [], np.arange(len(keys))
-        for stored in self._files_of(identity):
+        for stored, is_borrowed in self._files_of(identity):
             first, second = (stored.column(half).to_numpy() for half in ("first", "second"))
             at = first.searchsorted(keys[missing, 0]).clip(max=len(first) - 1)
             if (is_hit := (first[at] == keys[missing, 0]) & (second[at] == keys[missing, 1])).any():
                 found.append((missing[is_hit], stored.column(identity).take(at[is_hit])))
-                self._observed.update(map(tuple, json.loads(stored.schema.metadata[b"observed"])[identity]))
+                observed = json.loads(stored.schema.metadata[b"observed"])[identity]
+                self._observed.update(map(tuple, observed))
+                if is_borrowed:  # So that this output needs no other.
+                    self.add(keys[found[-1][0]], {identity: found[-1][1]}, {identity: observed})
                 if not len(missing := missing[~is_hit]):
                     break
         return found, missing
@@ -128,20 +135,24 @@ class Values:
         batch = pa.record_batch({"first": keys[:, 0], "second": keys[:, 1], **values})
         self._held[tuple(values)].append(batch)
         self._held_bytes += batch.nbytes
-        self._reads |= observed
+        for identity, reads in observed.items():
+            self._reads[identity] = [
+                *(held := self._reads.get(identity, [])),
+                *(own for own in reads if own not in held),
+            ]
         self._observed.update(tuple(read) for reads in observed.values() for read in reads)
         if self._held_bytes >= _MOST_BYTES_HELD or time.monotonic() - self._stored_at >= _MOST_SECONDS_HELD:
             self._store()
 
-    def _files_of(self, identity: str) -> Iterator[pa.RecordBatch]:
+    def _files_of(self, identity: str) -> Iterator[tuple[pa.RecordBatch, bool]]:
         for name in (name for name, identities in self._shelf.files if identity in identities):
             if name not in self._opened:
                 self._opened[name] = None
                 with contextlib.suppress(FileNotFoundError):
-                    if hash_file(self._folder / name) + _SUFFIX == name:
+                    if hash_file(self._folder / name) + _SUFFIX == os.path.basename(name):
                         self._opened[name] = _open(self._folder / name).get_batch(0)
             if (stored := self._opened[name]) is not None:
-                yield stored
+                yield stored, os.path.isabs(name)
 
     def _store(self) -> None:
         held, self._held = self._held, defaultdict(list)

@@ -99,12 +99,13 @@ class UnitTask:
             workspace = Workspace(self.output, self.memory, _Seldom(advance), self.top)
             stamps = [_stamp(file) for file in self.inputs]
             try:
+                started = time.process_time()
                 result = self.work(workspace)
                 # A new link or mode changes the stamp as a hidden edit does, so the work is done again.
                 if not (touched := [f for f, before in zip(self.inputs, stamps, strict=True) if _stamp(f) != before]):
                     self._check_against_manifest(workspace.reads)
                     require_standing(self.plans)
-                    return self._publish(workspace, result)
+                    return self._publish(workspace, result, round(time.process_time() - started, 4))
             finally:
                 for file in workspace.created:
                     file.discard()
@@ -123,10 +124,10 @@ class UnitTask:
                     str(path),
                 )
 
-    def _publish(self, workspace: Workspace, result: dict[str, Any]) -> Record:
+    def _publish(self, workspace: Workspace, result: dict[str, Any], seconds: float) -> Record:
         folder = records_folder(self.output, self.phase)
         record = Record(
-            [written for _, written in workspace.kept], [] if self.reads_output else workspace.reads, result
+            [written for _, written in workspace.kept], [] if self.reads_output else workspace.reads, result, seconds
         )
         # After a kill between a file and its record, the intent shows that the file is riffle's.
         intent = folder / f"{self.key}.{secrets.token_hex(6)}.intent"

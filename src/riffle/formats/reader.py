@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -24,13 +24,14 @@ from riffle.formats.csv.read import csv_records
 from riffle.formats.files.discovery import CRAWLS, InputFile, named_format
 from riffle.formats.files.identify import identify
 from riffle.formats.files.pieces import Piece
+from riffle.formats.files.sampling import Trickle, stretches
 from riffle.formats.jsonl.arrays import json_records, rows_within
 from riffle.formats.jsonl.converted import Converted, ConvertedRow, batch_records
 from riffle.formats.jsonl.lines import BATCH_BYTES, LineReader, Lines, Scan, control_bytes, value_bytes
 from riffle.formats.jsonl.parse import JsonParser, check_lines, sound_lines, with_fields
 from riffle.formats.parquet.read import COLUMNAR, ColumnarPiece
 from riffle.formats.streams.damage import find_damage
-from riffle.formats.streams.text import Content, EncodingError, from_code_page, unicode_chunks
+from riffle.formats.streams.text import Content, EncodingError, UnreadableError, from_code_page, unicode_chunks
 from riffle.formats.text.read import text_records
 from riffle.storage.hashing_reader import HashingReader
 from riffle.storage.identity import Span, hash_spans
@@ -98,6 +99,9 @@ class PieceReader:
         """Once the piece is read: the bytes of the file that decided its rows."""
         self.lines_read = self.records_read = 0
         """Once a piece of plain JSONL is read: its lines, and those of them that are not blank."""
+        self.covered = piece.bytes_read
+        """Once the piece is read: the bytes of the file that its rows stand for."""
+        self._has_stopped = False
         self._hashed: HashingReader | None = None
         self._advance, self._reported = advance, 0
         self._has_given_lines = False
@@ -193,7 +197,7 @@ class PieceReader:
                 self._reject(error)
         else:
             with contextlib.closing(source):
-                self.spans = source.spans()
+                self.spans, self.covered = source.spans(), source.covered
                 yield source
         self._report(self.piece.size)
 
@@ -210,6 +214,7 @@ class PieceReader:
                 batches = self._sequential_lines(file, batch_bytes, scan, needed)
             else:
                 batches = self._own_lines(file, batch_bytes, scan)
+                batches = _in_few_batches(batches, batch_bytes) if piece.share < 1 else batches
             if named_format(piece.file.name) == "json" and self._form.layout != "array" and not self._reading.rows_key:
                 batches = self._unless_one_holds_all(batches, file)
             for lines in batches:
@@ -234,12 +239,14 @@ class PieceReader:
 
     def _own_lines(self, file: Any, batch_bytes: int, scan: Scan) -> Iterator[Lines]:
         """The lines that begin in this piece."""
-        reader = LineReader(file, self.piece.file, self._reject, self.piece.start, self.piece.end)
-        yield from reader.batches(batch_bytes, scan)
-        self.lines_read, self.records_read = reader.lines_read, reader.records_read
-        # One byte more on each side: they show where the first line begins and the file ends.
-        start = 0 if reader.has_counted_earlier_lines else max(self.piece.start - 1, 0)
-        self.spans = [(start, max(file.tell(), self.piece.end) + 1)]
+        self.spans = []
+        for start, end in stretches(self.piece):
+            reader = LineReader(file, self.piece.file, self._reject, start, end)
+            reader.records_read = self.records_read
+            yield from reader.batches(batch_bytes, scan)
+            self.lines_read, self.records_read = reader.lines_read, reader.records_read
+            # One byte more on each side: they show where the first line begins and the file ends.
+            self.spans.append((0 if reader.has_counted_earlier_lines else max(start - 1, 0), max(file.tell(), end) + 1))
 
     def _sequential_lines(
         self, file: IO[bytes], batch_bytes: int, scan: Scan, needed: Container[int] | None
@@ -281,16 +288,28 @@ class PieceReader:
     def _chunks(self, file: IO[bytes]) -> Iterator[bytes]:
         # Without skipping, damage fails the unit, and the rows before it are never used.
         container = self._form.container
+        if self.piece.share < 1:
+            return self._first_chunks(file)
         must_search = self._reading.skip and container != "plain" and not self._glance
         end = find_damage(file, container, self._reading.max_record) if must_search else None
         return unicode_chunks(file, container, end)
+
+    def _first_chunks(self, file: IO[bytes]) -> Iterator[bytes]:
+        """A sample ends as a cut file does, without the record that it is in."""
+        for chunk in unicode_chunks(cast(IO[bytes], Trickle(file)), self._form.container):
+            yield chunk
+            self.spans, self.covered = [(0, file.tell())], file.tell()
+            if self.piece.bytes_read <= self.covered < self.piece.size:
+                self._has_stopped = True
+                raise UnreadableError("the sample ends")
 
     def _batched(self, records: Iterator[ConvertedRow], batch_bytes: int) -> Iterator[Converted]:
         return batch_records(records, self._path, self._reject_in_stream, batch_bytes, self.place)
 
     def _reject_in_stream(self, error: BadInputError) -> None:
         error.is_whole_file = error.is_cut and not self._has_given_lines
-        self._reject(error)
+        if not (error.is_cut and self._has_stopped):
+            self._reject(error)
 
     def _report(self, done: int) -> None:
         self._advance(done - self._reported)
@@ -306,6 +325,16 @@ class PieceReader:
             if error.filename not in (None, str(self._path)) or error.errno in _OF_WRITING:
                 raise
             raise unreadable(self._path, error) from error
+
+
+def _in_few_batches(batches: Iterable[Lines], batch_bytes: int) -> Iterator[Lines]:
+    waiting = list[Lines]()
+    for lines in batches:
+        waiting.append(lines)
+        if sum(len(own.data) for own in waiting) >= batch_bytes:
+            yield Lines.concatenated(waiting)
+            waiting = []
+    yield from [Lines.concatenated(waiting)] if waiting else ()
 
 
 def as_lines(batch: Batch, repairs: Counter[str]) -> pa.Array:

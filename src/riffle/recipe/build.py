@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,17 @@ from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job
 from riffle.engine.launch import launch
 from riffle.engine.options import Options, ReadingKeywords, Running
+from riffle.engine.output import outputs_within
 from riffle.engine.plan import earlier_settings
 from riffle.engine.source import joined_input
 from riffle.engine.sql import closing_duckdb
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
 from riffle.engine.steps import Step, Upstream
 from riffle.engine.summary import Summary
-from riffle.errors import RiffleError
+from riffle.errors import RefusedError, RiffleError
 from riffle.formats.files.estimate import Volume
+from riffle.formats.files.options import parse_size
+from riffle.formats.files.pieces import split
 from riffle.formats.reader import warm_up_as_stored
 from riffle.inspect.query import ROWS
 from riffle.inspect.report.write import require_room_for_report, write_build_report
@@ -34,6 +37,7 @@ from riffle.recipe.check import checked
 from riffle.recipe.fates import JoinFates, rows_schema
 from riffle.recipe.file import Recipe, blaming, read_recipe
 from riffle.recipe.passes import Pass, PassPlanner, divide
+from riffle.recipe.sample import Sample
 from riffle.recipe.schemas import as_written
 from riffle.recipe.shards import Shards, tokenize_units
 from riffle.recipe.sources import bundles
@@ -48,12 +52,15 @@ from riffle.storage.identity import hash_value
 _SOURCE_FLAG = re.compile(f"--({'|'.join(['text_field', *ReadingKeywords.__annotations__]).replace('_', '-')})")
 # Of web text: the table `rows`, and the annotators' values.
 _BESIDE_SHARDS = 0.06
+_SMALLEST_SAMPLE = 1 << 10
 
 
 def build(
     recipe: str | os.PathLike[str] | Mapping[str, Any],
     output: str | os.PathLike[str],
     *,
+    sample: int | str | None = None,
+    reuse: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     device: str = Hardware.device,
     dtype: str = Hardware.dtype,
     **running: Unpack[Running],
@@ -61,9 +68,13 @@ def build(
     """Write `data/`, `README.md` and `report.html` into `output`, and the token files and holdout that it asks for.
 
     `recipe` is the path of a TOML file, or the same as a dict. The reading options hold for sources that lack that key.
+    `sample`, a size such as "100MB", builds on a part of each source, and gives a `forecast` of the whole.
+    `reuse` names other outputs, whose values are not computed again.
     """
     call, options = Call.of("build", locals(), Path(output)), Options.checked(**running)
     check_choices(device, dtype)
+    size = None if sample is None else parse_size("--sample", sample, _SMALLEST_SAMPLE)
+    reused = _reused([reuse] if isinstance(reuse, str | os.PathLike) else reuse or ())
     with closing_duckdb(), _naming_keys():
         read = read_recipe(recipe, call.output)
     if read.has_encoders:
@@ -71,7 +82,7 @@ def build(
     passes = divide([*read.steps, *read.output.steps])
 
     def lead(executor: Executor) -> Summary:
-        job = Job(_Build(read, call.output, executor).stage(), call.output, executor)
+        job = Job(_Build(read, call.output, size, reused, executor).stage(), call.output, executor)
         if job.changes or not job.is_finished:
             require_room_for_card(call.output / "README.md")
         require_room_for_report(call.output / "report.html")
@@ -79,6 +90,13 @@ def build(
 
     with _naming_keys():
         return launch(call.with_planned(read.describe()), options, list(_queued(passes, read)), lead)
+
+
+def _reused(given: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """An unfinished output has values too."""
+    if absent := [path for path in given if not outputs_within(Path(path))]:
+        raise RefusedError(f"--reuse names {absent[0]}, which is no output of riffle's. Give an earlier OUTPUT folder.")
+    return [own for path in given for own in outputs_within(Path(path))]
 
 
 @contextlib.contextmanager
@@ -101,7 +119,9 @@ def _queued(passes: list[Pass], recipe: Recipe) -> Iterator[QueuedPhase]:
 
 
 class _Build:
-    def __init__(self, recipe: Recipe, output: Path, executor: Executor) -> None:
+    def __init__(
+        self, recipe: Recipe, output: Path, sample: int | None, reused: list[Path], executor: Executor
+    ) -> None:
         members = []
         for name, source in recipe.sources.items():
             with blaming(f"{recipe.title}, [source.{name}]"):
@@ -110,11 +130,24 @@ class _Build:
                 ]
         self._input = joined_input(members, Path(recipe.title), executor.options.reading)
         with closing_duckdb():
-            self._recipe = recipe = checked(recipe, self._input)
+            recipe = checked(recipe, self._input)
+        self._sample = Sample(sample, self._input) if sample else None
+        self._recipe = recipe = self._sample.scaled(recipe) if self._sample else recipe
+        pieces = self._sample.pieces(recipe.output.seed) if self._sample else split(self._input.files)
         self._output, self._executor, self._tokenizing = output, executor, recipe.output.tokenizing
         self._steps: list[Step] = [*recipe.steps, *recipe.output.steps]
-        own = bundles(self._input.files, recipe.sources, recipe.added, takes_chats=not self._tokenizing)
-        self._planner = PassPlanner(divide(self._steps), own, self._input, output, executor)
+        own = bundles(pieces, recipe.sources, recipe.added, takes_chats=not self._tokenizing)
+        self._planner = PassPlanner(divide(self._steps), own, output, reused, executor)
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        """Two samples have the same rows only if their `--sample` is the same."""
+        own = self._sample and {
+            "bytes": self._sample.size,
+            "share": self._sample.share,
+            "seed": self._recipe.output.seed,
+        }
+        return self._recipe.describe() | ({"--sample": own} if own else {})
 
     def stage(self) -> Stage:
         phases = [
@@ -132,7 +165,7 @@ class _Build:
             name="build",
             input=self._input,
             consulted=[own for own, _ in self._planner.consulted.values() if own.files],
-            settings=self._recipe.describe(),
+            settings=self._settings,
             phases=phases,
             summarize=self._summarize,
             forecast=self._forecast,
@@ -187,11 +220,14 @@ class _Build:
 
     def _summarize(self, records: Records) -> dict[str, Any]:
         counts = summarize(self._recipe, self._planner.passes, records, self._shards(records), self._output.resolve())
+        if self._sample:
+            counts["forecast"] = self._sample.forecast(self._recipe, self._planner, records, counts, self._output)
         return counts | self._notes(records)
 
     def _forecast(self, volume: Volume) -> Forecast:
         """As if no row were dropped or repeated."""
-        count = len(self._planner.bundles)
+        count, share = len(self._planner.bundles), self._sample.share if self._sample else 1
+        volume = Volume(round(share * volume.rows), round(share * volume.bytes))
         parts = [shuffle.forecast_shuffle(count, self._recipe.output, volume)]
         parts += [forecast_tokens(self._tokenizing, parts[0].files, volume)] if self._tokenizing else []
         return Forecast(
@@ -204,7 +240,7 @@ class _Build:
     def _conclude(self, records: Records, counts: dict[str, Any]) -> dict[str, Any]:
         write_card(self._output / "README.md", self._recipe, counts, as_written(self._shards(records).schema))
         fates = hash_value([file.checksum for record in records["rows"] for file in record.written])
-        return {"report": write_build_report(self._output, self._recipe.describe(), counts, fates, self._executor)}
+        return {"report": write_build_report(self._output, self._settings, counts, fates, self._executor)}
 
 
 def _warm_up(steps: list[Step], tokenizing: TokenizeSettings | None, is_large: bool) -> None:

@@ -16,11 +16,9 @@ from riffle.engine.spills import SPILLS
 from riffle.engine.stage import Phase, Records, Unit
 from riffle.engine.steps import CorpusStep, Noted, Origin, RowStep, Step
 from riffle.engine.values import ValueIndex
-from riffle.formats.files.discovery import Input
 from riffle.recipe.kept_rows import KeptRows
 from riffle.recipe.pass_unit import PassUnit
 from riffle.recipe.sources import Bundle
-from riffle.steps.annotate import Annotate
 from riffle.storage.identity import hash_value
 
 _UNIT_BYTES = 64 << 20
@@ -107,10 +105,11 @@ class Done:
 
 class PassPlanner:
     def __init__(
-        self, passes: list[Pass], bundles: list[Bundle], source: Input, output: Path, executor: Executor
+        self, passes: list[Pass], bundles: list[Bundle], output: Path, reused: list[Path], executor: Executor
     ) -> None:
         self.passes, self.bundles = passes, bundles
-        self._names, self._output, self._executor = [file.name for file in source.files], output, executor
+        self._names = [piece.file.name for bundle in bundles for piece in bundle.pieces if not piece.index]
+        self._output, self._reused, self._executor = output, reused, executor
         self.consulted = {own.number: own.after.consulted(output) for own in passes if own.after and own.after.consults}
 
     def phases(self) -> Iterator[Phase]:
@@ -211,12 +210,10 @@ class PassPlanner:
         return own.after.units(noted, self._executor) if phase == own.name_after else own.after.concluding_units(noted)
 
     def _units(self, own: Pass, records: Records) -> list[Unit]:
-        identities = (name for step in own.steps if isinstance(step, Annotate) for name in step.identities)
-        values, is_last = ValueIndex(self._output, identities), own is self.passes[-1]
+        identities = (name for step in own.steps for name in step.identities)
+        values, is_last = ValueIndex(self._output, identities, self._reused), own is self.passes[-1]
         shelves = [values.shelf(bundle.pieces, len(bundle.source) + 1) for bundle in self.bundles]
-        steps = [
-            [step.name, step.describe(), getattr(step, "identities", ())] for step in (*own.steps, own.after) if step
-        ]
+        steps = [[step.name, step.describe(), step.identities] for step in (*own.steps, own.after) if step]
         redacting = [step for one in self.passes for step in one.steps if step.redacts]
         keeping = [step for one in self.passes for step in one.steps if step.keeps and is_last]
         common = [_VERSION, own.number, is_last, steps, [step.describe() for step in (*redacting, *keeping)]]

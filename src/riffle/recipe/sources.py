@@ -64,10 +64,10 @@ class Bundle:
 
 
 def bundles(
-    files: Sequence[InputFile], sources: Mapping[str, Source], added: list[str], takes_chats: bool
+    pieces: Sequence[Piece], sources: Mapping[str, Source], added: list[str], takes_chats: bool
 ) -> list[Bundle]:
-    by_source = ((sources[name].text_field, own) for name, own in groupby(files, source_of))
-    return [Bundle(pieces, field, added, takes_chats) for field, own in by_source for pieces in bundled(own)]
+    by_source = ((sources[name].text_field, own) for name, own in groupby(pieces, lambda piece: source_of(piece.file)))
+    return [Bundle(own, field, added, takes_chats) for field, of_source in by_source for own in bundled(of_source)]
 
 
 def adopted(columns: list[Column], texts: pa.Array, text_field: str, added: list[str]) -> list[Column]:

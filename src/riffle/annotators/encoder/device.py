@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args, get_type_hints
@@ -12,6 +13,8 @@ from riffle.keys import Hardware
 DEVICES, DTYPES = (get_args(get_type_hints(Hardware)[key]) for key in ("device", "dtype"))
 
 _CPU_DESCRIPTION = Path("/proc/cpuinfo")
+# Of NVIDIA, its Jetsons, AMD, and WSL.
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/nvmap", "/dev/kfd", "/dev/dxg")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ def choose_device(device: str, dtype: str, gpus_elsewhere: bool | None = None) -
 
 def visible_gpus() -> tuple[str, ...]:
     """As CUDA_VISIBLE_DEVICES names them."""
+    # Loading torch takes seconds, which a build that has all its values would spend on nothing else.
+    if sys.platform == "linux" and "torch" not in sys.modules and not any(map(os.path.exists, _GPU_DRIVERS)):
+        return ()
     import torch
 
     count = torch.cuda.device_count()

@@ -121,7 +121,8 @@ def parse_size(option: str, size: int | str, smallest: int) -> int:
         value = int(float(match["number"]) * 1024 ** " KMGT".index((match["prefix"] or " ").upper()))
         if value >= smallest:
             return value
-    raise RefusedError(f"{option} must be a size of at least {smallest >> 20}MB, such as 512MB or 2GB, not {size!r}.")
+    least = f"{smallest >> 20}MB" if smallest >> 20 else f"{smallest >> 10}KB"
+    raise RefusedError(f"{option} must be a size of at least {least}, such as 512MB or 2GB, not {size!r}.")
 
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:

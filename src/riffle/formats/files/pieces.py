@@ -25,10 +25,18 @@ class Piece:
     index: int
     start: int
     end: int
+    share: float = 1
+    """Of a sample: how much of the range is read."""
+    shift: float = 0
+    """From 0 to 1: where those parts lie."""
 
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    @property
+    def bytes_read(self) -> int:
+        return round(self.size * self.share)
 
     @property
     def label(self) -> str:
@@ -41,7 +49,14 @@ class Piece:
         file = self.file
         options = {option: value for option, value in file.describe().items() if option != "--encoding"}
         rules = _RULES.get(named_format(file.name) or "")
-        rare = (file.reading.encoding, file.is_stray, options, file.partition, rules)
+        rare = (
+            file.reading.encoding,
+            file.is_stray,
+            options,
+            file.partition,
+            rules,
+            self.share < 1 and (self.share, self.shift),
+        )
         return file.name, self.index, self.start, self.end, *filter(None, rare)
 
     @property

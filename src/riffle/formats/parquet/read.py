@@ -1,6 +1,7 @@
 """Read the row groups of a Parquet piece, or an Arrow file, in batches of bounded size."""
 
 import contextlib
+import math
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -25,6 +26,7 @@ from riffle.storage.identity import Span
 _FIRST_ROWS = 16
 _MOST_ROWS_AT_ONCE = 1024
 _MOST_ROWS_IN_BATCH = 65_536
+_FEWEST_SAMPLED_GROUPS, _FOOTER_BYTES = 8, 1 << 18
 _END_OF_STREAM, _ARROW_FILE = b"\xff\xff\xff\xff\0\0\0\0", b"ARROW1"
 _DAMAGE = (OSError, pa.ArrowException, ValueError)
 
@@ -42,6 +44,8 @@ class ColumnarPiece(ABC):
         except _DAMAGE as error:
             problem = f"not a whole, valid {self.kind} file ({_cause(error)}). Copy or download it again"
             raise bad_input(piece.file.path, "", problem, is_cut=True) from error
+        self._taken = self._sample() if piece.share < 1 and self.rows else None
+        self.covered = piece.size * sum(self._taken.values()) // self.rows if self._taken else piece.size
         self.notes = read_notes(stored.metadata or {})
         own = [field.with_type(with_leaves(field.type, _workable)) for field in stored]
         self._needs_cast = [field.type for field in own] != stored.types
@@ -61,9 +65,20 @@ class ColumnarPiece(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def _sample(self) -> dict[int, int]:
+        """Of some evenly spaced groups, by their first rows: how many rows are read."""
+        piece, groups = self._piece, [rows for rows, _ in self._groups(None)]
+        count = min(
+            max(math.ceil(piece.share * len(groups)), piece.bytes_read >> 20, _FEWEST_SAMPLED_GROUPS), len(groups)
+        )
+        chosen = [groups[int((number + piece.shift) * len(groups) / count)] for number in range(count)]
+        share = min(piece.share * self.rows / sum(map(len, chosen)), 1)
+        return {rows.start: math.ceil(share * len(rows)) for rows in chosen}
+
     def spans(self) -> list[Span]:
-        """The bytes that decide this piece's rows."""
-        return [(0, self._piece.file.size)]
+        """The bytes that decide this piece's rows. For a sample, the footer stands for them."""
+        size = self._piece.file.size
+        return [(max(size - _FOOTER_BYTES, 0) if self._taken else 0, size)]
 
     def batches(self, columns: Sequence[str] | None = None) -> Iterator[Batch]:
         waiting: list[pa.RecordBatch] = []
@@ -94,7 +109,8 @@ class ColumnarPiece(ABC):
         """Each with the number of its first row in the file."""
         for numbers, batches in self._groups(columns and [name for name in columns if name not in self._folders]):
             row, end = numbers.start, numbers.stop
-            while True:
+            stop = end + 1 if self._taken is None else row + self._taken.get(row, 0)
+            while row < stop:
                 try:
                     batch = next(batches, None)
                     if (row < end) if batch is None else (row + batch.num_rows > end):
@@ -107,7 +123,7 @@ class ColumnarPiece(ABC):
                 if batch is None:
                     break
                 self._require_small_rows(batch, row)
-                yield from self._valid_parts(batch, row)
+                yield from self._valid_parts(batch[: stop - row], row)
                 row += batch.num_rows
 
     def _require_small_rows(self, batch: pa.RecordBatch, first: int) -> None:
@@ -189,7 +205,7 @@ class ParquetPiece(ColumnarPiece):
         """Its column chunks and the footer."""
         metadata, size = self._file.metadata, self._piece.file.size
         if self._piece.size == size:
-            return [(0, size)]
+            return super().spans()
         groups = [metadata.row_group(index) for index in self._indices]
         chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
         starts = [min(filter(None, (c.dictionary_page_offset, c.data_page_offset)), default=0) for c in chunks]

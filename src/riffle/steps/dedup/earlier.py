@@ -21,7 +21,7 @@ from riffle.engine.workspace import Workspace
 from riffle.errors import DataError, RefusedError
 from riffle.formats.columns.names import holders
 from riffle.formats.files.discovery import Input, is_passed_over
-from riffle.formats.files.pieces import Piece
+from riffle.formats.files.pieces import Piece, split
 from riffle.formats.reader import View
 from riffle.steps.dedup.likeness import EARLIER, NUMBER_BITS, Likeness
 from riffle.steps.dedup.matching import Hashed
@@ -98,7 +98,7 @@ def earlier_units(corpora: list[Earlier], read: list[Input], signing: Sign) -> I
             name = f"{SPILLS}/{hash_value([common, corpus.title, file.name, file.checksum])}.keys"
             work = partial(_of_stored, corpus.title, corpus.path, file, signing, name)
             yield Unit(label=f"the signatures of {corpus.title}", identity=name, work=work, size=file.size)
-        for pieces in bundled(files.files):
+        for pieces in bundled(split(files.files)):
             name = f"{SPILLS}/{hash_value([common, corpus.source.text_field, [own.identity for own in pieces]])}.keys"
             work = partial(_of_pieces, pieces, corpus.source.text_field, signing, name)
             size, inputs = sum(piece.size for piece in pieces), tuple(piece.file for piece in pieces)

@@ -15,14 +15,16 @@ from numpy.typing import NDArray
 from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.sql import Sql
 from riffle.engine.steps import Change, Context, Keeper, Noter, RowFunction, RowStep
+from riffle.engine.values import Values
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch, named
 from riffle.formats.columns.hashes import wide_hashes
 from riffle.formats.parquet.write import PartWriter
-from riffle.steps.dedup.likeness import GUEST, NUMBER_BITS, SKETCH_WORDS, Likeness
+from riffle.steps.dedup.likeness import GUEST, MIN_HASHES, NUMBER_BITS, SKETCH_WORDS, Likeness
 from riffle.steps.dedup.runs import Entries, RunWriter
 from riffle.steps.ranked import groups_of
 from riffle.storage.atomic import PendingFile
+from riffle.storage.identity import hash_value
 
 VERSION = 1
 _HASH_BYTES = 16
@@ -73,6 +75,10 @@ class Sign(RowStep):
     def mark(self) -> str:
         return f"signature {self.name}"
 
+    @property
+    def identities(self) -> list[str]:
+        return [hash_value(["signature", VERSION, self.describe()])] if self.likeness.is_near else []
+
     def describe(self) -> dict[str, Any]:
         return {"normalize": self.likeness.normalize, "near": self.likeness.is_near, **self.likeness.describe()}
 
@@ -80,7 +86,20 @@ class Sign(RowStep):
         _entries(sign(pa.array(["warm up"], pa.large_string()), self.likeness), self.likeness, None)
 
     def load(self, context: Context) -> RowFunction:
-        return lambda batch: Change(marks=[named(self.mark, _as_column(sign(batch.texts, self.likeness)))])
+        return lambda batch: Change(marks=[named(self.mark, _as_column(self._looked_up(batch.texts, context.values)))])
+
+    def _looked_up(self, texts: pa.Array, values: Values) -> Signatures:
+        if not self.likeness.is_near:  # To look a hash up, one must have it.
+            return sign(texts, self.likeness)
+        (identity,), keys = self.identities, wide_hashes(texts)
+        found, missing = values.find(identity, keys)
+        signatures = np.empty((len(texts), _HASH_BYTES + MIN_HASHES), np.uint8)
+        for rows, stored in found:
+            signatures[rows] = _of_column(stored)
+        if len(missing):
+            signatures[missing] = made = sign(texts.take(missing) if found else texts, self.likeness)
+            values.add(keys[missing], {identity: _as_column(made)}, {identity: []})
+        return signatures
 
     def signatures(self, batch: Batch) -> Signatures:
         marked = batch.mark(self.mark)
