@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from riffle.dataset.sampler import Sampler
     from riffle.dataset.sources.load import load
     from riffle.engine.summary import Summary
+    from riffle.inspect.diff.compare import diff
     from riffle.inspect.query import sql
     from riffle.inspect.report import report
     from riffle.inspect.salvage import salvage
@@ -47,6 +48,7 @@ __all__ = [
     "concatenate",
     "count",
     "dedup",
+    "diff",
     "load",
     "load_mixture",
     "main_process_first",
@@ -75,6 +77,7 @@ _LAZY = {
     "annotate": "riffle.commands.annotate.stage",
     "bucket": "riffle.commands.bucket.stage",
     "build": "riffle.recipe.build",
+    "diff": "riffle.inspect.diff.compare",
     "sql": "riffle.inspect.query",
     "calibrate": "riffle.commands.calibrate",
     "count": "riffle.commands.count",

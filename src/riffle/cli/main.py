@@ -16,7 +16,7 @@ from riffle.cli.text import printable
 from riffle.errors import RefusedError, RiffleError
 
 _FAILED, _REFUSED = 1, 2
-_WITHOUT_PROGRESS = ("status", "salvage", "sql")
+_WITHOUT_PROGRESS = ("status", "salvage", "sql", "diff")
 _MODULE_OF_ACTIONS = {"cache": "riffle.dataset.cache.upkeep", "models": "riffle.annotators.pull"}
 
 
@@ -89,10 +89,10 @@ def _run(words: list[str]) -> int:
         options |= {} if command in _WITHOUT_PROGRESS else {"progress": True}
         with _WithoutPandas():  # Arrow looks for it once.
             import_module("pyarrow").array([None])
+        if command == "sql":
+            import_module("riffle.cli.render_sql").print_result(as_json=as_json, **options)
+            return 0
         summary = getattr(riffle, command)(**options)
-    if command == "sql":
-        print(*import_module("riffle.cli.render_sql").describe_table(summary, as_json), sep="\n")
-        return 0
     if as_json:
         print(json.dumps(summary), file=stdout)
     else:

@@ -40,6 +40,22 @@ def building(parser: argparse.ArgumentParser) -> None:
 def querying(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", metavar="OUTPUT", help="the output folder of `riffle build`")
     parser.add_argument("query", metavar="QUERY", help="DuckDB's SQL, over the tables rows and data")
+    parser.add_argument(
+        "--csv", dest="as_csv", action="store_true", help="print all rows as CSV, safe for a spreadsheet"
+    )
+    _spilling(parser)
+
+
+def two_builds(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="the output folder of one `riffle build`: before")
+    parser.add_argument("b", metavar="B", help="that of another: after")
+    parser.add_argument("--examples", type=int, metavar="N", help="excerpts for each change (default: 3)")
+    _spilling(parser)
+
+
+def _spilling(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--memory", metavar="SIZE", help="the data to hold; the rest is spilled (default: 1GB)")
+    parser.add_argument("--scratch", metavar="FOLDER", help="for spills (default: the temporary folder)")
 
 
 def source(parser: argparse.ArgumentParser) -> None:

@@ -130,6 +130,12 @@ def _add_inspection(commands: Any) -> None:
     reading = options.reading, options.workers
     asking = '"select dropped_by, reason, count(*) from rows group by all"'
     command("sql", "ask about the rows that a build read, kept and dropped", f"out/ {asking}", options.querying)
+    command(
+        "diff",
+        "show how two builds differ: their recipes, and the rows that moved",
+        "out/ stricter/",
+        options.two_builds,
+    )
     command("count", "count the rows in each immediate subfolder", "out/quality", options.source, *reading)
     command(
         "report",

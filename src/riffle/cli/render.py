@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from riffle.cli import render_cache, render_models, render_state
+from riffle.cli.render_diff import describe_diff
 from riffle.cli.render_notes import input_notes, record_notes
 from riffle.cli.render_pending import describe_detached, describe_dry_run
 from riffle.cli.render_salvage import describe_salvage
@@ -15,6 +16,8 @@ def render(summary: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """The lines for stdout, and notes for stderr."""
     if action := (render_cache.BY_COMMAND | render_models.BY_COMMAND | render_state.BY_COMMAND).get(summary["stage"]):
         return [printable(line) for line in action(summary)], []
+    if summary["stage"] == "diff":
+        return list(map(printable, describe_diff(summary))), list(map(printable, summary["notes"]))
     if summary["stage"] == "salvage":
         return describe_salvage(summary).split("\n"), []
     if summary["stage"] == "report":

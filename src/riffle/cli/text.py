@@ -1,5 +1,23 @@
 """Small pieces of text for a terminal."""
 
+import shutil
+
+# That of a pipe, unless COLUMNS is set.
+_NO_LIMIT = 10**9
+
+
+def terminal_width() -> int:
+    return shutil.get_terminal_size((_NO_LIMIT, 0)).columns
+
+
+def shortened(text: str, width: int) -> str:
+    """Printable, and at most that many cells of a terminal wide."""
+    from rich.cells import cell_len, set_cell_size
+
+    shown = printable(text[: width + 1])
+    is_whole = len(text) <= width and cell_len(shown) <= width
+    return shown if is_whole else set_cell_size(shown, max(width - 3, 0)).rstrip() + "..."[:width]
+
 
 def printable(text: str) -> str:
     """Names from the data must not act as escape codes in a terminal."""

@@ -1,62 +1,141 @@
 """`riffle sql`: ask DuckDB about the rows that a build read, and about its shards."""
 
+import contextlib
 import os
 import re
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from riffle.engine.output import load_manifest
-from riffle.engine.plan import BOOKKEEPING, load_plan
+from riffle.engine.plan import BOOKKEEPING, Plan, load_plan
 from riffle.engine.sql import NO_EXTENSIONS, connect, problem_of, quoted_name
 from riffle.errors import RefusedError, RiffleError
+from riffle.formats.files.options import parse_size
 
 ROWS = f"{BOOKKEEPING}/rows"
 ROWS_VERSION = 1
+MEMORY = "1GB"
+ADDRESS_AND_FATE = {
+    **dict.fromkeys(["source", "file", "dropped_by", "reason", "detail", "excerpt", "url"], "VARCHAR"),
+    **dict.fromkeys(["row", "bytes", "copies"], "BIGINT"),
+}
+"""The columns of the table `rows` where no row was read."""
 
-_MEMORY = "1GB"
+Folder = str | os.PathLike[str]
+
+_SMALLEST_MEMORY = 128 * 10**6
+# A thread's buffers cannot be spilled.
+_MEMORY_OF_A_THREAD = 500 * 10**6
+_BATCH_ROWS = 1024
 
 
-def sql(output: str | os.PathLike[str], query: str) -> pa.Table:
-    """The result of one query. The table `rows` has a line for every row that was read, and `data` is the shards."""
+@dataclass(frozen=True)
+class Built:
+    """A finished output of `riffle build`."""
+
+    root: Path
+    plan: Plan
+    manifest: dict[str, Any]
+
+    @classmethod
+    def at(cls, output: Folder) -> "Built":
+        root = Path(output)
+        if (plan := load_plan(root)) is None or plan.stage != "build":
+            raise RefusedError(f"{root} is not an output of `riffle build`. Give that command's OUTPUT folder.")
+        if (manifest := load_manifest(root, plan)) is None:
+            raise RefusedError(f"{root} is unfinished, so rows may be missing. Run its `riffle build` again first.")
+        return cls(root, plan, manifest)
+
+    def paths(self, folder: str) -> list[str]:
+        files = {self.root / f["name"]: f["size"] for f in self.manifest["files"] if f["name"].startswith(f"{folder}/")}
+        if lost := [path for path, size in files.items() if not path.is_file() or path.stat().st_size != size]:
+            problem = "is missing or has another size than riffle wrote"
+            raise RefusedError(f"{lost[0]} {problem}. Run its `riffle build` again.")
+        return list(map(os.path.abspath, files))
+
+
+def sql(output: Folder, query: str, *, memory: int | str = MEMORY, scratch: Folder | None = None) -> pa.Table:
+    """The result of one query. The table `rows` has a line for every row that was read, and `data` is the shards.
+
+    `memory` bounds the query's work, which spills into `scratch`. The result comes on top.
+    """
+    with streamed(output, query, memory=memory, scratch=scratch) as result:
+        return result.read_all()
+
+
+@contextlib.contextmanager
+def streamed(
+    output: Folder, query: str, *, limit: int | None = None, memory: int | str = MEMORY, scratch: Folder | None = None
+) -> Iterator[pa.RecordBatchReader]:
+    """The result in small batches, each computed when it is asked for."""
     import duckdb
 
-    root = Path(output)
-    if (plan := load_plan(root)) is None or plan.stage != "build":
-        raise RefusedError(f"{root} is not an output of `riffle build`. Give that command's OUTPUT folder.")
-    if (manifest := load_manifest(root, plan)) is None:
-        raise RefusedError(f"{root} is unfinished, so rows may be missing. Run its `riffle build` again first.")
-    tables = {name: _paths(root, manifest, folder) for name, folder in (("rows", ROWS), ("data", "data"))}
-    with (
-        tempfile.TemporaryDirectory() as spills,
-        connect(memory_limit=_MEMORY, temp_directory=spills, **NO_EXTENSIONS) as db,
-    ):
+    built = Built.at(output)
+    tables = {"rows": built.paths(ROWS), "data": built.paths("data")}
+    with database(memory, scratch) as db:
         try:
             if [own.type for own in db.extract_statements(query)] != [duckdb.StatementType.SELECT]:
                 raise RefusedError("Give one query that only reads, such as: select count(*) from rows")
             for name, paths in tables.items():
                 if name in query.lower():
-                    _relation(db, paths, manifest["summary"]["columns"] if name == "data" else {}).create_view(name)
+                    columns = built.manifest["summary"]["columns"] if name == "data" else ADDRESS_AND_FATE
+                    relation(db, paths, columns).create_view(name)
             allowed = [own for paths in tables.values() for path in paths for own in (path, _as_pattern(path))]
             db.execute("SET allowed_paths = ?", [allowed]).fetchall()
             db.sql("SET enable_external_access = false; SET lock_configuration = true")
-            return pa.table(db.sql(query))
+            result = db.sql(query) if limit is None else db.sql(query).limit(limit)
+            # Before DuckDB 1.5 it had the other name.
+            reader = (getattr(type(result), "to_arrow_reader", None) or type(result).fetch_arrow_reader)(
+                result, _BATCH_ROWS
+            )
         except (duckdb.ProgrammingError, duckdb.PermissionException) as error:
             raise RefusedError(f"The query cannot run: {problem_of(error)}. The tables are rows and data.") from None
-        except (duckdb.Error, OSError) as error:
-            raise RiffleError(f"The query failed: {problem_of(error)}.") from None
+        with reader:
+            yield pa.RecordBatchReader.from_batches(reader.schema, _batches(reader))
 
 
-def _paths(root: Path, manifest: dict[str, Any], folder: str) -> list[str]:
-    files = {root / file["name"]: file["size"] for file in manifest["files"] if file["name"].startswith(f"{folder}/")}
-    if lost := [path for path, size in files.items() if not path.is_file() or path.stat().st_size != size]:
-        raise RefusedError(f"{lost[0]} is missing or has another size than riffle wrote. Run its `riffle build` again.")
-    return list(map(os.path.abspath, files))
+def _batches(reader: pa.RecordBatchReader) -> Iterator[pa.RecordBatch]:
+    try:
+        yield from reader
+    except (OSError, pa.ArrowException) as error:  # DuckDB's, as Arrow passes them on.
+        raise _failure(error) from None
 
 
-def _relation(db: Any, paths: list[str], columns: dict[str, str]) -> Any:
+@contextlib.contextmanager
+def database(memory: int | str, scratch: Folder | None) -> Iterator[Any]:
+    """One that spills what does not fit `memory`."""
+    import duckdb
+
+    limit = parse_size("--memory", memory, _SMALLEST_MEMORY)
+    threads = max(1, min(limit // _MEMORY_OF_A_THREAD, os.cpu_count() or 1))
+    if scratch is not None:
+        Path(scratch).mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory(prefix="riffle-", dir=scratch) as spills,
+        connect(memory_limit=f"{limit}B", threads=threads, temp_directory=spills, **NO_EXTENSIONS) as db,
+    ):
+        try:
+            db.sql("SET enable_progress_bar = false")  # It would be drawn on stdout.
+            # It counts only a string's pointer, so the default would hold texts far beyond the limit.
+            db.sql("SET streaming_buffer_size = '32kB'")
+            yield db
+        except duckdb.Error as error:
+            raise _failure(error) from None
+
+
+def _failure(error: Exception) -> RiffleError:
+    problem = problem_of(error)
+    if "Out of Memory" in problem:
+        problem = f"{problem.partition(' Possible solutions')[0].rstrip('.')}. Pass a larger --memory"
+    return RiffleError(f"The query failed: {problem}.")
+
+
+def relation(db: Any, paths: list[str], columns: dict[str, str]) -> Any:
     if not paths:
         nulls = (f"NULL::{kind} AS {quoted_name(name)}" for name, kind in (columns or {"source": "VARCHAR"}).items())
         return db.sql(f"SELECT {', '.join(nulls)} WHERE false")

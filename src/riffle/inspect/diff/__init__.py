@@ -1,0 +1,1 @@
+"""`riffle diff`: how two builds differ."""
