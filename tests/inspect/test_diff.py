@@ -114,3 +114,16 @@ def test_a_foreign_or_unfinished_folder_is_refused(base, tmp_path):
     (shutil.copytree(base, tmp_path / "b") / ".riffle/manifest.json").unlink()
     with pytest.raises(riffle.RefusedError, match="unfinished"):
         riffle.diff(tmp_path / "b", base)
+
+
+def test_samples_are_matched_by_number_only_if_they_hold_the_same_rows(base, tmp_path):
+    write_jsonl(tmp_path / "a.jsonl", [{"text": f"Page {n} " * 20, "n": n} for n in range(3000)])
+    for name, where, source in (("a", "n % 2 = 0", "web"), ("b", "n % 4 = 0", "web"), ("c", "n % 2 = 0", "crawl")):
+        recipe = {"source": {source: {"path": tmp_path / "a.jsonl"}}, "step": [keep(where)]}
+        riffle.build(recipe, tmp_path / name, sample="100KB", workers=1)
+    stricter, redrawn = (riffle.diff(tmp_path / "a", tmp_path / name) for name in "bc")
+    assert list(moves(stricter)) == [("kept", "keep")] and stricter.notes == []
+    assert redrawn.rows and all("absent" in move for move in moves(redrawn))
+    assert redrawn.inputs == [] and "The samples hold other rows" in redrawn.notes[0]
+    with pytest.raises(riffle.RefusedError, match="same --sample"):
+        riffle.diff(base, tmp_path / "a")

@@ -7,11 +7,10 @@ import pyarrow as pa
 
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError
-from riffle.inspect.diff.plans import Comparison, compare_plans
+from riffle.inspect.diff.plans import SAMPLE, Comparison, compare_plans
 from riffle.inspect.query import ADDRESS_AND_FATE, MEMORY, ROWS, Built, Folder, database, relation
 
 _SIDES = ("before", "after")
-_SAMPLE = "--sample"
 _MOST_EXAMPLES = 1000
 _SHOWN = ("source", "file", "row", "url", "dropped_by", "reason", "detail", "copies", "bytes", "excerpt")
 _FILES = pa.schema(
@@ -91,13 +90,19 @@ def diff(
 
 
 def _require_one_sample(a: Built, b: Built) -> None:
-    samples = [built.plan.settings.get(_SAMPLE) for built in (a, b)]
+    samples = [built.plan.settings.get(SAMPLE) for built in (a, b)]
     if samples[0] != samples[1]:
-        first, second = (f"no {_SAMPLE}" if own is None else f"{_SAMPLE} {own}" for own in samples)
+        first, second = map(_described, samples)
         raise RefusedError(
-            f"{a.root} was built with {first} and {b.root} with {second}. A sample numbers only its own rows, so they "
-            f"cannot be matched. Build both with the same {_SAMPLE}, or both without."
+            f"{a.root} was built on {first}, and {b.root} on {second}. A sample numbers only its own rows, so they "
+            f"cannot be matched. Build both with the same {SAMPLE}, seed and input, or both without {SAMPLE}."
         )
+
+
+def _described(sample: dict[str, Any] | None) -> str:
+    if not sample:
+        return "the whole input"
+    return f"a sample of {sample['bytes']:,} bytes ({sample['share']:.4%} of its input, seed {sample['seed']})"
 
 
 def _notes(plans: Comparison, built: Built) -> list[str]:
@@ -106,9 +111,10 @@ def _notes(plans: Comparison, built: Built) -> list[str]:
     if not shifted:
         return []
     files = shifted[0] + f" and {len(shifted) - 1:,} more" * (len(shifted) > 1)
+    redrawn = "The samples hold other rows, as the files' names or sizes differ. " * plans.is_redrawn
     return [
-        f"The rows of {files} may have shifted, so they are matched by URL, or else by their text's size and start. "
-        "A row that has no match counts as absent on the other side, even if a step only changed its text."
+        f"{redrawn}The rows of {files} may have shifted, so they are matched by URL, or else by their text's size and "
+        "start. A row that has no match counts as absent on the other side, even if a step only changed its text."
     ]
 
 

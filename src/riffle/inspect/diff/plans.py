@@ -11,6 +11,8 @@ from riffle.engine.records import load_record
 from riffle.inspect.query import Built
 from riffle.storage.identity import hash_value
 
+SAMPLE = "--sample"
+
 _ORDERS = {"source": "the order of the sources", "step": "the order of the steps"}
 # A source's other keys may change what counts as a record.
 _KEEP_ROW_NUMBERS = ("text_field", "encoding")
@@ -34,19 +36,24 @@ class Comparison:
     steps: dict[str, str]
     """For a step's name before, its name after."""
     files: list[FilePair]
+    is_redrawn: bool
+    """They are samples of other parts of the files."""
 
 
 def compare_plans(a: Built, b: Built) -> Comparison:
-    old, new, old_files, new_files = a.plan.settings, b.plan.settings, _contents(a), _contents(b)
+    old, new = a.plan.settings, b.plan.settings
+    is_redrawn = bool(old.get(SAMPLE)) and _draw(a) != _draw(b)
+    old_files, new_files = map(_sizes if is_redrawn else _contents, (a, b))
     steps = _paired(*({name: hash_value(own) for name, own in _named(plan, "step").items()} for plan in (old, new)))
     sources = _paired(_of_sources(old, old_files), _of_sources(new, new_files))
     files = []
     for was, now in _paired(old_files, new_files, sources).items():
         is_same = old_files[was] == new_files[now]
-        files.append(FilePair(was, now, is_same, is_same and _reading(old, was) == _reading(new, now)))
+        is_read_alike = not is_redrawn and _reading(old, was) == _reading(new, now)
+        files.append(FilePair(was, now, is_same, is_same and is_read_alike))
     recipe = [*_named_changes("source", old, new, sources), *_named_changes("step", old, new, steps)]
     recipe += _key_changes(_rest(old), _rest(new))
-    return Comparison(recipe, list(_file_changes(old_files, new_files, files, sources)), steps, files)
+    return Comparison(recipe, list(_file_changes(old_files, new_files, files, sources)), steps, files, is_redrawn)
 
 
 def _named(settings: dict[str, Any], kind: str) -> dict[str, Any]:
@@ -61,6 +68,16 @@ def _rest(settings: dict[str, Any]) -> dict[str, Any]:
 def _reading(settings: dict[str, Any], file: str) -> dict[str, Any]:
     keys = settings.get(f"source {file.partition('/')[0]}", {})
     return {key: value for key, value in keys.items() if key not in _KEEP_ROW_NUMBERS}
+
+
+def _draw(built: Built) -> object:
+    """What decides which records a sample holds, besides its setting."""
+    sources = _named(built.plan.settings, "source")
+    return [(name, size) for name, size in _sizes(built).items() if name.partition("/")[0] in sources]
+
+
+def _sizes(built: Built) -> dict[str, str]:
+    return {name: str(size) for name, (size, _) in built.plan.inputs.items()}
 
 
 def _contents(built: Built) -> dict[str, str]:
