@@ -124,3 +124,8 @@ def test_a_query_spills_what_does_not_fit_its_memory(built, tmp_path):
     query = "select count(*) as n from (select distinct repeat('x', 1000) || range from range(200000))"
     assert riffle.sql(built, query, memory="128MB", scratch=tmp_path).to_pylist() == [{"n": 200_000}]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_types_that_json_lacks_are_printed_as_text(printed):
+    shown = printed("select interval 1 day as i, union_value(a := 1) as u, date '2020-01-02' as d", "csv")
+    assert shown == "i,u,d\nP0M1DT0.000000S,1,2020-01-02\n"

@@ -73,6 +73,8 @@ def _distinct(names: list[str]) -> list[str]:
 def _spellable(name: str, array: pa.Array) -> tuple[pa.Field, pa.Array]:
     if pa.types.is_decimal(array.type):  # As DuckDB gives a sum. JSON would spell it as a string.
         return json_field(name), array.cast(pa.string()).cast(pa.large_string())
+    if pa.types.is_union(array.type):
+        array = pa.array([None if value is None else str(value) for value in array.to_pylist()], pa.string())
     if pa.types.is_interval(array.type):
         array = pa.array(
             [v and f"P{v.months}M{v.days}DT{v.nanoseconds / 1e9:f}S" for v in array.to_pylist()], pa.string()
