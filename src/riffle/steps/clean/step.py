@@ -18,7 +18,7 @@ from riffle.formats.batch import Batch, named
 from riffle.keys import Names, found
 from riffle.steps.clean.rules import STOP_WORDS, Limit, chosen_filters, chosen_limits
 
-_ENGLISH = ("the", "be", "to", "of", "and", "that", "have", "with")
+ENGLISH = ("the", "be", "to", "of", "and", "that", "have", "with")
 _PAGES, _SPACELESS = "pages", "without spaces"
 # A part of the input stops the build only if this many of its pages are unsuited: a source, or a unit.
 _MANY_IN_SOURCE, _MANY_IN_UNIT = 50, 5000
@@ -69,7 +69,7 @@ class Clean(RowStep):
     def _clean(self, texts: pa.Array) -> Change:
         from riffle.steps.clean.judge import Judgement  # Loads numba.
 
-        judged = Judgement(texts, chosen_filters(self.rules), dict(self.limits), _table(self.stop_words or _ENGLISH))
+        judged = Judgement(texts, chosen_filters(self.rules), dict(self.limits), _table(self.stop_words or ENGLISH))
         counts = Counter({_PAGES: int((~judged.is_blank).sum()), _SPACELESS: int(judged.is_spaceless.sum())})
         doubtful = texts.filter(judged.lacks_stop_words & ~judged.is_spaceless)
         counts.update(plainly_foreign(doubtful).drop_null().to_pylist())
