@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from riffle.inspect.status import status
     from riffle.inspect.verify import verify
     from riffle.recipe.build import build
+    from riffle.recipe.init.command import init
 
 __all__ = [
     "CacheWarning",
@@ -49,6 +50,7 @@ __all__ = [
     "count",
     "dedup",
     "diff",
+    "init",
     "load",
     "load_mixture",
     "main_process_first",
@@ -78,6 +80,7 @@ _LAZY = {
     "bucket": "riffle.commands.bucket.stage",
     "build": "riffle.recipe.build",
     "diff": "riffle.inspect.diff.compare",
+    "init": "riffle.recipe.init.command",
     "sql": "riffle.inspect.query",
     "calibrate": "riffle.commands.calibrate",
     "count": "riffle.commands.count",

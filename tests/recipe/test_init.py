@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import riffle
+from riffle import init
 from riffle.cli.render_init import describe_init
 from riffle.keys import read_toml
-from riffle.recipe.init.command import init
 
 WORDS = {
     "en": "the be to of and that have with people water history school children government morning garden river "

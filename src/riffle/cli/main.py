@@ -16,7 +16,7 @@ from riffle.cli.text import printable
 from riffle.errors import RefusedError, RiffleError
 
 _FAILED, _REFUSED = 1, 2
-_WITHOUT_PROGRESS = ("status", "salvage", "sql", "diff")
+_WITHOUT_PROGRESS = ("init", "status", "salvage", "sql", "diff")
 _MODULE_OF_ACTIONS = {"cache": "riffle.dataset.cache.upkeep", "models": "riffle.annotators.pull"}
 
 

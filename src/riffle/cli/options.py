@@ -31,6 +31,11 @@ def _flags(parser: argparse._ActionsContainer, keys: Any) -> None:
         parser.add_argument(f"--{name}", **own)
 
 
+def first_recipe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", nargs="?", help="the new file to write (default: recipe.toml)")
+    parser.add_argument("--text-field", metavar="FIELD", help="where the text is (default: it is looked for)")
+
+
 def building(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a TOML file of sources, steps and the output")
     parser.add_argument("output", metavar="OUTPUT", help="the folder to write, outside the sources")

@@ -77,6 +77,8 @@ def _add_stages(commands: Any) -> None:
     def stage(name: str, summary: str, example: str, *groups: _Group) -> None:
         _add(commands, name, summary, example, options.source, *groups, options.running, options.printing)
 
+    starting = "write a first recipe that suits a sample of the input"
+    _add(commands, "init", starting, "crawl/", options.source, options.first_recipe, options.reading, options.printing)
     building = "build a whole corpus from a recipe: sources, steps and the output"
     _add(commands, "build", building, "recipe.toml out/", options.building, options.running, options.printing)
     stage(

@@ -16,6 +16,10 @@ def render(summary: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """The lines for stdout, and notes for stderr."""
     if action := (render_cache.BY_COMMAND | render_models.BY_COMMAND | render_state.BY_COMMAND).get(summary["stage"]):
         return [printable(line) for line in action(summary)], []
+    if summary["stage"] == "init":
+        from riffle.cli.render_init import describe_init  # Loads Arrow.
+
+        return list(map(printable, describe_init(summary))), list(map(printable, input_notes(summary)))
     if summary["stage"] == "diff":
         return list(map(printable, describe_diff(summary))), list(map(printable, summary["notes"]))
     if summary["stage"] == "salvage":
