@@ -1,27 +1,44 @@
-"""What the report adds to `riffle run`, with the default profile, which leaves it the least time."""
+"""What the report adds to `riffle run` with the default profile, which leaves it the least time, and to a build."""
 
 import shutil
 import statistics
 from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks.corpus import Corpus
-from benchmarks.measure import Row, median_seconds, seconds_of
+from benchmarks.measure import Command, Row, median_seconds, seconds_of
+from benchmarks.recipes import build_command
 from benchmarks.stages import RIFFLE
+
+_LIKE_FINEWEB = [
+    {"kind": "language"},
+    {"name": "english", "kind": "keep", "where": "language = 'en' and language_score > 0.65"},
+    {"kind": "clean", "rules": "fineweb"},
+    {"kind": "dedup", "near": True},
+    {"kind": "mask"},
+]
 
 
 def report(corpus: Corpus, rounds: int) -> Iterator[Row]:
-    """The report's time is what a finished run takes longer when its page is missing."""
     output = corpus.work / "out"
-    command, page = [*RIFFLE, "run", corpus.jsonl(), output], output / "report.html"
-    whole = median_seconds({"run": command}, output, rounds)["run"]
+    yield _share("The report of `run`, profile `lite`", [*RIFFLE, "run", corpus.jsonl(), output], output, rounds)
+
+
+def build_report(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    command = build_command(corpus, "reported", corpus.jsonl(), _LIKE_FINEWEB, format="parquet")
+    yield _share("The report of `build`, with FineWeb's steps", command, corpus.work / "out", rounds)
+
+
+def _share(work: str, command: Command, output: Path, rounds: int) -> Row:
+    """The report's time is what a finished job takes longer when its page is missing."""
+    whole = median_seconds({"riffle": command}, output, rounds)["riffle"]
     seconds_of(command)
     differences = []
     for _ in range(2 * rounds + 1):
-        page.unlink()
+        (output / "report.html").unlink()
         differences.append(seconds_of(command) - seconds_of(command))
     shutil.rmtree(output)
     print(f"  report: {', '.join(f'{taken:.2f}' for taken in differences)} s", flush=True)
     own = statistics.median(differences)
     share = own / (whole - own)
-    work, rest = "The report of `run`, profile `lite`", f"the stages: {whole - own:.3g} s"
-    yield work, f"{own:.3g} s", rest, f"{share:.1%} more (target 10%)", share < 0.1
+    return work, f"{own:.3g} s", f"the stages: {whole - own:.3g} s", f"{share:.1%} more (target 10%)", share < 0.1

@@ -1,4 +1,8 @@
-"""Rows for reports to describe."""
+"""Rows for reports to describe, and a reader of their pages."""
+
+import re
+from html.parser import HTMLParser
+from xml.etree.ElementTree import TreeBuilder
 
 import numpy as np
 from helpers import EXAMPLE_TEXTS
@@ -33,3 +37,44 @@ def toolkit_columns(count=2000):
 def run_tasks_here(patch):
     """Starting workers for each small report would take most of the time."""
     patch.setattr(LocalExecutor, "_run", lambda _, work, *__: enumerate(t.run(lambda size: None) for t in work.tasks))
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self._builder = TreeBuilder()
+        self.feed(path.read_text(encoding="utf-8"))
+        self.root = self._builder.close()
+
+    def handle_starttag(self, tag, attrs):
+        self._builder.start(tag, dict(attrs))
+        if tag == "meta":
+            self._builder.end(tag)
+
+    def handle_endtag(self, tag):
+        assert self._builder.end(tag).tag == tag
+
+    def handle_data(self, data):
+        self._builder.data(data)
+
+    def section(self, key):
+        return self.root.find(f".//*[@id='{key}']")
+
+    def table(self, key, index=0):
+        """The text of each cell, the headings first."""
+        table = self.section(key).findall(".//table")[index]
+        return [["" if cell.find("svg") is not None else text(cell) for cell in row] for row in table.iter("tr")]
+
+    def chart(self, description):
+        return next(svg for svg in self.root.iter("svg") if svg.get("aria-label") == description)
+
+    def samples(self):
+        return [(text(card[0]), text(card[1][1])) for card in self.section("samples").iter("figure")]
+
+
+def text(element):
+    return "".join(element.itertext()).strip()
+
+
+def whole(cell):
+    return int(re.match(r"[\d,]+", cell)[0].replace(",", ""))

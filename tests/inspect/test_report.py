@@ -8,14 +8,12 @@ import shutil
 import statistics
 from bisect import bisect_left
 from collections import Counter
-from html.parser import HTMLParser
-from xml.etree.ElementTree import TreeBuilder
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from helpers import hub_tokenizer, make_rows, read_rows, write_bytes, write_jsonl, write_parquet
-from report_data import CUTS, EDU, ELI5, PRESELECT, run_tasks_here, toolkit_columns
+from report_data import CUTS, EDU, ELI5, PRESELECT, Page, run_tasks_here, text, toolkit_columns, whole
 
 import riffle
 from riffle.engine.executors.local import LocalExecutor
@@ -28,47 +26,6 @@ from riffle.storage.sealed import seal, unseal
 
 CATEGORY_OF_BUCKET = ["Low"] * 7 + ["Medium-Low"] * 5 + ["Medium"] * 6 + ["Medium-High", "High"]
 CATEGORIES = list(dict.fromkeys(reversed(CATEGORY_OF_BUCKET)))
-
-
-class Page(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self._builder = TreeBuilder()
-        self.feed(path.read_text(encoding="utf-8"))
-        self.root = self._builder.close()
-
-    def handle_starttag(self, tag, attrs):
-        self._builder.start(tag, dict(attrs))
-        if tag == "meta":
-            self._builder.end(tag)
-
-    def handle_endtag(self, tag):
-        assert self._builder.end(tag).tag == tag
-
-    def handle_data(self, data):
-        self._builder.data(data)
-
-    def section(self, key):
-        return self.root.find(f".//*[@id='{key}']")
-
-    def table(self, key, index=0):
-        """The text of each cell, the headings first."""
-        table = self.section(key).findall(".//table")[index]
-        return [["" if cell.find("svg") is not None else text(cell) for cell in row] for row in table.iter("tr")]
-
-    def chart(self, description):
-        return next(svg for svg in self.root.iter("svg") if svg.get("aria-label") == description)
-
-    def samples(self):
-        return [(text(card[0]), text(card[1][1])) for card in self.section("samples").iter("figure")]
-
-
-def text(element):
-    return "".join(element.itertext()).strip()
-
-
-def whole(cell):
-    return int(re.match(r"[\d,]+", cell)[0].replace(",", ""))
 
 
 def bars(svg):

@@ -10,9 +10,10 @@ from itertools import count
 
 import pyarrow as pa
 import pytest
-from helpers import write_parquet
+from helpers import write_jsonl, write_parquet
 from report_data import EDU, run_tasks_here, toolkit_columns
 
+import riffle
 from riffle.inspect.report import report
 
 HOSTILE = "\"'><img src=x onerror=alert(1)><script>alert(2)<\\script><!--\x1b[31m\u202e&amp;"
@@ -146,3 +147,32 @@ def test_the_page_fits_the_screen_and_follows_its_colours(browser, page, width, 
     assert len(charts) == 8 and min(charts) > 300
     red = int(browser.evaluate("getComputedStyle(document.body).backgroundColor")[4:].partition(",")[0])
     assert (red > 128) == (scheme == "light")
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """With markup in its pages, URLs, files, sources, steps and groups."""
+    folder, name = tmp_path_factory.mktemp("built"), "\"'><img src=x onerror=alert(1)>" + "w" * 60
+    texts = [f"</blockquote>{HOSTILE}{'w' * 200} {row % 20}" for row in range(30)]
+    rows = [{"text": own, "n": n, "url": f"javascript://<b>{'w' * 200}/{HOSTILE}"} for n, own in enumerate(texts)]
+    write_jsonl(folder / "in/rows.jsonl", rows)
+    (folder / "in/rows.jsonl").rename(folder / "in" / os.fsdecode(HOSTILE.encode() + b"\xff.jsonl"))
+    steps = [{"kind": "dedup", "name": f"{name} 1"}, {"kind": "keep", "name": f"{name} 2", "top": 0.5, "by": "n"}]
+    sources = {own: {"path": folder / "in"} for own in (name, "b")}
+    riffle.build({"source": sources, "step": steps, "output": {"repeat": {name: 2}}}, folder / "out", workers=1)
+    return folder / "out/report.html"
+
+
+@pytest.mark.parametrize("width", [1280, 360])
+def test_the_page_of_a_build_shows_markup_as_text_and_fits_the_screen(browser, built, width):
+    browser.open(built, width)
+    assert len(browser.heard("Network.requestWillBeSent")) == 1 and not browser.heard("Log.entryAdded")
+    browser.evaluate("document.querySelectorAll('details').forEach(e => e.open = true)")
+    assert browser.evaluate("document.querySelectorAll('a, img, script, b, [onerror]').length") == 0
+    for part in ("#funnel", "#verdict", "#sources", "#reasons h3", "#reasons blockquote", "#reasons .cards", "#shares"):
+        assert "<img src=x" in browser.evaluate(f"document.querySelector('{part}').textContent"), part
+    assert "<b>www" in browser.evaluate("document.querySelector('#domains').textContent")
+    assert browser.evaluate("document.documentElement.scrollWidth") == width
+    assert browser.evaluate("[...document.querySelectorAll('.scrolls')].every(e => e.scrollWidth <= e.clientWidth)")
+    copy, original = browser.evaluate("[...document.querySelector('.beside').children].map(e => e.offsetTop)")
+    assert (copy == original) == (width == 1280)

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from riffle.cli.render_funnel import describe_funnel
 from riffle.cli.text import align, many, size
 
 _Summary = Mapping[str, Any]
@@ -16,16 +17,6 @@ _VERBS = {
     "shuffle": "shuffled",
     "tokenize": "tokenized",
 }
-
-
-def _steps(summary: _Summary) -> list[str]:
-    table, notes = [["Step", "Rows in", "Dropped", "Rows out", "Why"]], list[str]()
-    for name, step in summary["steps"].items():
-        first, *others = [f"{reason}: {rows:,}" for reason, rows in step["dropped"].items()] or [""]
-        counts = (step["rows_in"], step["rows_in"] - step["rows_out"], step["rows_out"])
-        table += [[name, *(f"{n:,}" for n in counts), first], *(["", "", "", "", other] for other in others)]
-        notes += (f"{name}: {note}" for note in step.get("notes", ()))
-    return ["", *align(table, "<>>><"), *(["", *notes] if notes else ())] if summary["steps"] else []
 
 
 def _build(summary: _Summary) -> list[str]:
@@ -40,7 +31,7 @@ def _build(summary: _Summary) -> list[str]:
     }
     return [
         _headline("Read", summary, "rows_in"),
-        *_steps(summary),
+        *describe_funnel(summary),
         *(["", *_groups(summary)] if summary["groups"] else ()),
         *_unscored(summary),
         "",

@@ -40,12 +40,15 @@ class Loop:
         values: Values | None = None,
         rows: range = range(0),
         dropped: Dropped | None = None,
+        weighs: bool = False,
     ) -> None:
+        """With `weighs` it counts the bytes of text that each step drops, and by which it makes the rest grow."""
         self._workspace, self._steps, self._on_drop = workspace, steps, dropped
         self._context = Context(workspace, values or Values(workspace.output), rows)
         self._rejects = Rejects(workspace)
         self._left_columns_unread = False
         self._dropped: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._sizes = defaultdict[str, Counter[str]](Counter) if weighs else None
         self.counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         """By the step's name."""
         self.repairs: Counter[str] = Counter()
@@ -105,6 +108,7 @@ class Loop:
             "passed_over": dict(self._passed_over),
             "observed": self._context.values.observed,
             "drops": {name: dict(reasons) for name, reasons in self._dropped.items()},
+            "sizes": {name: dict(own) for name, own in (self._sizes or {}).items() if any(own.values())},
             "counts": {name: dict(+own) for name, own in self.counts.items() if +own},
         }
         counts = {"rows": self.rows_read, "repairs": dict(self.repairs)}
@@ -141,13 +145,19 @@ class Loop:
         for batch, chosen, waiting in _one_ahead(started) if step.unit_bytes else started:
             change = waiting if isinstance(waiting, Change) else waiting()
             self.counts[step.name].update(change.counts)
-            batch = _with_change(batch, change, chosen)
+            left, rows, names = _with_change(batch, change, chosen), np.zeros(0, np.int64), pa.array([], pa.string())
             if change.reasons is not None and change.reasons.null_count < len(change.reasons):
-                batch = self._drop(step, batch, change, chosen)
-            if len(batch):
-                yield batch
+                rows, names = self._drop(step, left, change, chosen)
+                left = left.without(rows)
+            if self._sizes is not None:
+                _weigh(self._sizes, step, batch, left, rows, names)
+            if len(left):
+                yield left
 
-    def _drop(self, step: RowStep, batch: Batch, change: Change, chosen: NDArray[np.int64] | None) -> Batch:
+    def _drop(
+        self, step: RowStep, batch: Batch, change: Change, chosen: NDArray[np.int64] | None
+    ) -> tuple[NDArray[np.int64], pa.Array]:
+        """Gives the rows that go, and for each the name of its step."""
         assert change.reasons is not None
         own = np.flatnonzero(change.reasons.is_valid().to_numpy(zero_copy_only=False))
         rows, reasons = own if chosen is None else chosen[own], change.reasons.take(own)
@@ -159,7 +169,22 @@ class Loop:
             self._on_drop(
                 batch.take(rows), names, reasons, None if change.details is None else change.details.take(own)
             )
-        return batch.without(rows)
+        return rows, names
+
+
+def text_sizes(batch: Batch) -> NDArray[np.int64]:
+    return pc.binary_length(batch.texts).to_numpy()
+
+
+def _weigh(
+    sizes: dict[str, Counter[str]], step: RowStep, met: Batch, left: Batch, rows: NDArray[np.int64], names: pa.Array
+) -> None:
+    """A dropped row weighs what it did when it reached the step."""
+    before, steps = text_sizes(met), names.dictionary_encode()
+    dropped = np.bincount(steps.indices.to_numpy(), before[rows]).astype(np.int64)
+    for name, size in zip(steps.dictionary.to_pylist(), dropped.tolist(), strict=True):
+        sizes[name]["dropped"] += size
+    sizes[step.name]["grown"] += int(text_sizes(left).sum() + dropped.sum() - before.sum())
 
 
 def in_parts(

@@ -87,6 +87,8 @@ class Step:
     """The columns that it adds are the only ones afterwards."""
     rewrites_any: ClassVar[bool] = False
     """It may change columns that it does not name in `adds`."""
+    drops: ClassVar[bool] = True
+    """It can drop rows, so the summary remarks on it if it drops none."""
     redacts: ClassVar[bool] = False
     """What it removes must not be stored anywhere, so it is also given the excerpts and URLs of the table `rows`."""
 

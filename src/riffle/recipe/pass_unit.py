@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from riffle.engine.batch_files import BatchWriter
-from riffle.engine.loop import Loop, in_parts
+from riffle.engine.loop import Loop, in_parts, text_sizes
 from riffle.engine.steps import CorpusStep, RowStep, chosen_rows
 from riffle.engine.values import Shelf, Values
 from riffle.engine.workspace import Workspace
@@ -47,9 +47,15 @@ class PassUnit:
         keys = workspace.create(f"{self.prefix}.keys") if self.after else None
         noter, groups, size = self.after.noter(keys) if self.after and keys else None, _GroupTally(), 0
         keepers = [step.keeper(workspace, hash_value([self.prefix, step.name])) for step in self.keeping]
+        text_bytes: list[int] = []
+
+        def weighed(batch: Batch) -> Batch:
+            text_bytes.append(int(text_sizes(batch).sum()))
+            return batch
+
         with Values(workspace.output, self.shelf) as values:
-            loop = Loop(workspace, self.steps, values=values, rows=self.indices, dropped=fates.drop)
-            for batch in loop.through(self._batches(loop, workspace)):
+            loop = Loop(workspace, self.steps, values=values, rows=self.indices, dropped=fates.drop, weighs=True)
+            for batch in loop.through(map(weighed, self._batches(loop, workspace))):
                 write_kept(kept, batch, self.columns)
                 size += batch.rows.nbytes
                 if self.after and noter and ((chosen := chosen_rows(self.after, batch)) is None or len(chosen)):
@@ -69,6 +75,7 @@ class PassUnit:
         if keys:
             workspace.keep(keys, noted)
         own = {"prefix": self.prefix, "bundle": self.bundle, "kept": kept.rows, "bytes": size, "noted": noted}
+        own |= {"source": self.source, "text_bytes": sum(text_bytes)}
         own |= {"records": loop.reader.records_read} if isinstance(self.rows, Bundle) else {}
         return loop.result() | own | {"fates": fates.schemas.result()} | (groups.result() if self.is_last else {})
 

@@ -23,7 +23,7 @@ from riffle.storage.identity import hash_value
 
 _UNIT_BYTES = 64 << 20
 # Raised when the same steps may leave other spills or results.
-_VERSION = 2
+_VERSION = 3
 
 
 @dataclass

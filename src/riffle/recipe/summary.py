@@ -10,6 +10,7 @@ from riffle.engine.summary import count_repairs, count_rows
 from riffle.errors import RiffleError
 from riffle.recipe.card import sql_type
 from riffle.recipe.file import Recipe
+from riffle.recipe.funnel import funnels
 from riffle.recipe.passes import Pass, summed
 from riffle.recipe.schemas import as_written
 from riffle.recipe.shards import DATA, TOKEN_FOLDERS, Shards
@@ -35,6 +36,7 @@ def summarize(recipe: Recipe, passes: list[Pass], records: Records, shards: Shar
     if sound - dropped + repeated != counts["rows_out"] + held:
         raise RiffleError(f"The steps kept {sound - dropped:,} rows, but others were written. Use a new output folder.")
     counts |= {"rows_repeated": repeated, "rows_dropped": dropped, "rows_held_out": held, "steps": steps}
+    counts["funnel"] = funnels(recipe, names, read, made)
     counts["groups"] = _groups(recipe, shards, records[passes[-2].name_after][0].result["passes"] if mix else {})
     counts["columns"] = {field.name: sql_type(field.type) for field in as_written(shards.schema)}
     counts["repairs"] = count_repairs([*read, *records["gather"]])

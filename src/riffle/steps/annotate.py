@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +45,8 @@ _Rows = NDArray[np.int64]
 
 @dataclass(frozen=True, kw_only=True)
 class Annotate(RowStep):
+    drops: ClassVar[bool] = False
+
     profile: str
     annotators: tuple[Annotator, ...] = found(())
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -89,6 +89,8 @@ class Bucket(Step):
 class Sort(RowStep):
     """By thresholds that are known."""
 
+    drops: ClassVar[bool] = False
+
     thresholds: dict[str, Thresholds]
     """Empty for a score whose cuts the input must bring."""
 
@@ -120,6 +122,8 @@ class Sort(RowStep):
 
 @dataclass(frozen=True, kw_only=True)
 class Calibrate(RankingStep):
+    drops: ClassVar[bool] = False
+
     scores: tuple[str, ...]
     weight: Sql | None
     per: tuple[Sql, ...]

@@ -16,6 +16,7 @@ from riffle.formats.columns.schema import is_json, is_string
 @dataclass(frozen=True, kw_only=True)
 class Select(RowStep):
     replaces_all: ClassVar[bool] = True
+    drops: ClassVar[bool] = False
 
     columns: dict[str, Sql]
 

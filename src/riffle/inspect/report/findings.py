@@ -32,9 +32,17 @@ class Finding:
 
 def find_warnings(subject: Subject, tally: Tally, unread: Sequence[str]) -> list[Finding]:
     """`unread` names the files beside the input that are not data."""
-    found = [*_losses(subject, unread), *_foreign_pages(subject), *_skips(tally), *_miscounts(subject, tally)]
+    found = [
+        *_harsh_steps(subject),
+        *_losses(subject, unread),
+        *_foreign_pages(subject),
+        *_skips(tally),
+        *_miscounts(subject, tally),
+    ]
     if not tally.total:
-        return [Finding("There are no rows.", "Check that the input is the one you meant."), *found]
+        were_read = subject.build and subject.build.counts["funnel"]["total"]["rows"]
+        advice = "The funnel shows where they went." if were_read else "Check that the input is the one you meant."
+        return [Finding("There are no rows.", advice), *found]
     for name, score in tally.quality_scores.items():
         found += _score_faults(name, score, subject, tally)
     return [*found, *_text_faults(subject, tally)]
@@ -42,6 +50,12 @@ def find_warnings(subject: Subject, tally: Tally, unread: Sequence[str]) -> list
 
 def can_judge_fit(score: Score, subject: Subject) -> bool:
     return score.sketch.size >= FEWEST_ROWS_TO_JUDGE and not subject.is_selection
+
+
+def _harsh_steps(subject: Subject) -> Iterator[Finding]:
+    for remark in subject.build.counts["funnel"]["remarks"] if subject.build else ():
+        if remark["is_warning"]:
+            yield Finding(f"The step {remark['step']} {remark['text']}", "Check its reasons and their sample pages.")
 
 
 def _losses(subject: Subject, unread: Sequence[str]) -> Iterator[Finding]:

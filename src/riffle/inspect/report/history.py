@@ -12,6 +12,9 @@ from typing import Any
 from riffle.inspect.outputs import StageOutput
 from riffle.storage.identity import hash_value
 
+ANNOTATOR = "annotator "
+"""Before its columns, in the name of an annotator's setting."""
+
 _MOST_REJECTS_SHOWN = 5
 _OF_READING = (
     "rows_in",

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from riffle.annotators.quality import ALL_CATEGORIES
-from riffle.inspect.report.history import FinishedStage, History
+from riffle.inspect.report.history import ANNOTATOR, FinishedStage, History
 from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag
 from riffle.inspect.report.wording import count_of, percent, size
 
@@ -16,7 +16,6 @@ _CHANGES = {
     "rows_repeated": "Repeated",
 }
 _MOST_REASONS = 20
-_ANNOTATOR = "annotator "
 
 
 def steps(history: History) -> Html | None:
@@ -111,9 +110,9 @@ def settings(history: History) -> Html | None:
     options: dict[tuple[str, str, str], None] = {}
     for step in history.steps:
         for key, value in step.settings.items():
-            if key.startswith(_ANNOTATOR):
+            if key.startswith(ANNOTATOR):
                 described = {part: own for part, own in value.items() if part != "thresholds" and own is not None}
-                models[key.removeprefix(_ANNOTATOR), _plain(described)] = None
+                models[key.removeprefix(ANNOTATOR), _plain(described)] = None
             elif key != "columns" and not key.startswith("thresholds of "):  # The models and scores show those.
                 options[step.stage, key, _plain(value)] = None
     if not options and not models:
@@ -122,7 +121,7 @@ def settings(history: History) -> Html | None:
         "settings",
         "Settings and models",
         table([("Column", "name"), ("Made by", "name")], models) if models else None,
-        table([("Step", "key"), ("Setting", "name"), ("Value", "name")], options) if options else None,
+        table([("Step", "label"), ("Setting", "name"), ("Value", "name")], options) if options else None,
     )
 
 

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from riffle._version import __version__
-from riffle.inspect.report import corpus_sections, history_sections
+from riffle.inspect.report import build_sections, corpus_sections, history_sections
+from riffle.inspect.report.fates import Fates
 from riffle.inspect.report.findings import Finding, can_judge_fit
-from riffle.inspect.report.markup import Html, join, note, start_tag, tag, with_commands
+from riffle.inspect.report.markup import Content, Html, join, note, start_tag, tag, with_commands
 from riffle.inspect.report.subject import Subject
-from riffle.inspect.report.tally import Tally
+from riffle.inspect.report.tally import UNSCORED, Tally
 from riffle.inspect.report.wording import compact, count_of, percent, size, unit_of
 
 _OPENING = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="riffle-report" content="'
@@ -35,7 +36,7 @@ def read_summary(path: Path) -> dict[str, Any]:
         return {}
 
 
-def render(subject: Subject, tally: Tally, warnings: Sequence[Finding], summary: dict[str, Any]) -> bytes:
+def render(subject: Subject, tally: Tally, fates: Fates, warnings: Sequence[Finding], summary: dict[str, Any]) -> bytes:
     style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     # Should a string ever escape its escaping, it can still run nothing, load nothing and restyle nothing.
@@ -50,10 +51,7 @@ def render(subject: Subject, tally: Tally, warnings: Sequence[Finding], summary:
     body = tag(
         "main",
         tag("header", tag("h1", "Corpus report"), note(_describe_source(subject))),
-        _verdict(subject, tally, warnings),
-        _totals(subject, tally),
-        corpus_sections.categories(subject, tally),
-        history_sections.steps(history),
+        _opening(subject, tally, fates, warnings),
         corpus_sections.scores(tally),
         corpus_sections.deciders(tally),
         corpus_sections.classes(tally),
@@ -68,11 +66,29 @@ def render(subject: Subject, tally: Tally, warnings: Sequence[Finding], summary:
     return f'{_OPENING}{html.escape(json.dumps(summary))}">{head}</head>\n<body>{body}</body></html>\n'.encode()
 
 
+def _opening(subject: Subject, tally: Tally, fates: Fates, warnings: Sequence[Finding]) -> Content:
+    overview = [_verdict(subject, tally, warnings), _totals(subject, tally)]
+    categories = corpus_sections.categories(subject, tally)
+    if not (build := subject.build):
+        return [overview, categories, history_sections.steps(subject.history)]
+    return [
+        build_sections.sample_notice(build),
+        build_sections.funnel(build),
+        overview,
+        build_sections.sources(build),
+        build_sections.reasons(build, fates),
+        build_sections.shares(build),
+        build_sections.commonest("domains", "domain", fates.domains),
+        build_sections.commonest("languages", "language", fates.languages),
+        categories if tally.groups != [UNSCORED] else None,
+    ]
+
+
 def _describe_source(subject: Subject) -> str:
     files = subject.source.files
     volume = f"{count_of(len(files), 'file')}, {size(sum(file.size for file in files))}"
     if subject.judging.is_of_fates:
-        return "The output of riffle build. Each row that is trained on counts once."
+        return "The output of riffle build. Totals, scores and lengths count each row that is trained on once."
     if subject.step:
         return f"The output of riffle run. Each row counts once, as it lies in {subject.step.folder}/ ({volume})."
     return f"{subject.name} ({volume})"

@@ -16,7 +16,7 @@ from riffle.formats.files.opening import open_input
 from riffle.formats.files.options import Reading
 from riffle.inspect.outputs import find_parts
 from riffle.inspect.query import ROWS
-from riffle.inspect.report.history import FinishedStage, History
+from riffle.inspect.report.history import ANNOTATOR, FinishedStage, History
 from riffle.inspect.report.tally import Cuts
 
 _CUTS_SETTING = "thresholds of "
@@ -37,6 +37,26 @@ class Judging:
 
 
 @dataclass(frozen=True)
+class Build:
+    settings: dict[str, Any]
+    """Of its plan."""
+    counts: dict[str, Any]
+    """Its summary."""
+
+    @property
+    def is_sample(self) -> bool:
+        return bool(self.settings.get("--sample"))
+
+    @property
+    def language_columns(self) -> list[str]:
+        """Those of its `language` steps, and the usual name."""
+        steps = (self.settings[f"step {name}"] for name in self.settings["the order of the steps"])
+        annotators = ((key, own) for step in steps for key, own in step.items() if key.startswith(ANNOTATOR))
+        columns = (key.removeprefix(ANNOTATOR) for key, own in annotators if own.get("kind") == "language")
+        return [*(own.partition(", ")[0] for own in columns), "language"]
+
+
+@dataclass(frozen=True)
 class Subject:
     name: str
     source: Input
@@ -48,6 +68,7 @@ class Subject:
     """Its rows were chosen by category, so they cannot fill the buckets evenly."""
     holds_copies: bool = False
     """It holds the outputs of several stages, and so the same rows several times."""
+    build: Build | None = None
 
 
 def run_history(root: Path) -> History:
@@ -68,12 +89,13 @@ def run_subject(root: Path, history: History, text_field: str, given: dict[str, 
     return Subject("riffle run", find_input(root / step.folder, allow_empty=True), judging, history, step)
 
 
-def build_subject(root: Path, history: History, counts: dict[str, Any], given: dict[str, Thresholds]) -> Subject:
+def build_subject(root: Path, history: History, build: Build, given: dict[str, Thresholds]) -> Subject:
+    counts = build.counts
     used = {score: (tuple(cuts), "recipe") for score, cuts in counts["thresholds"].items()}
     judging = replace(_judging(history, "excerpt", given, {}, used), default_cuts={}, is_of_fates=True)
     fates = find_input(root / ROWS) if counts["rows_in"] else Input(root / ROWS, ("**",), [], [])
     is_selection = bool(counts["rows_dropped"])
-    return Subject("riffle build", fates, judging, history, is_selection=is_selection)
+    return Subject("riffle build", fates, judging, history, is_selection=is_selection, build=build)
 
 
 def find_subject(
@@ -89,8 +111,8 @@ def find_subject(
         (built,) = find_parts(path)
         if built.manifest is None:
             raise RefusedError(f"{path} is an unfinished output of `riffle build`. Run that command again first.")
-        counts = built.manifest["summary"]
-        return build_subject(path, History.of_build(path, built.plan.settings, counts, ""), counts, given)
+        build = Build(built.plan.settings, built.manifest["summary"])
+        return build_subject(path, History.of_build(path, build.settings, build.counts, ""), build, given)
     may_be_empty = is_folder and stage_of(path) not in (None, "tokenize")
     source = open_input(input, reading, allow_empty=may_be_empty, is_merged=False)
     require_finished(source)

@@ -11,6 +11,7 @@ from riffle._version import __version__
 from riffle.annotators.quality import read_thresholds
 from riffle.engine.executors.base import Executor
 from riffle.engine.executors.local import LocalExecutor
+from riffle.engine.machine import granted_cpus
 from riffle.engine.options import Options, ReadingKeywords
 from riffle.engine.output import nearest_existing
 from riffle.engine.summary import Summary
@@ -18,10 +19,11 @@ from riffle.errors import RefusedError, explain_os_error
 from riffle.formats.columns.fields import list_names
 from riffle.formats.files.discovery import is_data_name
 from riffle.inspect.report import page
+from riffle.inspect.report.fates import Fates, read_fates
 from riffle.inspect.report.findings import find_warnings
 from riffle.inspect.report.history import History
 from riffle.inspect.report.scan import scan
-from riffle.inspect.report.subject import Subject, build_subject, find_subject, run_history, run_subject
+from riffle.inspect.report.subject import Build, Subject, build_subject, find_subject, run_history, run_subject
 from riffle.inspect.report.tally import GROUPS, Tally
 from riffle.storage.atomic import replace_file
 from riffle.storage.identity import hash_value
@@ -37,7 +39,7 @@ def report(
     progress: bool = False,
     **reads: Unpack[ReadingKeywords],
 ) -> Summary:
-    """Write to `file` one HTML page about `input`: any readable data, or the OUTPUT of `riffle run`.
+    """Write to `file` one HTML page about `input`: any readable data, or the OUTPUT of a run or a build.
 
     `thresholds` is a JSON file of cuts to try in place of the stored ones. The summary has `file`, `rows`,
     `categories` and `warnings`.
@@ -55,7 +57,7 @@ def report(
                 f"{list_names(list(tally.fields))}. Make a file for these with `riffle calibrate`."
             )
         is_default = subject.step and not given and text_field == "text"
-        return _write(subject, tally, target, _identity(subject.history) if is_default else None)
+        return _write(subject, tally, target, _identity(subject.history) if is_default else None, options)
     except OSError as error:
         raise explain_os_error(error) from error
 
@@ -67,7 +69,7 @@ def write_run_report(root: Path, executor: Executor) -> Summary:
     if stored.get("of") == identity:
         return _summary(target, stored)
     subject = run_subject(root, history, "text", {})
-    return _write(subject, scan(subject.source.files, subject.judging, executor), target, identity)
+    return _write(subject, scan(subject.source.files, subject.judging, executor), target, identity, executor.options)
 
 
 def write_build_report(
@@ -75,11 +77,11 @@ def write_build_report(
 ) -> Summary:
     """As `write_run_report`. `fates` is a checksum of the table `rows`."""
     target, history = root / "report.html", History.of_build(root, settings, counts, fates)
-    identity, stored = _identity(history), page.read_summary(target)
-    if stored.get("of") == identity:
+    identity = hash_value([_identity(history), settings, counts["funnel"], counts["groups"]])
+    if (stored := page.read_summary(target)).get("of") == identity:
         return _summary(target, stored)
-    subject = build_subject(root, history, counts, {})
-    return _write(subject, scan(subject.source.files, subject.judging, executor), target, identity)
+    subject = build_subject(root, history, Build(settings, counts), {})
+    return _write(subject, scan(subject.source.files, subject.judging, executor), target, identity, executor.options)
 
 
 def require_room_for_report(target: Path) -> None:
@@ -103,7 +105,7 @@ def _identity(history: History) -> str:
     return hash_value([__version__, dataclasses.asdict(history)])
 
 
-def _write(subject: Subject, tally: Tally, target: Path, identity: str | None) -> Summary:
+def _write(subject: Subject, tally: Tally, target: Path, identity: str | None, options: Options) -> Summary:
     # An earlier report in the input's folder is not data that went unread.
     own = os.path.relpath(target, subject.source.root)
     warnings = find_warnings(subject, tally, [name for name in subject.source.ignored if name != own])
@@ -116,7 +118,9 @@ def _write(subject: Subject, tally: Tally, target: Path, identity: str | None) -
         ),
         "warnings": list(map(str, warnings)),
     }
-    replace_file(target, page.render(subject, tally, warnings, stored))
+    build, threads = subject.build, options.workers or granted_cpus()
+    fates = read_fates(subject.source.files, build.language_columns, threads) if build else Fates()
+    replace_file(target, page.render(subject, tally, fates, warnings, stored))
     return _summary(target, stored)
 
 

@@ -22,6 +22,7 @@ _MOST_ROUNDS = 8
 @dataclass(frozen=True, kw_only=True)
 class Mask(RowStep):
     rewrites_any: ClassVar[bool] = True
+    drops: ClassVar[bool] = False
     redacts: ClassVar[bool] = True
 
     what: tuple[str, ...] = tuple(_KINDS)
