@@ -7,8 +7,6 @@ from report_data import Page, text, whole
 
 import riffle
 from riffle.cli.render import render
-from riffle.inspect.report.build_sections import sample_notice
-from riffle.inspect.report.subject import Build
 
 pytestmark = pytest.mark.usefixtures("in_this_process")
 
@@ -129,6 +127,7 @@ def test_fifty_sources_and_thirty_steps_fit_the_terminal():
     assert "\x1b" not in "".join(lines) and len(page.section("sources").findall("details")) == 50
 
 
-def test_the_page_of_a_sample_says_so():
-    assert "rate of duplicates does not carry over" in sample_notice(Build({"--sample": 10**8}, {}))
-    assert sample_notice(Build({}, {})) is None
+def test_the_page_of_a_sample_says_so_at_its_top():
+    _, page = build({"a": numbered(1500)}, running={"sample": "1MB"})
+    assert "rate of duplicates does not carry over" in text(page.root.find(".//main")[1])
+    assert build({"a": numbered(3)}, to="whole")[1].section("sample") is None
