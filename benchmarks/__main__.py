@@ -45,7 +45,7 @@ BENCHMARKS = (
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls, lazy_datasets.long_chat),
     *(encoders.encoders, encoders.bfloat16_changes),
     *(cluster.kills, cluster.workers, cluster.planning),
-    *(report.report, party.party_start, party.party_first_record),
+    *(report.report, report.build_report, party.party_start, party.party_first_record),
 )
 LIBRARIES = (
     *("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars", "datasets"),

@@ -91,6 +91,7 @@ def test_a_sample_is_seeded_spread_and_reads_nothing_else():
     build(sample="200KB", to="again", workers=1)
     assert snapshot(Path("again/data")) == snapshot(Path("out/data"))
     assert build(sample="200KB", to="again").units_run == 0
+    assert build(sample="200KB", to="again", dry_run=True).up_to_date
     with pytest.raises(riffle.RefusedError, match="--sample"):
         build()
     write_jsonl(path, rows(20_000))

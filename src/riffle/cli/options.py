@@ -39,6 +39,9 @@ def first_recipe(parser: argparse.ArgumentParser) -> None:
 def building(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="a TOML file of sources, steps and the output")
     parser.add_argument("output", metavar="OUTPUT", help="the folder to write, outside the sources")
+    add = parser.add_argument_group("trying things out").add_argument
+    add("--sample", metavar="SIZE", help="build on this much of the sources, such as 100MB, and forecast the whole")
+    add("--reuse", action="append", metavar="OUTPUT", help="take values from another output; may be repeated")
     _flags(parser, Hardware)
 
 

@@ -39,7 +39,23 @@ def _build(summary: _Summary) -> list[str]:
         *_held_out(summary),
         *(_tokens(tokens | {"data_path": summary["data_path"] and "data_path.txt"}) if tokens["bytes_out"] else ()),
         f"Report: {summary['report']['file']}" + f" ({many(warnings, 'warning')})" * bool(warnings),
+        *(_forecast(summary["forecast"]) if "forecast" in summary else ()),
     ]
+
+
+def _forecast(forecast: _Summary) -> list[str]:
+    seconds, tokens = forecast["processor_seconds"], forecast["tokens"]
+    time = next(
+        (f"{seconds / n:,.1f} {unit}" for n, unit in ((3600, "h"), (60, "min")) if seconds >= n), f"{seconds} s"
+    )
+    table = [
+        ["  Rows", f"{forecast['rows']:,} of {forecast['rows_in']:,}"],
+        ["  Tokens", "not counted: give [output] `token_files` or `shares`" if tokens is None else f"{tokens:,}"],
+        ["  Disk", f"{size(forecast['disk_bytes'])}, and {size(forecast['temporary_bytes'])} more while it runs"],
+        ["  Processor time", time],
+    ]
+    heading = f"This was a sample of {100 * forecast['share']:.3g}% of the input. The forecast for all of it:"
+    return ["", heading, *align(table, "<<"), *textwrap.wrap(forecast["note"], 100)]
 
 
 def _groups(summary: _Summary) -> list[str]:

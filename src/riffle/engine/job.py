@@ -302,16 +302,16 @@ class Job:
         to_run = sum(len(work.missing) for work in works) if works[-1].missing else 0
         first = next((work.phase.name for work in works if work.missing and to_run), self._stage.phases[-1].name)
         forecast = self._stage.forecast(estimate_volume(self._stage.input.files))
+        counts = {} if to_run else self._stage.summarize(done)
         return self._summary(
             dry_run=True,
             next_phase=QueuedPhase(self._stage.name, first).name,
-            **describe_forecast([forecast], self._output, self._options.scratch),
             up_to_date=not to_run and not self.changes and self.is_finished,
             units_to_run=to_run,
             units_reused=sum(len(work.units) for work in works) - to_run,
             not_yet_planned=[phase.name for phase in self._stage.phases[len(works) :]],
             changes=self.changes,
-            **({} if to_run else self._stage.summarize(done)),
+            **counts | describe_forecast([forecast], self._output, self._options.scratch),
         )
 
     def _summary(self, **fields: object) -> Summary:

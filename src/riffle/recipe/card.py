@@ -50,6 +50,11 @@ def write_card(card: Path, recipe: Recipe, counts: Mapping[str, Any], schema: pa
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", toml)))
     lines = [
         f"---\n{yaml.safe_dump(header, sort_keys=False, allow_unicode=True)}---\n\n# A corpus built with riffle\n",
+        *(
+            [f"It was built on a sample of {100 * counts['forecast']['share']:.3g}% of its sources.\n"]
+            if "forecast" in counts
+            else ()
+        ),
         *_counts(counts),
         f"## Recipe\n\n{fence}toml\n{toml}{fence}\n\n",
     ]
