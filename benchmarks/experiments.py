@@ -13,7 +13,7 @@ from benchmarks.measure import Command, Row, at_most, clear, median_seconds, rat
 from benchmarks.recipes import build_command
 from benchmarks.stages import gpt2_file
 
-_BERT_PAGES = 300
+_BERT_PAGES = 200
 
 
 def _pages(corpus: Corpus, name: str, rows: slice) -> Path:
