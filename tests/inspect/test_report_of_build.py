@@ -131,3 +131,9 @@ def test_the_page_of_a_sample_says_so_at_its_top():
     _, page = build({"a": numbered(1500)}, running={"sample": "1MB"})
     assert "rate of duplicates does not carry over" in text(page.root.find(".//main")[1])
     assert build({"a": numbered(3)}, to="whole")[1].section("sample") is None
+
+
+def test_a_score_for_some_rows_only_is_not_called_missing(tmp_path):
+    source = write_jsonl(tmp_path / "in.jsonl", [{"n": n, "text": f"The lesson {n} of the course."} for n in range(9)])
+    recipe = {"source": {"s": {"path": source}}, "step": [{"kind": "lite", "column": "edu", "only": "n < 5"}]}
+    assert riffle.build(recipe, tmp_path / "out").report["warnings"] == []

@@ -1,8 +1,8 @@
 """`riffle sql`: ask DuckDB about the rows that a build read, and about its shards."""
 
 import contextlib
+import glob
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -85,7 +85,7 @@ def streamed(
                 if name in query.lower():
                     columns = built.manifest["summary"]["columns"] if name == "data" else ADDRESS_AND_FATE
                     relation(db, paths, columns).create_view(name)
-            allowed = [own for paths in tables.values() for path in paths for own in (path, _as_pattern(path))]
+            allowed = [own for paths in tables.values() for path in paths for own in (path, glob.escape(path))]
             db.execute("SET allowed_paths = ?", [allowed]).fetchall()
             db.sql("SET enable_external_access = false; SET lock_configuration = true")
             result = db.sql(query) if limit is None else db.sql(query).limit(limit)
@@ -139,14 +139,10 @@ def relation(db: Any, paths: list[str], columns: dict[str, str]) -> Any:
     if not paths:
         nulls = (f"NULL::{kind} AS {quoted_name(name)}" for name, kind in (columns or {"source": "VARCHAR"}).items())
         return db.sql(f"SELECT {', '.join(nulls)} WHERE false")
-    patterns = list(map(_as_pattern, paths))
+    patterns = list(map(glob.escape, paths))
     if paths[0].endswith(".parquet"):
         return db.read_parquet(patterns, hive_partitioning=False)
     # To DuckDB, names that differ in case are one. That in lower case wins.
     own = {name.lower(): name for name in sorted(columns)}.values()
     columns = {name: kind for name, kind in columns.items() if name in own}
     return db.read_json(patterns, columns=columns, format="newline_delimited", hive_partitioning=False)
-
-
-def _as_pattern(path: str) -> str:
-    return re.sub(r"[*?[]", r"[\g<0>]", path)

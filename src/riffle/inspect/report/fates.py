@@ -1,5 +1,6 @@
 """What a build's table `rows` says about the rows that were dropped, and about domains and languages."""
 
+import glob
 import re
 import tempfile
 from collections import defaultdict
@@ -73,7 +74,7 @@ def read_fates(files: Sequence[InputFile], language_columns: Sequence[str], thre
 
     if not files:
         return Fates()
-    patterns = [re.sub(r"[*?[]", r"[\g<0>]", str(file.path.absolute())) for file in files]
+    patterns = [glob.escape(str(file.path.absolute())) for file in files]
     settings = {"memory_limit": _MEMORY, "threads": min(threads, _MOST_THREADS), **NO_EXTENSIONS}
     with tempfile.TemporaryDirectory() as spills, connect(temp_directory=spills, **settings) as db:
         try:

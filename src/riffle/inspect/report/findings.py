@@ -110,7 +110,8 @@ def _miscounts(subject: Subject, tally: Tally) -> Iterator[Finding]:
 
 def _score_faults(name: str, score: Score, subject: Subject, tally: Tally) -> Iterator[Finding]:
     sketch = score.sketch
-    if (missing := tally.total - sketch.size) > subject.history.counter("unscored_for_language")[name]:
+    missing, is_meant = tally.total - sketch.size, subject.build and subject.build.scores_only_some(name)
+    if missing > subject.history.counter("unscored_for_language")[name] and not is_meant:
         yield Finding(
             f"{name} is missing or not finite in {count_of(missing, 'row')} ({percent(missing, tally.total)}).",
             "`riffle bucket` puts a missing score in the lowest bucket, and a row without any in Unscored. "

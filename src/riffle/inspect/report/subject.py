@@ -47,6 +47,10 @@ class Build:
     def is_sample(self) -> bool:
         return bool(self.settings.get("--sample"))
 
+    def scores_only_some(self, column: str) -> bool:
+        steps = (self.settings[f"step {name}"] for name in self.settings["the order of the steps"])
+        return any(f"annotator {column}" in step and step.get("only") for step in steps)
+
     @property
     def language_columns(self) -> list[str]:
         """Those of its `language` steps, and the usual name."""
