@@ -182,3 +182,28 @@ def test_removing_a_row_from_a_source_that_is_drawn_from_hardly_changes_the_draw
         build(to=name, output={"repeat": {"in": 0.3}})
         drawn.append({row["id"] for row in read_rows(Path(name, "data"))})
     assert len(drawn[0]) == 900 and len(drawn[0] ^ drawn[1]) <= 2
+
+
+def test_a_small_source_limits_the_mix_of_a_sample_as_it_does_the_whole():
+    write_jsonl(Path("a/a.jsonl"), rows(8000))
+    write_jsonl(Path("b/b.jsonl"), rows(300, 8000))
+    output = {"tokenizer": str(hub_tokenizer("openai-community/gpt2")), "shares": {"a": 0.9, "b": 0.1}}
+    whole, part = build(sources="ab", output=output, to="whole"), build(sources="ab", output=output, sample="300KB")
+    assert part.forecast["tokens"] == pytest.approx(whole.tokens, rel=0.05)
+    assert part.forecast["passes"] == pytest.approx(
+        {name: own["passes"] for name, own in whole.groups.items()}, rel=0.05
+    )
+    assert part.groups["b"]["tokens"] == pytest.approx(part.tokens / 10, rel=0.05)
+    with pytest.raises(riffle.RefusedError, match="more than 4 passes"):
+        build(sources="ab", output=output | {"tokens": 5 * whole.tokens}, sample="300KB", to="more")
+
+
+def test_blocks_and_lines_that_are_larger_than_the_sample_do_not_mislead():
+    write_jsonl(Path("blocks/a.jsonl.bz2"), rows(12_000))
+    assert build(sources=["blocks"], sample="70KB").forecast["rows"] == pytest.approx(12_000, rel=0.05)
+    long = [{"text": " ".join(random.Random(n).choices(WORDS, k=60_000))} for n in range(6)]
+    write_jsonl(Path("lines/a.jsonl"), long)
+    assert build(sources=["lines"], sample="70KB", to="lines-out").forecast["rows"] == 6
+    write_jsonl(Path("packed/a.jsonl.gz"), long)
+    with pytest.raises(riffle.RefusedError, match="no whole record of the source 'packed'"):
+        build(sources=["packed"], sample="70KB", to="packed-out")

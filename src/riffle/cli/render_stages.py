@@ -51,6 +51,7 @@ def _forecast(forecast: _Summary) -> list[str]:
     table = [
         ["  Rows", f"{forecast['rows']:,} of {forecast['rows_in']:,}"],
         ["  Tokens", "not counted: give [output] `token_files` or `shares`" if tokens is None else f"{tokens:,}"],
+        *(["  Passes", f"{group}: {own:.2f}"] for group, own in forecast["passes"].items()),
         ["  Disk", f"{size(forecast['disk_bytes'])}, and {size(forecast['temporary_bytes'])} more while it runs"],
         ["  Processor time", time],
     ]

@@ -205,6 +205,8 @@ class Noted:
     input_names: list[str]
     rows_read: int
     """Of the whole input."""
+    scales: dict[str, float]
+    """By source: how many times as large it is as what was read of it."""
     consulted: list[Record]
     prefix: str
     """For the names of spills. It stands for all of the above, and for the step."""

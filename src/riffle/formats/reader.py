@@ -31,7 +31,7 @@ from riffle.formats.jsonl.lines import BATCH_BYTES, LineReader, Lines, Scan, con
 from riffle.formats.jsonl.parse import JsonParser, check_lines, sound_lines, with_fields
 from riffle.formats.parquet.read import COLUMNAR, ColumnarPiece
 from riffle.formats.streams.damage import find_damage
-from riffle.formats.streams.text import Content, EncodingError, UnreadableError, from_code_page, unicode_chunks
+from riffle.formats.streams.text import Content, EncodingError, from_code_page, unicode_chunks
 from riffle.formats.text.read import text_records
 from riffle.storage.hashing_reader import HashingReader
 from riffle.storage.identity import Span, hash_spans
@@ -101,7 +101,7 @@ class PieceReader:
         """Once a piece of plain JSONL is read: its lines, and those of them that are not blank."""
         self.covered = piece.bytes_read
         """Once the piece is read: the bytes of the file that its rows stand for."""
-        self._has_stopped = False
+        self._trickle: Trickle | None = None
         self._hashed: HashingReader | None = None
         self._advance, self._reported = advance, 0
         self._has_given_lines = False
@@ -239,12 +239,16 @@ class PieceReader:
 
     def _own_lines(self, file: Any, batch_bytes: int, scan: Scan) -> Iterator[Lines]:
         """The lines that begin in this piece."""
-        self.spans = []
-        for start, end in stretches(self.piece):
+        self.spans, self.covered = [], 0
+        for start, end in chain(stretches(self.piece), [(0, 1)] * (self.piece.share < 1)):
+            if end == 1 and self.piece.share < 1 and self.records_read:
+                break  # The first line stands in only where lines are so long that no stretch has the start of one.
+            file.seek(start)
             reader = LineReader(file, self.piece.file, self._reject, start, end)
             reader.records_read = self.records_read
             yield from reader.batches(batch_bytes, scan)
             self.lines_read, self.records_read = reader.lines_read, reader.records_read
+            self.covered += file.tell() - reader.first_offset
             # One byte more on each side: they show where the first line begins and the file ends.
             self.spans.append((0 if reader.has_counted_earlier_lines else max(start - 1, 0), max(file.tell(), end) + 1))
 
@@ -296,19 +300,18 @@ class PieceReader:
 
     def _first_chunks(self, file: IO[bytes]) -> Iterator[bytes]:
         """A sample ends as a cut file does, without the record that it is in."""
-        for chunk in unicode_chunks(cast(IO[bytes], Trickle(file)), self._form.container):
+        self._trickle = Trickle(file)
+        for chunk in unicode_chunks(cast(IO[bytes], self._trickle), self._form.container):
             yield chunk
             self.spans, self.covered = [(0, file.tell())], file.tell()
-            if self.piece.bytes_read <= self.covered < self.piece.size:
-                self._has_stopped = True
-                raise UnreadableError("the sample ends")
+            self._trickle.has_enough = self.piece.bytes_read <= self.covered < self.piece.size
 
     def _batched(self, records: Iterator[ConvertedRow], batch_bytes: int) -> Iterator[Converted]:
         return batch_records(records, self._path, self._reject_in_stream, batch_bytes, self.place)
 
     def _reject_in_stream(self, error: BadInputError) -> None:
         error.is_whole_file = error.is_cut and not self._has_given_lines
-        if not (error.is_cut and self._has_stopped):
+        if not (error.is_cut and self._trickle and self._trickle.has_stopped):
             self._reject(error)
 
     def _report(self, done: int) -> None:

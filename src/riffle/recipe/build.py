@@ -137,7 +137,7 @@ class _Build:
         self._output, self._executor, self._tokenizing = output, executor, recipe.output.tokenizing
         self._steps: list[Step] = [*recipe.steps, *recipe.output.steps]
         own = bundles(pieces, recipe.sources, recipe.added, takes_chats=not self._tokenizing)
-        self._planner = PassPlanner(divide(self._steps), own, output, reused, executor)
+        self._planner = PassPlanner(divide(self._steps), own, self._input, output, reused, executor)
 
     @property
     def _settings(self) -> dict[str, Any]:

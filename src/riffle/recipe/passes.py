@@ -16,9 +16,11 @@ from riffle.engine.spills import SPILLS
 from riffle.engine.stage import Phase, Records, Unit
 from riffle.engine.steps import CorpusStep, Noted, Origin, RowStep, Step
 from riffle.engine.values import ValueIndex
+from riffle.errors import RefusedError
+from riffle.formats.files.discovery import Input
 from riffle.recipe.kept_rows import KeptRows
 from riffle.recipe.pass_unit import PassUnit
-from riffle.recipe.sources import Bundle
+from riffle.recipe.sources import Bundle, source_of
 from riffle.storage.identity import hash_value
 
 _UNIT_BYTES = 64 << 20
@@ -105,10 +107,19 @@ class Done:
 
 class PassPlanner:
     def __init__(
-        self, passes: list[Pass], bundles: list[Bundle], output: Path, reused: list[Path], executor: Executor
+        self,
+        passes: list[Pass],
+        bundles: list[Bundle],
+        source: Input,
+        output: Path,
+        reused: list[Path],
+        executor: Executor,
     ) -> None:
         self.passes, self.bundles = passes, bundles
         self._names = [piece.file.name for bundle in bundles for piece in bundle.pieces if not piece.index]
+        self.sizes = Counter[str]()
+        for file in source.files:
+            self.sizes[source_of(file)] += file.size
         self._output, self._reused, self._executor = output, reused, executor
         self.consulted = {own.number: own.after.consulted(output) for own in passes if own.after and own.after.consults}
 
@@ -124,8 +135,17 @@ class PassPlanner:
         by_source = defaultdict(list)
         for record in records:
             by_source[self.bundles[record.result["bundle"]].source].append(record)
+        for name in {bundle.source for bundle in self.bundles if bundle.is_sample and own.number == 1}:
+            if not any(record.result["rows"] for record in by_source[name]):
+                raise RefusedError(f"The sample holds no whole record of the source {name!r}. Raise --sample.")
         for step in own.steps:
             step.review({name: summed("counts", step.name, made) for name, made in by_source.items()}, is_whole=True)
+
+    def scales(self, records: Records) -> dict[str, float]:
+        covered = Counter[str]()
+        for bundle, record in zip(self.bundles, records[self.passes[0].name], strict=True):
+            covered[bundle.source] += record.result.get("covered", 0)
+        return {name: size / covered[name] if covered[name] else 1 for name, size in self.sizes.items()}
 
     def done(self, own: Pass, records: Records) -> list[Done]:
         return [Done(r.result["bundle"], r.result, _checksums(r)) for r in records[own.name]]
@@ -200,7 +220,7 @@ class PassPlanner:
         prefix = f"{SPILLS}/{hash_value([own.after and own.after.describe(), identity, self._names])}"
         noted, read = sum(done.result["noted"] for done in parts), records[self.passes[0].name]
         rows_read = sum(record.result["rows"] for record in read)
-        return Noted(self._output, files, noted, self._names, rows_read, consulted, prefix)
+        return Noted(self._output, files, noted, self._names, rows_read, self.scales(records), consulted, prefix)
 
     def _corpus_units(self, own: Pass, phase: str, records: Records) -> list[Unit]:
         assert own.after

@@ -1,6 +1,5 @@
 """`--sample`: the part of each source that is built, and what it foretells of the whole."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -39,21 +38,16 @@ class Sample:
         return [own for piece in chosen for own in ([piece] if piece.share < 1 else split([piece.file]))]
 
     def scaled(self, recipe: Recipe) -> Recipe:
-        if not (mix := recipe.output.mix) or not mix.tokens:
+        if not (mix := recipe.output.mix) or not mix.shares:
             return recipe
-        steps = (*recipe.output.steps[:-1], replace(mix, tokens=max(round(mix.tokens * self.share), 1)))
+        steps = (*recipe.output.steps[:-1], replace(mix, sampled=self.share))
         return replace(recipe, output=replace(recipe.output, steps=steps))
 
     def forecast(
         self, recipe: Recipe, planner: PassPlanner, records: Records, counts: dict[str, Any], output: Path
     ) -> dict[str, Any]:
         """Each source is scaled by itself, as a small one gives more than its share."""
-        sizes, covered = Counter[str](), Counter[str]()
-        for file in self.source.files:
-            sizes[source_of(file)] += file.size
-        for bundle, record in zip(planner.bundles, records[planner.passes[0].name], strict=True):
-            covered[bundle.source] += record.result.get("covered", 0)
-        scales = {name: size / covered[name] if covered[name] else 1 for name, size in sizes.items()}
+        scales, sizes, mix = planner.scales(records), planner.sizes, recipe.output.mix
 
         def mean_scale(phase: str, key: str) -> float:
             parts = [(own.result[key], scales[planner.bundles[own.result["bundle"]].source]) for own in records[phase]]
@@ -61,10 +55,8 @@ class Sample:
 
         read = mean_scale(planner.passes[0].name, "rows")
         rows, written = (mean_scale(planner.passes[-1].name, key) for key in ("kept", "bytes"))
-        if (mix := recipe.output.mix) and mix.tokens:
+        if mix and mix.shares:
             rows = written = 1 / self.share
-        elif mix and mix.shares and mix.place.group.text == "source":  # The scarcest source sets the size.
-            rows = written = scales[max(counts["groups"], key=lambda name: counts["groups"][name]["passes"])]
         kept, spilled, seconds = read * sum(own.stat().st_size for own in (output / VALUES).glob("*")), 0.0, 0.0
         for phase, done in records.items():
             scale = 1 if phase.endswith("-against") else written if phase in _OF_SHARDS else read
@@ -74,10 +66,11 @@ class Sample:
             # Scattering leaves no records, and takes about as long as gathering.
             seconds += scale * sum(record.seconds for record in done) * (1 + (phase == "gather"))
         return {
-            "share": round(covered.total() / max(sizes.total(), 1), 6),
+            "share": round(sum(size / scales[name] for name, size in sizes.items()) / max(sizes.total(), 1), 6),
             "rows_in": round(counts["rows_in"] * read),
             "rows": round(counts["rows_out"] * rows),
             "tokens": round(counts["tokens"] * written) if "tokens" in counts else None,
+            "passes": records[planner.passes[-2].name_after][0].result["passes_in_whole"] if mix else {},
             "disk_bytes": round(kept),
             "temporary_bytes": round(spilled),
             "processor_seconds": round(seconds, 1),

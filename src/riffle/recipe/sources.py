@@ -38,6 +38,10 @@ class Bundle:
     def source(self) -> str:
         return source_of(self.pieces[0].file)
 
+    @property
+    def is_sample(self) -> bool:
+        return any(piece.share < 1 for piece in self.pieces)
+
     @cached_property
     def identity(self) -> str:
         return hash_value([self.text_field, self.added, self.takes_chats, [piece.identity for piece in self.pieces]])

@@ -91,10 +91,18 @@ class Mix(RankingStep):
     tokens: int | None
     max_repeat: float
     repeat: dict[str, Fraction]
+    sampled: float = 1
+    """The share of the input that is built."""
 
     def describe(self) -> dict[str, Any]:
         amounts = [{group: str(own) for group, own in by_group.items()} for by_group in (self.shares, self.repeat)]
-        return {**self.place.describe(), "amounts": amounts, "tokens": self.tokens, "max_repeat": self.max_repeat}
+        return {
+            **self.place.describe(),
+            "sampled": self.sampled,
+            "amounts": amounts,
+            "tokens": self.tokens,
+            "max_repeat": self.max_repeat,
+        }
 
     def ranks(self, batch: Batch) -> Ranks:
         return replace(self.place, passes={}).ranks(batch)[0]
@@ -102,12 +110,23 @@ class Mix(RankingStep):
     def decide(self, ranking: Ranking) -> dict[str, Any]:
         totals = ranking.totals()
         if self.shares:
-            passes = self.passes_for_shares(totals)
+            passes, whole = self._passes_in_sample(totals, ranking.scales)
         else:
             self.require_groups([*totals, *ALL_CATEGORIES * (self.place.group.text == "quality_category")])
             passes = {group: self.repeat.get(group, Fraction(1)) for group in totals}
+            whole = passes
         wanted = {group: own * int(totals[group]) for group, own in passes.items() if own % 1 and totals[group]}
-        return {"passes": {group: float(passes[group]) for group in totals}, **self._draw(ranking, wanted, totals)}
+        found = {"passes": {group: float(passes[group]) for group in totals}, **self._draw(ranking, wanted, totals)}
+        return found | {"passes_in_whole": {group: round(float(own), 6) for group, own in whole.items()}}
+
+    def _passes_in_sample(self, totals: Totals, scales: dict[str, float]) -> tuple[dict[str, Fraction], ...]:
+        """And in the whole build. A source that gave more than its share is passed over less often, to keep the mix."""
+        if self.sampled == 1:
+            return (self.passes_for_shares(totals),) * 2
+        by_group = scales if self.place.group.text == "source" else {}
+        scale = {group: by_group.get(group, 1 / self.sampled) for group in totals}
+        whole = self.passes_for_shares({group: own * scale[group] for group, own in totals.items()}, "about ")
+        return {group: own * Fraction(scale[group] * self.sampled) for group, own in whole.items()}, whole
 
     def _draw(self, ranking: Ranking, wanted: dict[str, Fraction], totals: Totals) -> dict[str, Any]:
         """Where each group's last, partial pass ends."""
@@ -149,4 +168,4 @@ class Mix(RankingStep):
         return {group: total / most[group] if group in most else Fraction(0) for group in totals}
 
     def verdicts(self, noted: Noted, records: list[Record]) -> RowStep:
-        return replace(self.place, **records[0].result)
+        return replace(self.place, **{key: records[0].result[key] for key in ("passes", "cuts", "skipped")})

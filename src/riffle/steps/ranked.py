@@ -83,7 +83,7 @@ class _Noter(Noter):
 
 class Ranking:
     def __init__(self, name: str, noted: Noted, executor: Executor) -> None:
-        self._name, self._noted, self._executor = name, noted, executor
+        self._name, self._noted, self._executor, self.scales = name, noted, executor, noted.scales
 
     def totals(self) -> Totals:
         totals: Totals = {}

@@ -5,6 +5,7 @@ from typing import IO
 
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.files.pieces import Piece
+from riffle.formats.streams.text import UnreadableError
 from riffle.storage.identity import derived_seed
 
 _PLAIN = (".jsonl", ".ndjson")
@@ -53,6 +54,10 @@ class Trickle:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self.tell = file, file.tell
+        self.has_enough = self.has_stopped = False
 
     def read(self, size: int) -> bytes:
+        if self.has_enough:
+            self.has_stopped = True
+            raise UnreadableError("the sample ends")
         return self._file.read(min(size, _TRICKLE_BYTES))

@@ -149,7 +149,7 @@ class LineReader:
         self, stream: io.BufferedReader, file: InputFile, reject: Reject, start: int = 0, end: int | None = None
     ) -> None:
         self._stream, self._file, self._reject, self._start, self._end = stream, file, reject, start, end
-        self._first_offset = start
+        self.first_offset = start
         self.lines_read = self.records_read = 0
         self._lines_before: int | None = None
 
@@ -159,8 +159,8 @@ class LineReader:
 
     def batches(self, batch_bytes: int = BATCH_BYTES, scan: Scan = control_bytes) -> Iterator[Lines]:
         if self._start:
-            self._first_offset = self._skip_to_line()
-        offset, torn = self._first_offset, b""
+            self.first_offset = self._skip_to_line()
+        offset, torn = self.first_offset, b""
         while self._end is None or offset < self._end:
             block = self._read_block(batch_bytes if self._end is None else min(batch_bytes, self._end - offset))
             if not block:
@@ -201,7 +201,7 @@ class LineReader:
             if (rest := rest + len(part)) > self._file.reading.max_record + 2:
                 before = bytes(block[:size])
                 last = max(before.rfind(b"\n"), before.rfind(b"\r")) + 1
-                raise self._too_long(self.lines_read + count_line_ends(before), self._first_offset + last)
+                raise self._too_long(self.lines_read + count_line_ends(before), self.first_offset + last)
         if rest > _SCAN_BYTES:
             return memoryview(b"".join((block[:size], *parts)))
         block[size : size + rest] = b"".join(parts)
@@ -264,10 +264,10 @@ class LineReader:
         return bad_input(self._file.path, self._place(line_in_piece, offset), self._file.reading.too_long())
 
     def _place(self, line_in_piece: int, offset: int) -> str:
-        if self._file.reading.skip and self._first_offset > _MOST_BYTES_COUNTED:
+        if self._file.reading.skip and self.first_offset > _MOST_BYTES_COUNTED:
             return f"byte {offset}"
         if self._lines_before is None:  # The lines of earlier pieces are counted only when an error needs them.
-            self._lines_before = _count_lines(self._file.path, self._first_offset)
+            self._lines_before = _count_lines(self._file.path, self.first_offset)
         return f"line {self._lines_before + line_in_piece + 1}"
 
 

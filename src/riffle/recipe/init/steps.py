@@ -116,6 +116,8 @@ class StepChooser:
             self.notes.append(
                 "The pages are in many languages, and all are kept. To choose, add a `keep` on `language`."
             )
+            keys = {"name": "has_words", "kind": "keep", "where": "language is not null"}
+            yield self._step([PAGES], keys, "Drops pages without words, such as empty ones.")
             return
         where = _among("language", kept)
         # A language with close kin seldom scores that high.
