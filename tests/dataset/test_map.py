@@ -402,6 +402,22 @@ def test_a_batched_function_that_depends_on_a_rows_neighbours_is_refused(functio
         [dataset[start : start + batch] for start in (0, 8)]
 
 
+def group_texts(rows):
+    ids = [token for own in rows["input_ids"] for token in own]
+    return {"input_ids": [ids[at : at + 8] for at in range(0, len(ids) - 7, 8)]}
+
+
+@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("length", [3, 9, 11, 30])
+@pytest.mark.parametrize("first", [0, 40])
+def test_a_batched_function_that_joins_rows_is_refused_at_the_first_row(cache, length, first):
+    rows = [{"input_ids": list(range(n * length, (n + 1) * length))} for n in range(64)]
+    dataset = riffle.load(rows).map(group_texts, batched=True, cache=cache)
+    for _ in range(2):
+        with pytest.raises(riffle.RefusedError, match=r"windows.*flat_map"):
+            dataset[first]
+
+
 def test_a_models_noise_between_batch_sizes_is_no_dependence():
     noisy = riffle.load(ROWS).map(lambda rows: {"x": np.array(rows["n"]) + 1e-5 * len(rows["n"])}, batched=True)
     assert noisy[:]["x"] == pytest.approx(range(200), abs=0.01)

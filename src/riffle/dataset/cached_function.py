@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from riffle.dataset.cache.entry import Entry
 from riffle.dataset.cache.values import Segment, Values
@@ -18,6 +18,8 @@ from riffle.functions.frozen import Frozen
 from riffle.storage.identity import hash_value
 
 _CHECKED_HITS = _CHECKED_BATCHES = 3
+_ROWS_TRIED_TOGETHER = 256
+_TO_REGROUP = "To join rows, use windows or pack; to split them, flat_map"
 # A model's results move by this much with the size of its batch, in half precision.
 _NOISE_OF_BATCHES = 0.02
 
@@ -32,6 +34,10 @@ class Calling:
     with_indices: bool = False
     input_columns: tuple[str, ...] = ()
     removed: frozenset[str] = frozenset()
+    merges: bool = True
+    """Whether the result is merged into the row, or takes its place."""
+    counts: Literal["rows", "tokens"] | None = None
+    """What a pass counts with it, where it gives no flag."""
 
 
 class CachedFunction:
@@ -44,19 +50,20 @@ class CachedFunction:
         transform: Callable[[Row], Row] | None = None,
         version: object = None,
         cache: bool = True,
+        name: str | None = None,
         depends: Iterable[str | os.PathLike[str]] = (),
     ) -> None:
         """The function gets its rows as `transform` shows them."""
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise RefusedError(f"Expected a function that is not async, not {function!r}.")
-        self.calling, self.name = calling, name_of(function)
+        self.calling, self.name = calling, name or name_of(function)
         self._arguments = {name: f"argument {name}" for name in sorted(fn_kwargs or ())}
         named = {"function": function, "transform": transform}
         named |= {title: (fn_kwargs or {})[name] for name, title in self._arguments.items()}
         self.frozen = Frozen(self.name, named, is_cached=cache, version=version, depends=depends)
         self.tolerance = _NOISE_OF_BATCHES if calling.batched else 0
         self._checked = os.getpid(), 0
-        self._batches_checked = 0
+        self._batches = 0
 
     def functions(self) -> list[Frozen]:
         """With those behind any dataset that it reads."""
@@ -98,22 +105,41 @@ class CachedFunction:
         compute: Callable[[Sequence[int]], list[_Result]],
         indices: Sequence[int],
         are_same: Callable[[_Result, _Result], bool],
-        earlier: int | None = None,
+        rows: int,
     ) -> list[_Result]:
-        """Results that may be cached. `earlier` is a row from before, to make a batch with a single one."""
+        """Results that may be cached, for some of so many rows."""
         results = self.frozen.repeatable(compute, indices, are_same)
-        batch = indices if earlier is None or len(indices) > 1 else [earlier, *indices]
-        if self.calling.batched and self._batches_checked < _CHECKED_BATCHES and len(batch) > 1:
+        if not self.calling.batched or rows < 2:
+            return results
+        self._batches += 1
+        # The first rows may agree by chance, so the checks go on, ever more seldom.
+        if self._batches <= _CHECKED_BATCHES or self._batches.bit_count() == 1:
+            batch = indices if len(indices) > 1 else [(indices[0] - 1) % rows, *indices]
             together = results if batch is indices else self.frozen.repeatable(compute, batch, are_same)
             if not all(
                 are_same(together[at], *self.frozen.repeatable(compute, [batch[at]], are_same)) for at in (0, -1)
             ):
+                self._batches = 0
                 raise RefusedError(
-                    f"{self.name} gives a row another result alone than among others, as when it pads to the longest "
-                    "or joins rows. riffle's batches are whichever rows are asked for, so do that in the collate_fn."
+                    f"{self.name} gives a row another result alone than among others, as when it joins rows or pads to "
+                    f"the longest. riffle's batches are whichever rows are asked for. {_TO_REGROUP}; pad in the "
+                    "collate_fn."
                 )
-            self._batches_checked += 1
         return results
+
+    def map_uncached(self, indices: Sequence[int], source: Rows) -> list[Row | None]:
+        """Its results may vary, but one that shortens a list is tried on many rows, to see whether it joins them."""
+        if not self.calling.batched or self._batches:
+            return self.map(indices, source.get(indices), source)
+        given = source.get(indices)
+        lengths = [{name: len(value) for name, value in row.items() if isinstance(value, list)} for row in given]
+        made = self.map(indices, given, source)
+        pairs = zip(lengths, made, strict=True)
+        if any(row and isinstance(row.get(k), list) and len(row[k]) < n for own, row in pairs for k, n in own.items()):
+            many = range(min(len(source), _ROWS_TRIED_TOGETHER))
+            self.map(many, source.get(many), source)
+            self._batches = 1
+        return made
 
     def stale_error(self, place: str, values: Values) -> RiffleError:
         return RiffleError(
@@ -126,8 +152,9 @@ class CachedFunction:
         """The function's columns merged into each row, as `datasets` merges them. None where it returned nothing."""
         return self._apply(indices, rows, source, self._merge_row, self._merge_batch)
 
-    def test(self, indices: Sequence[int], source: Rows) -> list[bool]:
-        return self._apply(indices, source.get(indices), source, _flag, self._flags)
+    def test(self, indices: Sequence[int], source: Rows) -> list[int]:
+        finish = (lambda _, count: count) if self.calling.counts else _flag
+        return self._apply(indices, source.get(indices), source, finish, self._flags)
 
     def _apply(
         self,
@@ -183,8 +210,8 @@ class CachedFunction:
         return finish(batch, returned, rows, given)
 
     def _merge_row(self, row: Row, returned: Any) -> Row | None:
-        if returned is None:
-            return None
+        if returned is None or not self.calling.merges:
+            return returned
         if type(returned) is not dict and not isinstance(returned, Mapping):
             raise RiffleError(f"The function must return a dict of columns, not a {type(returned).__name__}")
         # A function that edits and returns its row does not thereby bring back the removed columns.
@@ -212,9 +239,9 @@ def one_each(values: Any, rows: int, function: str, what: str) -> list[Any]:
     is_sequence = hasattr(values, "__len__") and not isinstance(values, str | bytes | Mapping)
     if not is_sequence or len(values) != rows:
         found = f"has {len(values):,} values" if is_sequence else f"is a {type(values).__name__}"
-        raise RiffleError(
+        raise RefusedError(
             f"{function} was given {rows:,} rows, but {what} {found}. A batched function must return a list "
-            "with one value for each row; to drop rows, use filter."
+            f"with one value for each row. {_TO_REGROUP}; to drop them, filter."
         )
     return list(values)
 

@@ -168,6 +168,8 @@ class _Filled(Derived):
 
 def with_all_columns(parts: Sequence[Rows]) -> list[Rows]:
     columns = _AllColumns(parts)
+    if columns.are_known and not any(columns.lacking):
+        return list(parts)
     return [below_views(rows, partial(_Filled, columns=columns, part=number)) for number, rows in enumerate(parts)]
 
 

@@ -13,12 +13,17 @@ import numpy as np
 
 from riffle.dataset import columns
 from riffle.dataset.cache.values import count_stored
-from riffle.dataset.cached_function import CachedFunction, Calling
+from riffle.dataset.cached_function import CachedFunction, Calling, name_of
 from riffle.dataset.columns import as_names, require_columns
-from riffle.dataset.filtered import Filtered, Pass, is_held_out
+from riffle.dataset.documents import count_tokens
+from riffle.dataset.filtered import Filtered, is_held_out
 from riffle.dataset.mapped import Mapped, Transform, Transformed, outermost_maps
 from riffle.dataset.orders import Indices, Order, Ordered, Repeated, Selected, Shuffled, as_given, shard_of, sliced
-from riffle.dataset.rows import Row, Rows, as_columns, below_views, leaves
+from riffle.dataset.packing import OVERLONG, FileWindows, Packed, Windows
+from riffle.dataset.passes import Pass
+from riffle.dataset.regrouped import Flattened, as_made, count_made
+from riffle.dataset.rows import Origin, Row, Rows, as_columns, below_views, leaves
+from riffle.dataset.sources.tokens import TokenSource
 from riffle.dataset.unsupported import UnknownSplitError, missing_attribute, refuse_options
 from riffle.dataset.warm import warm
 from riffle.engine.summary import Summary
@@ -119,8 +124,19 @@ class Dataset:
 
     def _riffle_sample(self, indices: Iterable[int]) -> list[Any]:
         """The source rows behind those, for a sampler's state. Stored states rest on this, so it must not change."""
-        origins = map(self._rows.origin, indices)
-        return [_as_json(source.get([index])[0]) if source.is_steady() else index for source, index in origins]
+        return [_sample_of(self._rows.origins(index)) for index in indices]
+
+    def _riffle_stage_ends(self) -> list[int]:
+        return self._rows.stage_ends()
+
+    def origin(self, index: int) -> list[Summary]:
+        """The rows of the sources that went into that row, in its order.
+
+        Each has `file`, `row` (from 0) and `line` (from 1), which are None where they do not apply. It may also have
+        `source`, its name in a mixture; `part`, of a `flat_map`; `span`, the tokens that a pack or window took from it;
+        and, for token files that riffle wrote, the `shard` and `shard_row` that hold the text.
+        """
+        return [_described(origin) for origin in self._rows.origins(self._position(index))]
 
     @property
     def column_names(self) -> list[str]:
@@ -149,10 +165,57 @@ class Dataset:
         if fn is None and not options:
             return self.remove_columns(removed)
         require_columns(self._rows, "remove_columns", removed)
+        return self._with(self._mapped("map", fn, removed, num_proc, options))
+
+    def _mapped(self, method: str, fn: Any, removed: list[str], num_proc: int | None, options: Row) -> Rows:
         sources = [self._rows] if options.get("with_indices") else leaves(self._rows)
-        step = self._step("map", fn, removed, any(rows.is_steady() for rows in sources), **options)
+        step = self._step(method, fn, removed, any(rows.is_steady() for rows in sources), **options)
         derive = partial(Mapped, step=step, workers=_workers(num_proc))
-        return self._with(derive(self._rows) if step.calling.with_indices else below_views(self._rows, derive))
+        return derive(self._rows) if step.calling.with_indices else below_views(self._rows, derive)
+
+    def flat_map(
+        self, fn: Callable[..., Any], *, num_proc: int | None = None, desc: str | None = None, **options: Any
+    ) -> "Dataset":
+        """The rows in the list that `fn` makes of each row. The first `len` or access makes a shared, cached pass.
+
+        The options are those of `filter`, less `batched`.
+        """
+        if options.get("batched"):
+            raise RefusedError("flat_map gives its function one row at a time. Leave out batched=True.")
+        if not callable(fn):
+            raise RefusedError(f"flat_map takes a function, not {fn!r}.")
+        lists = self._mapped("flat_map", fn, [], num_proc, options)
+        step = CachedFunction(count_made, Calling(counts="rows"), cache=lists.is_steady(), name="flat_map")
+        return Dataset(Flattened(lists, Pass(lists, step, f"flat_map({name_of(fn)})", desc), self._rows), self._split)
+
+    def pack(self, length: int, *, seed: int = 0, overlong: str = "refuse", num_proc: int | None = None) -> "Dataset":
+        """Whole rows of `input_ids`, put together in shuffled packs of at most `length` tokens.
+
+        A longer row is refused, or with `overlong` it is "cut" or "split". The first `len` or access makes one pass
+        for the lengths, shared and cached.
+        """
+        length, seed = as_integer("length", length, minimum=1), operator.index(seed)
+        if overlong not in OVERLONG:
+            raise RefusedError(f"overlong must be {', '.join(map(repr, OVERLONG[:-1]))} or 'split', not {overlong!r}.")
+        title = f"pack({length}{f', seed={seed}' * bool(seed)}{f', overlong={overlong!r}' * (overlong != 'refuse')})"
+        return Dataset(Packed(self._shown, self._token_pass(title, num_proc), length, seed, overlong), self._split)
+
+    def windows(self, length: int, *, overlap: int = 0, num_proc: int | None = None) -> "Dataset":
+        """The rows' `input_ids` end to end, cut into arrays of `length`, of which neighbours share `overlap`.
+
+        The last, short one is left out. Token files need no pass; other rows need that of `pack`.
+        """
+        length, overlap = as_integer("length", length, minimum=1), as_integer("overlap", overlap, minimum=0)
+        if overlap >= length:
+            raise RefusedError(f"overlap must be less than the length {length:,}, not {overlap:,}.")
+        counting = self._token_pass(f"windows({length}{f', overlap={overlap}' * bool(overlap)})", num_proc)
+        kind = FileWindows if isinstance(self._shown, TokenSource) else Windows
+        return Dataset(kind(self._shown, counting, length, overlap), self._split)
+
+    def _token_pass(self, title: str, num_proc: int | None) -> Pass:
+        rows, name = self._shown, title.partition("(")[0]
+        step = CachedFunction(count_tokens, Calling(counts="tokens"), cache=rows.is_steady(), name=name)
+        return Pass(rows, step, title, workers=_workers(num_proc))
 
     def filter(
         self,
@@ -199,10 +262,12 @@ class Dataset:
             with_indices=bool(with_indices),
             input_columns=tuple(inputs),
             removed=frozenset(removed),
+            merges=method != "flat_map",
         )
         return CachedFunction(
-            fn,
+            fn if calling.merges else partial(as_made, fn),
             calling,
+            name=name_of(fn),
             fn_kwargs=fn_kwargs,
             transform=self._transform.as_function() if self._transform else None,
             version=version,
@@ -343,7 +408,7 @@ class Splits(dict[str, Dataset]):
     """Datasets by the names of their splits. As with a `DatasetDict`, a step is taken on each."""
 
     _ON_EACH = (
-        *("map", "filter", "shuffle", "with_transform", "warm"),
+        *("map", "filter", "flat_map", "pack", "windows", "shuffle", "with_transform", "warm"),
         *("remove_columns", "select_columns", "rename_column", "rename_columns"),
     )
 
@@ -358,6 +423,22 @@ class Splits(dict[str, Dataset]):
         if method not in self._ON_EACH:
             raise missing_attribute("dict of splits", method, f"Choose one of {', '.join(self)} first")
         return lambda *args, **options: Splits({k: getattr(v, method)(*args, **options) for k, v in self.items()})
+
+
+def _described(origin: Origin) -> Summary:
+    place = {"file": None, "row": None, "line": None} | origin.rows.place(origin.index)
+    source, part = (
+        "/".join(origin.mixed_as) or None,
+        origin.parts[0] if len(origin.parts) == 1 else origin.parts or None,
+    )
+    given = {"source": source, **place, "part": part, "span": origin.span}
+    return Summary({key: value for key, value in given.items() if value is not None or key in place})
+
+
+def _sample_of(origins: list[Origin]) -> Any:
+    first = origins[0]
+    row = _as_json(first.rows.get([first.index])[0]) if first.rows.is_steady() else first.index
+    return [row, [[own.parts, own.span] for own in origins]] if first.parts or first.span else row
 
 
 def _as_json(value: Any) -> Any:

@@ -27,7 +27,6 @@ class Mapped(Derived):
         self._step, self.workers = step, workers
         self._is_cached = step.frozen.is_cached and parent.is_steady()
         self._values: Values | None = None
-        self._last_computed: int | None = None
         self._start_counting()
 
     def _start_counting(self) -> None:
@@ -51,7 +50,8 @@ class Mapped(Derived):
         return f"{self._parent.title()}.map({self._step.name})"
 
     def inherited_columns(self) -> list[str]:
-        return [name for name in self._parent.inherited_columns() if name not in self._step.calling.removed]
+        calling = self._step.calling
+        return [name for name in self._parent.inherited_columns() if calling.merges and name not in calling.removed]
 
     def columns_judged_by(self, index: int) -> list[str]:
         (given,), (row,) = self._parent.get([index]), self.get([index])
@@ -69,7 +69,7 @@ class Mapped(Derived):
     def get(self, indices: Sequence[int]) -> list[Row]:
         if (values := self.values()) is None:
             self.misses += len(indices)
-            rows = zip(indices, self._step.map(indices, self._parent.get(indices), self._parent), strict=True)
+            rows = zip(indices, self._step.map_uncached(indices, self._parent), strict=True)
             return [self._parent.get([index])[0] if row is None else row for index, row in rows]
         frames = values.get(indices)
         if self._checks_hits:
@@ -78,8 +78,8 @@ class Mapped(Derived):
         self.hits += len(frames) - frames.count(None)
         if None in frames:
             missing = list(dict.fromkeys(index for index, frame in zip(indices, frames, strict=True) if frame is None))
-            results = self._step.compute(self._compute, missing, self._is_same, self._last_computed)
-            computed, self._last_computed = dict(zip(missing, results, strict=True)), missing[-1]
+            results = self._step.compute(self._compute, missing, self._is_same, len(self))
+            computed = dict(zip(missing, results, strict=True))
             self.misses += len(missing)
             values.put(missing, [frame for frame, _ in computed.values()])
             # A miss is decoded too, so that a row has the same types whichever way it came.
@@ -119,7 +119,7 @@ class Mapped(Derived):
         count = self._step.hits_to_check(len(hits))
         self._checks_hits = count == len(hits)
         for index, frame in hits[:count]:
-            (again,) = self._step.compute(self._compute, [index], self._is_same)
+            (again,) = self._step.compute(self._compute, [index], self._is_same, len(self))
             if not self._is_same((frame, {}), again):
                 raise self._step.stale_error(self.name_row(index), values)
 

@@ -4,16 +4,16 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
-
-import numpy as np
+from typing import Any
 
 from riffle.dataset.columns import with_all_columns
 from riffle.dataset.dataset import Dataset
+from riffle.dataset.mixed import Mixed
 from riffle.dataset.orders import Ordered, Repeated
-from riffle.dataset.rows import Joined, Route, Rows
+from riffle.dataset.rows import Joined, Rows
+from riffle.dataset.staged import Staged
 from riffle.dataset.unsupported import refuse_options
 from riffle.errors import RefusedError, as_integer
-from riffle.permutation import Permutation
 from riffle.storage.identity import derived_seed
 
 
@@ -35,12 +35,19 @@ class _Concatenated(Joined):
 
 
 def mix(
-    sources: Mapping[str, Dataset], *, shares: Mapping[str, float] | None = None, size: int | None = None, seed: int = 0
+    sources: Mapping[str, Dataset],
+    *,
+    shares: Mapping[str, float] | None = None,
+    size: int | None = None,
+    stages: Sequence[Mapping[str, Any]] | None = None,
+    seed: int = 0,
 ) -> Dataset:
     """Shuffle the named datasets into one.
 
     Each row comes once, unless `shares` and `size` are given: then each source is repeated or sampled to
     its share of `size` rows. Shares are divided by their sum. The order of the names does not matter.
+
+    `stages` is a list of `{"size": ..., "shares": ...}`. Each goes on where the one before left each source.
     """
     named = isinstance(sources, Mapping) and all(
         isinstance(k, str) and isinstance(v, Dataset) for k, v in sources.items()
@@ -51,6 +58,13 @@ def mix(
     for name, source in rows.items():
         if not len(source):
             raise RefusedError(f"The source {name!r} has no rows: {source.title()}. Leave it out, or give it more.")
+    if stages is not None:
+        if shares is not None or size is not None:
+            raise RefusedError("Each stage has its own shares and size. Leave out those of the whole mixture.")
+        if isinstance(stages, str) or not isinstance(stages, Sequence) or not stages:
+            raise RefusedError('stages takes a list, such as [{"size": 1000, "shares": {"web": 1}}].')
+        counts = [_counts_of_stage(list(rows), stage, number) for number, stage in enumerate(stages, 1)]
+        return Dataset(Staged(rows, operator.index(seed), counts))
     if (shares is None) != (size is None):
         raise RefusedError("Give both shares and size, or neither. To weight a source without them, use repeat.")
     if shares is not None and size is not None:
@@ -60,13 +74,27 @@ def mix(
     return Dataset(Mixed(rows, operator.index(seed)))
 
 
+def _counts_of_stage(names: list[str], stage: Mapping[str, Any], number: int) -> list[int]:
+    """A stage may leave a source out, or give it 0."""
+    if not isinstance(stage, Mapping) or set(stage) != {"size", "shares"} or not isinstance(stage["shares"], Mapping):
+        raise RefusedError(f'Stage {number} must be like {{"size": 1000, "shares": {{"web": 1}}}}, not {stage!r}.')
+    shares = {name: share for name, share in stage["shares"].items() if share != 0}
+    try:
+        if not shares or not set(stage["shares"]) <= set(names):
+            raise RefusedError(f"shares has {dict(stage['shares'])}. Give a share above 0 to some of {names}.")
+        counts = _counts(sorted(shares), shares, stage["size"])
+    except RefusedError as error:
+        raise RefusedError(f"Stage {number}: {error}") from None
+    return [counts.get(name, 0) for name in names]
+
+
 def _counts(names: list[str], shares: Mapping[str, float], size: int) -> dict[str, int]:
     """By largest remainder, so that they add up to `size`."""
     size = as_integer("size", size, minimum=1)
     if set(shares) != set(names):
         raise RefusedError(f"shares has {sorted(shares)}, but the sources are {names}. Give one share for each.")
     for name, share in shares.items():
-        if not (math.isfinite(share) and share > 0):
+        if isinstance(share, str) or not (share is not None and math.isfinite(share) and share > 0):
             raise RefusedError(
                 f"The share of {name!r} must be above 0, not {share!r}. Raise it, or leave the source out."
             )
@@ -82,46 +110,3 @@ def _counts(names: list[str], shares: Mapping[str, float], size: int) -> dict[st
                 f"The share {shares[name]} of {name!r} rounds to no row out of {size:,}. Raise it, or size."
             )
     return counts
-
-
-class Mixed(Joined):
-    """The sources end to end, permuted."""
-
-    def __init__(self, sources: dict[str, Rows], seed: int) -> None:
-        super().__init__(list(sources.values()))
-        self._names, self._seed = list(sources), seed
-        self._permutation = Permutation(len(self), derived_seed("mix", seed))
-
-    def _places(self, indices: Sequence[int]) -> Sequence[int]:
-        return self._permutation.position_list(indices)
-
-    def routes(self) -> list[Route]:
-        positions = np.empty(len(self), np.int64)
-        positions[self._permutation.positions(np.arange(len(self)))] = np.arange(len(self))
-        return [Route(parent, positions[places], indices) for parent, places, indices in super().routes()]
-
-    def order_identity(self) -> object:
-        return ["mix", self._seed]
-
-    def title(self) -> str:
-        return f"mix({', '.join(self._names)})"
-
-    def summary(self) -> str:
-        table = [("source", "rows", "share", "of", "passes")]
-        for name, source in zip(self._names, self._parents, strict=True):
-            distinct = source.distinct_rows()
-            table.append(
-                (
-                    name,
-                    f"{len(source):,}",
-                    f"{len(source) / len(self):.1%}",
-                    f"{distinct:,}",
-                    f"{len(source) / distinct:.3g}",
-                )
-            )
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = ("  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table)
-        return "\n".join([f"Mixture of {len(self):,} rows, seed {self._seed}", *lines])
-
-    def over(self, parents: Sequence[Rows]) -> "Mixed":
-        return Mixed(dict(zip(self._names, parents, strict=True)), self._seed)

@@ -20,6 +20,16 @@ from riffle.storage.identity import derived_seed
 _LOAD_OPTIONS = ("split", "subset", "revision", "include", "exclude", "encoding", "max_record")
 
 
+class _Pack(msgspec.Struct, forbid_unknown_fields=True):
+    length: int
+    overlong: str = "refuse"
+
+
+class _Windows(msgspec.Struct, forbid_unknown_fields=True):
+    length: int
+    overlap: int = 0
+
+
 class _Source(msgspec.Struct, forbid_unknown_fields=True):
     name: str
     path: str
@@ -31,14 +41,22 @@ class _Source(msgspec.Struct, forbid_unknown_fields=True):
     encoding: str | None = None
     max_record: int | str | None = None
     map: str | None = None
+    pack: int | _Pack | None = None
+    windows: int | _Windows | None = None
     repeat: float | None = None
     share: float | None = None
+
+
+class _Stage(msgspec.Struct, forbid_unknown_fields=True):
+    size: int
+    shares: dict[str, float]
 
 
 class _Mixture(msgspec.Struct, forbid_unknown_fields=True):
     sources: list[_Source]
     seed: int = 0
     size: int | None = None
+    stages: list[_Stage] | None = None
 
 
 def load_mixture(
@@ -50,14 +68,15 @@ def load_mixture(
         mixture = msgspec.convert(yaml.safe_load(file.read_bytes()), _Mixture, strict=False)
     except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
         raise RefusedError(
-            f"Cannot read the mixture {file}: {error}. It takes seed, size and sources; each source takes "
+            f"Cannot read the mixture {file}: {error}. It takes seed, size, stages and sources; each source takes "
             f"{', '.join(_Source.__struct_fields__)}."
         ) from error
     try:
         _check(mixture)
         datasets = {s.name: _build(s, file.parent, mixture.seed, tokenizer, cache_dir) for s in mixture.sources}
         shares = {source.name: source.share for source in mixture.sources if source.share is not None}
-        return mix(datasets, shares=shares or None, size=mixture.size, seed=mixture.seed)
+        stages = msgspec.to_builtins(mixture.stages)
+        return mix(datasets, shares=shares or None, size=mixture.size, stages=stages, seed=mixture.seed)
     except RefusedError as error:
         raise RefusedError(f"{file}: {error}") from error
 
@@ -68,6 +87,12 @@ def _check(mixture: _Mixture) -> None:
     for source in mixture.sources:
         if names[source.name] > 1:
             raise RefusedError(f"Two sources are named {source.name!r}. Give each its own name.")
+        if source.pack is not None and source.windows is not None:
+            raise RefusedError(f"The source {source.name!r} has both pack and windows. Keep one.")
+        if mixture.stages is not None and (source.share, source.repeat, mixture.size) != (None, None, None):
+            raise RefusedError(
+                "The stages give the shares and sizes. Leave out size, and each source's share or repeat."
+            )
         if by_share and (source.share is None or source.repeat is not None):
             raise RefusedError(
                 f"The source {source.name!r} needs a share and no repeat: use one of them for all sources."
@@ -91,4 +116,8 @@ def _build(source: _Source, folder: Path, seed: int, tokenizer: Any, cache_dir: 
         dataset = dataset.map(
             function, fn_kwargs={"tokenizer": tokenizer} if parameter and tokenizer is not None else None
         )
+    if (pack := _Pack(source.pack) if isinstance(source.pack, int) else source.pack) is not None:
+        dataset = dataset.pack(pack.length, seed=seed, overlong=pack.overlong)
+    if (windows := _Windows(source.windows) if isinstance(source.windows, int) else source.windows) is not None:
+        dataset = dataset.windows(windows.length, overlap=windows.overlap)
     return dataset if source.repeat is None else dataset.repeat(source.repeat, seed=derived_seed(seed, source.name))

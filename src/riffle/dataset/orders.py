@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from riffle.dataset.rows import Route, Row, Rows, View
+from riffle.dataset.rows import Origin, Route, Row, Rows, View
 from riffle.permutation import Permutation
 from riffle.storage.identity import derived_seed
 
@@ -27,7 +28,7 @@ class Order(ABC):
     def indices(self, positions: Sequence[int]) -> list[int]: ...
 
     @abstractmethod
-    def all_indices(self) -> NDArray[np.int64]: ...
+    def many_indices(self, positions: NDArray[np.int64]) -> NDArray[np.int64]: ...
 
     @abstractmethod
     def title(self) -> str: ...
@@ -35,6 +36,10 @@ class Order(ABC):
     def identity(self) -> object:
         """All that decides it, given the number of rows."""
         return self.title()
+
+    def stage_ends(self, of_rows: list[int]) -> list[int]:
+        """Stages outlast an order that only leaves rows out."""
+        return [len(self)]
 
 
 class Ordered(View):
@@ -47,8 +52,11 @@ class Ordered(View):
     def get(self, indices: Sequence[int]) -> list[Row]:
         return self._parent.get(self._order.indices(indices))
 
-    def routes(self) -> list[Route]:
-        return [Route(self._parent, slice(None), self._order.all_indices())]
+    def routes(self, indices: NDArray[np.int64]) -> list[Route]:
+        return [Route(self._parent, np.arange(len(indices)), self._order.many_indices(indices))]
+
+    def stage_ends(self) -> list[int]:
+        return self._order.stage_ends(self._parent.stage_ends())
 
     def order_identity(self) -> object:
         return self._order.identity()
@@ -56,8 +64,8 @@ class Ordered(View):
     def title(self) -> str:
         return f"{self._parent.title()}.{self._order.title()}"
 
-    def origin(self, index: int) -> tuple[Rows, int]:
-        return self._parent.origin(self._order.indices([index])[0])
+    def origins(self, index: int) -> list[Origin]:
+        return self._parent.origins(self._order.indices([index])[0])
 
     def columns_judged_by(self, index: int) -> list[str]:
         return self._parent.columns_judged_by(self._order.indices([index])[0])
@@ -86,8 +94,8 @@ class Shuffled(Order):
     def indices(self, positions: Sequence[int]) -> list[int]:
         return self._permutation.position_list(positions)
 
-    def all_indices(self) -> NDArray[np.int64]:
-        return self._permutation.positions(np.arange(len(self)))
+    def many_indices(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._permutation.positions(positions)
 
     def title(self) -> str:
         return f"shuffle({self._seed})"
@@ -110,9 +118,14 @@ class Selected(Order):
         chosen = self._indices
         return [chosen[at] for at in positions] if isinstance(chosen, range) else chosen[list(positions)].tolist()
 
-    def all_indices(self) -> NDArray[np.int64]:
+    def many_indices(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         chosen = self._indices
-        return np.arange(chosen.start, chosen.stop, chosen.step) if isinstance(chosen, range) else chosen
+        return chosen.start + chosen.step * positions if isinstance(chosen, range) else chosen[positions]
+
+    def stage_ends(self, of_rows: list[int]) -> list[int]:
+        chosen = self._indices
+        is_rising = chosen.step > 0 if isinstance(chosen, range) else np.all(chosen[:-1] <= chosen[1:])
+        return [bisect_left(chosen, end) for end in of_rows] if is_rising else [len(self)]
 
     def identity(self) -> object:
         chosen = self._indices
@@ -156,9 +169,10 @@ class Repeated(Order):
         sampled = iter(self._sample.position_list(rest) if rest else ())
         return [position % size if position < whole else next(sampled) for position in positions]
 
-    def all_indices(self) -> NDArray[np.int64]:
-        whole = np.tile(np.arange(len(self._rows)), math.floor(self._times))
-        return np.concatenate([whole, self._sample.positions(np.arange(len(self) - len(whole)))])
+    def many_indices(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        whole, indices = math.floor(self._times) * len(self._rows), positions % len(self._rows)
+        indices[positions >= whole] = self._sample.positions(positions[positions >= whole] - whole)
+        return indices
 
     def identity(self) -> object:
         return ["repeat", str(self._times), self._seed]

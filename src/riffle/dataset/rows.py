@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,11 +21,26 @@ from riffle.storage.identity import hash_value
 Row = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Origin:
+    """A row of a source that went into another row."""
+
+    rows: "Rows"
+    index: int
+    mixed_as: tuple[str, ...] = ()
+    """Its source's name in each mixture on the way, the last mixture first."""
+    parts: tuple[int, ...] = ()
+    """Which of the rows that each `flat_map` made."""
+    span: tuple[int, int] | None = None
+    """Which of its tokens."""
+
+
 class Rows(ABC):
     cache_root: Path
     """Where the results of functions applied to these rows are kept."""
     workers: int | None = None
     """For a pass through these rows, if the user has said."""
+    joins_tokens = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -45,14 +61,25 @@ class Rows(ABC):
     def title(self) -> str:
         """How they came about. It must not need any row, or the length."""
 
-    def origin(self, index: int) -> tuple["Rows", int]:
-        """The source, and the row in it."""
-        return self, index
+    def origins(self, index: int) -> list[Origin]:
+        return [Origin(self, index)]
 
     def name_row(self, index: int) -> str:
-        """Where a user can find the row."""
-        source, own = self.origin(index)
-        return source.name_row(own)
+        """Where a user can find the row, or the start of it."""
+        origin = self.origins(index)[0]
+        return origin.rows.name_row(origin.index)
+
+    def place(self, index: int) -> dict[str, Any]:
+        """Of a source's row, as `Dataset.origin` shows it."""
+        return {"row": index}
+
+    def stage_ends(self) -> list[int]:
+        """Where the stages of a mixture end. Rows that are in no stages are one."""
+        return [len(self)]
+
+    def indexed_lengths(self) -> NDArray[np.uint32] | None:
+        """The tokens of each row, if no row need be read for them."""
+        return None
 
     def parents(self) -> Sequence["Rows"]:
         return ()
@@ -120,15 +147,18 @@ class Derived(Rows):
     def segments(self) -> list[Segment]:
         return self._parent.segments()
 
-    def origin(self, index: int) -> tuple[Rows, int]:
-        return self._parent.origin(index)
+    def origins(self, index: int) -> list[Origin]:
+        return self._parent.origins(index)
+
+    def stage_ends(self) -> list[int]:
+        return self._parent.stage_ends()
 
 
 class Route(NamedTuple):
-    """A view's rows at `positions` are its parent's at `indices`."""
+    """Of some rows that were asked for, those at `positions` are the parent's at `indices`."""
 
     parent: Rows
-    positions: slice | NDArray[np.int64]
+    positions: NDArray[np.int64]
     indices: NDArray[np.int64]
 
 
@@ -140,7 +170,7 @@ class View(Rows):
         """The same view of other parents of the same lengths."""
 
     @abstractmethod
-    def routes(self) -> list[Route]: ...
+    def routes(self, indices: NDArray[np.int64]) -> list[Route]: ...
 
     @abstractmethod
     def order_identity(self) -> object: ...
@@ -170,12 +200,15 @@ class Joined(View):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _places(self, indices: Sequence[int]) -> Sequence[int]:
-        return indices
-
     def _locate(self, indices: Sequence[int]) -> list[tuple[int, int]]:
+        """For each, its parent's number and its index there."""
         starts = self._starts
-        return [(parent := bisect_right(starts, at) - 1, at - starts[parent]) for at in self._places(indices)]
+        return [(parent := bisect_right(starts, at) - 1, at - starts[parent]) for at in indices]
+
+    def _located(self, indices: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The same, for many."""
+        starts = np.array(self._starts)
+        return (parents := starts.searchsorted(indices, "right") - 1), indices - starts[parents]
 
     def get(self, indices: Sequence[int]) -> list[Row]:
         located = self._locate(indices)
@@ -185,9 +218,14 @@ class Joined(View):
         rows = {parent: iter(self._parents[parent].get(own)) for parent, own in wanted.items()}
         return [next(rows[parent]) for parent, _ in located]
 
-    def routes(self) -> list[Route]:
-        places = zip(self._parents, self._starts, strict=False)
-        return [Route(parent, slice(start, start + len(parent)), np.arange(len(parent))) for parent, start in places]
+    def routes(self, indices: NDArray[np.int64]) -> list[Route]:
+        parents, own = self._located(indices)
+        return [Route(self._parents[parent], positions, own[positions]) for parent, positions in grouped(parents)]
+
+    def stage_ends(self) -> list[int]:
+        """A part that has stages keeps them, apart from the rows around it."""
+        own = ((start, parent.stage_ends()) for start, parent in zip(self._starts, self._parents, strict=False))
+        return sorted({start + end for start, ends in own if len(ends) > 1 for end in (0, *ends)} - {0} | {len(self)})
 
     def order_identity(self) -> object:
         return "joined"
@@ -196,9 +234,9 @@ class Joined(View):
         more = len(self._parents) - 1
         return f"concatenate({self._parents[0].title()}{f' and {more:,} more' * bool(more)})"
 
-    def origin(self, index: int) -> tuple[Rows, int]:
+    def origins(self, index: int) -> list[Origin]:
         ((parent, own),) = self._locate([index])
-        return self._parents[parent].origin(own)
+        return self._parents[parent].origins(own)
 
     def columns_judged_by(self, index: int) -> list[str]:
         return list(dict.fromkeys(name for parent in self._parents for name in parent.column_names()))
@@ -208,6 +246,14 @@ class Joined(View):
 
     def over(self, parents: Sequence[Rows]) -> "Joined":
         return Joined(parents)
+
+
+def grouped(values: NDArray[np.int64]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+    """Each value, with the places that have it."""
+    order = np.argsort(values, kind="stable")
+    rising = values[order]
+    for start, end in pairwise([0, *(np.flatnonzero(rising[1:] != rising[:-1]) + 1).tolist(), len(values)]):
+        yield from [(int(rising[start]), order[start:end])] if start < end else ()
 
 
 def below_views(rows: Rows, derive: Callable[[Rows], Rows]) -> Rows:

@@ -3,9 +3,11 @@
 import operator
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sized
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from functools import cached_property
+from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from riffle import permutation
@@ -39,6 +41,9 @@ class Sampler:
     Rank r of W takes positions r, r + W, ... of the epoch's order. All get equally many: the tail is padded with rows
     from the order's start, or cut with `drop_last`. With `pad=False` some get one fewer, and no row comes twice. The
     rank and world size come from `torch.distributed`, RANK and WORLD_SIZE, or `srun`, unless they are given.
+
+    The stages of a mixture keep their order, and each is shuffled by itself. A slice gives the indices at those places
+    of this rank's pass.
     """
 
     def __init__(
@@ -46,6 +51,7 @@ class Sampler:
         dataset: Sized,
         *,
         seed: int = 0,
+        shuffle: bool = True,
         drop_last: bool = False,
         pad: bool = True,
         rank: int | None = None,
@@ -58,7 +64,9 @@ class Sampler:
         if self._launched_as and not 0 <= self.rank < self.world_size:
             raise RefusedError(f"The rank {self.rank} is outside a world size of {self.world_size}.")
         self.seed, self.drop_last, self.pad, self.epoch = operator.index(seed), drop_last, pad, 0
-        self._dataset, self._size = dataset, len(dataset)
+        self._dataset, self._size, self.shuffle = dataset, len(dataset), bool(shuffle)
+        self._stage_ends: list[int] = getattr(dataset, "_riffle_stage_ends", lambda: [self._size])()
+        self._signatures: dict[int, int] = {}
         self._resumed: tuple[int, int] | None = None
         """An epoch, and how many of its rows were consumed before the restart. The next pass uses it up."""
         self._pass: _Pass | None = None
@@ -122,11 +130,37 @@ class Sampler:
         end = left // world_size * world_size if self.drop_last else left + -left % world_size if self.pad else left
         return range(start + rank, start + end, world_size)
 
-    def __len__(self) -> int:
+    def _places_of_pass(self) -> range:
         callers, running = Callers.now(), self._pass
         start = running.start if running and running.callers and not running.is_over else self._pending_start
         is_whole = callers.counts_whole_epochs or callers.skips or self._is_loaders_state
-        return len(self._places(0 if is_whole else start, *self._share(callers)))
+        return self._places(0 if is_whole else start, *self._share(callers))
+
+    def __len__(self) -> int:
+        return len(self._places_of_pass())
+
+    def __getitem__(self, index: Any) -> Any:
+        places, order = self._places_of_pass(), self._order()
+        return order(places[index]) if isinstance(index, slice) else order([places[index]])[0]
+
+    def _order(self) -> Callable[[Sequence[int]], list[int]]:
+        """From places in this epoch to indices."""
+        firsts, seeds = [0, *self._stage_ends], ("sampler", self.seed, self.epoch)
+
+        @lru_cache(maxsize=1)
+        def of_stage(stage: int) -> Permutation:
+            return Permutation(firsts[stage + 1] - firsts[stage], derived_seed(*seeds, *[stage] * (stage > 0)))
+
+        def order(places: Sequence[int]) -> list[int]:
+            indices = []
+            for stage, own in groupby((at % self._size for at in places), lambda at: bisect_right(firsts, at) - 1):
+                within = [at - firsts[stage] for at in own]
+                indices += [
+                    firsts[stage] + at for at in (of_stage(stage).position_list(within) if self.shuffle else within)
+                ]
+            return indices
+
+        return order
 
     def __iter__(self) -> Iterator[int]:
         # A loader may make iterators that it never uses. torchdata makes the one that resumes just after its state.
@@ -156,21 +190,25 @@ class Sampler:
 
     def _indices(self, resumed: _Pass | None) -> Iterator[int]:
         own = self._begin(resumed.start if resumed and resumed is self._pass else None)
-        order = Permutation(self._size, derived_seed("sampler", self.seed, self.epoch))
+        order = self._order()
         places = self._places(own.start, own.rank, own.world_size)
         own.is_over = not places
         for first in range(0, len(places), _INDICES_AT_ONCE):
-            for index in order.position_list([at % self._size for at in places[first : first + _INDICES_AT_ONCE]]):
+            for index in order(places[first : first + _INDICES_AT_ONCE]):
                 own.handed_out += 1
                 own.is_over = own.handed_out == len(places)
                 yield index
 
-    @cached_property
-    def _signature(self) -> int:
-        """Of the source rows at evenly spread places. It outlasts a move, another format and a change to a map."""
-        sample = getattr(self._dataset, "_riffle_sample", None)
-        places = range(0, self._size, self._size // _ROWS_IN_SIGNATURE + 1)
-        return derived_seed(sample(places)) >> 65 if sample else _UNSIGNED
+    def _signature(self, size: int) -> int:
+        """Of the source rows at evenly spread places among the first so many.
+
+        It outlasts a move, another format and a change to a map.
+        """
+        if size not in self._signatures:
+            sample = getattr(self._dataset, "_riffle_sample", None)
+            places, inner = range(0, size, size // _ROWS_IN_SIGNATURE + 1), [n for n in self._stage_ends if n < size]
+            self._signatures[size] = derived_seed(sample(places), *inner) >> 65 if sample else _UNSIGNED
+        return self._signatures[size]
 
     def state_dict(self, consumed: int | None = None) -> dict[str, int]:
         """`consumed` counts the rows of this epoch that all ranks together have trained on, across restarts.
@@ -190,8 +228,9 @@ class Sampler:
             "format": _STATE_FORMAT,
             "order": permutation.VERSION,
             "size": self._size,
-            "dataset": self._signature,
+            "dataset": self._signature(self._size),
             "seed": self.seed,
+            "shuffle": int(self.shuffle),
             "epoch": self.epoch,
             "consumed": min(consumed, self._size),
         }
@@ -208,20 +247,21 @@ class Sampler:
         return rows
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take over the saved seed, epoch and place in it."""
+        """Take over the saved seed, `shuffle`, epoch and place in it. Stages may have been appended since."""
         if not {"format", "order", "size", "seed", "epoch", "consumed"} <= state.keys():
             raise RefusedError(f"This is not the state of a riffle.Sampler: it has the keys {list(state)}.")
         if state["format"] > _STATE_FORMAT or state["order"] > permutation.VERSION:
             raise RefusedError("This sampler state was saved by a newer riffle. Upgrade riffle to load it.")
         remedy = "so rows would be repeated or missed. Use the same dataset, or start a new epoch"
-        if state["size"] != self._size or not 0 <= state["consumed"] <= self._size:
+        if (size := int(state["size"])) not in self._stage_ends or not 0 <= state["consumed"] <= size:
             raise RefusedError(
                 f"The state was saved at row {state['consumed']:,} of {state['size']:,}, but this dataset has "
                 f"{self._size:,} rows, {remedy}."
             )
-        if (saved := int(state.get("dataset", _UNSIGNED))) and self._signature not in (saved, _UNSIGNED):
+        if (saved := int(state.get("dataset", _UNSIGNED))) and self._signature(size) not in (saved, _UNSIGNED):
             raise RefusedError(f"The state was saved for a dataset with other rows, shares or order, {remedy}.")
         self.seed, self._pass, epoch = int(state["seed"]), None, int(state["epoch"])
+        self.shuffle = bool(state.get("shuffle", True))
         # torchdata loads its state only when the pass begins, by when the loop may have set a later epoch.
         self._is_loaders_state = "torchdata" in Callers.now().packages
         if not (self._is_loaders_state and self.epoch > epoch):

@@ -87,6 +87,9 @@ class LazyDataset(datasets.Dataset):  # type: ignore[misc]
     def _riffle_sample(self, indices: Iterable[int]) -> Any:
         return self._lazy._riffle_sample(indices)
 
+    def _riffle_stage_ends(self) -> list[int]:
+        return self._lazy._riffle_stage_ends()
+
     @property
     def _rows(self) -> Any:
         return self._lazy._rows

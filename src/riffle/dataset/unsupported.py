@@ -38,7 +38,7 @@ _IN_PLACE_OF = {
         "function": "Pass the function as the first argument",
         "path": "Pass it as the first argument",
         "with_rank": "Leave it out: a row must be the same in every rank",
-        "drop_last_batch": "Leave it out: a batched function gives one row for each",
+        "drop_last_batch": "Leave it out: a batched function gives one row for each. To join rows, use windows",
         "generator": "Use seed=",
         "stratify_by_column": "Split each class, and join the parts with riffle.concatenate",
         "axis": "riffle joins rows only. Add columns with map(..., with_indices=True)",

@@ -1,5 +1,6 @@
 """Fill the cache ahead of time, in several processes."""
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,12 +21,19 @@ def workers_asked_for(rows: Rows) -> int | None:
     return max(filter(None, (below.workers for below in rows.tree())), default=None)
 
 
-def in_workers(title: str, works: Sequence[Callable[[], None]]) -> None:
+def own_cpus() -> int:
+    """This process's part of those that the ranks on its machine share."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, granted_cpus() // (int(ranks) if ranks.isdecimal() and int(ranks) else 1))
+
+
+def in_workers(title: str, works: Sequence[Callable[[], object]], watch: Callable[[], None] = lambda: None) -> None:
+    tasks = [Task(title, 0, partial(_in_worker, work)) for work in works]
     with LocalExecutor(Options(workers=len(works))) as executor:
-        list(executor.run(Work(title, [Task(title, 0, partial(_in_worker, work)) for work in works])))
+        list(executor.run(Work(title, tasks), lambda _: watch()))
 
 
-def _in_worker(work: Callable[[], None], _: Callable[[int], None]) -> None:
+def _in_worker(work: Callable[[], object], _: Callable[[int], None]) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # Its threads do not survive a fork, and it would wait for them.
     work()

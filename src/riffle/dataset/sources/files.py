@@ -42,7 +42,7 @@ def file_source(title: str, root: Path, files: Sequence[InputFile]) -> PreparedS
         entry = Entry(root, "source", str(file.path), key | {f"folder {k}": repr(v) for k, v in file.partition})
         pieces = split([file])
         parts += [
-            PreparedPiece(entry, f"{p.start}-{p.end}.rows", partial(_read, p), file.path, stamped) for p in pieces
+            PreparedPiece(entry, f"{p.start}-{p.end}-lines.rows", partial(_read, p), file.path, stamped) for p in pieces
         ]
     return PreparedSource(title, root, parts, partial(_schemas, files))
 
@@ -53,10 +53,12 @@ def _read(piece: Piece) -> Iterator[Chunk]:
         yield from (Chunk.of_arrow(batch.rows) for batch in reader.batches())
         return
     for lines in reader.lines():
+        numbers = lines.places["line"] if reader.place == "line" else None
         if not reader.is_sequential and lines.starts is not None:
-            yield Chunk([line[:-1] for line in lines], line_keys(lines), lines.starts.tolist())
+            yield Chunk([line[:-1] for line in lines], line_keys(lines), lines.starts.tolist(), numbers)
         else:
-            yield Chunk.copy_of(decode_rows(lines))
+            yield Chunk.copy_of(decode_rows(lines), numbers)
+    yield Chunk([], (), lines_read=reader.lines_read)
 
 
 def _schemas(files: Sequence[InputFile]) -> list[pa.Schema]:

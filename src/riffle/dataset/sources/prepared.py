@@ -1,6 +1,7 @@
 """A prepared part of a source: an index of its rows and, unless they are plain JSONL, a copy of them.
 
-    part = rows as msgpack, if copied , one index entry for each row , footer as JSON , its size and checksum
+    part = rows as msgpack, if copied , one index entry for each row , each row's line, if it has one ,
+           footer as JSON , its size and checksum
 
 It is built once and shared. Where the cache cannot hold it, each process keeps its own.
 """
@@ -13,12 +14,15 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
 from riffle.dataset.cache.codec import decode, encode
 from riffle.dataset.cache.entry import Entry, SharedTask
@@ -50,14 +54,18 @@ class Chunk:
     columns: Iterable[str]
     offsets: list[int] | None = None
     """Where each frame is in the source file, if it is to be read from there as a line of JSON."""
+    lines: NDArray[np.int64] | None = None
+    """On which each begins, counted within the piece."""
+    lines_read: int = 0
+    """In the last chunk: all those of the piece."""
 
     @classmethod
     def of_arrow(cls, batch: pa.RecordBatch) -> "Chunk":
         return cls(list(map(encode, python_rows(batch))), batch.schema.names)
 
     @classmethod
-    def copy_of(cls, rows: list[Row]) -> "Chunk":
-        return cls(list(map(encode, rows)), dict.fromkeys(key for row in rows for key in row))
+    def copy_of(cls, rows: list[Row], lines: NDArray[np.int64] | None) -> "Chunk":
+        return cls(list(map(encode, rows)), dict.fromkeys(key for row in rows for key in row), lines=lines)
 
 
 class _Footer(msgspec.Struct):
@@ -67,6 +75,8 @@ class _Footer(msgspec.Struct):
     columns: list[str]
     checksum: str
     """Of the rows, so that the same data is known again under another name or time."""
+    has_lines: bool = False
+    lines_read: int = 0
 
 
 @dataclass
@@ -98,6 +108,15 @@ class PreparedPiece:
         except ValueError as problem:  # The index checks a line's syntax, and makes none of its values.
             line = f"the line at byte {self._offset(row):,}"
             raise DataError(f"{self.source}, {line}: {problem}. Fix or remove that record.", str(self.source)) from None
+
+    def line(self, row: int) -> int | None:
+        if not self.footer.has_lines:
+            return None
+        if self._frame(row) is None:
+            self._recover(row)
+        assert self._file
+        table = self.footer.index_offset + self.footer.rows * ENTRY_BYTES
+        return int.from_bytes(self._file.read(table + 8 * row, 8), "little")
 
     def _offset(self, row: int) -> int:
         assert self._file
@@ -162,8 +181,14 @@ class PreparedPiece:
 
     def _write(self, sink: Sink, expected: str | None) -> _Footer:
         footer, columns, digest = _Footer(0, 0, True, [], ""), dict[str, None](), xxhash.xxh3_128()
-        with tempfile.SpooledTemporaryFile(_INDEX_IN_MEMORY_BYTES) as index:
+        spooled = partial(tempfile.SpooledTemporaryFile, _INDEX_IN_MEMORY_BYTES)
+        with spooled() as index, spooled() as lines:
             for chunk in self.read():
+                footer.lines_read, footer.has_lines = chunk.lines_read, footer.has_lines or chunk.lines is not None
+                columns |= dict.fromkeys(chunk.columns)
+                if not chunk.frames:
+                    continue
+                lines.write(b"" if chunk.lines is None else chunk.lines.astype("<i8").tobytes())
                 footer.is_copy, offsets = chunk.offsets is None, chunk.offsets or []
                 if footer.is_copy:
                     for frame in chunk.frames:
@@ -174,10 +199,10 @@ class PreparedPiece:
                 entries = b"".join([index_entry(row, offset, frame, 0) for row, (offset, frame) in numbered])
                 index.write(entries)
                 digest.update(entries)
-                columns |= dict.fromkeys(chunk.columns)
                 footer.rows += len(chunk.frames)
-            index.seek(0)
-            shutil.copyfileobj(index, sink)
+            for table in (index, lines):
+                table.seek(0)
+                shutil.copyfileobj(table, sink)
         footer.columns, footer.checksum = [name for name in columns if isinstance(name, str)], digest.hexdigest()
         # A file that was only touched since still has the rows that were loaded.
         if expected != footer.checksum and (expected or (self.source and stamp(self.source) != self.stamp)):

@@ -2,7 +2,7 @@
 
 import copy
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -37,13 +37,15 @@ class StoredRows(Rows):
     def title(self) -> str:
         return self._title
 
-    def name_row(self, index: int) -> str:
-        files = [segment.title for segment in self._segments]
+    def _in_file(self, index: int) -> tuple[int, int]:
+        """The row's segment, and its number in that one's file."""
         number = bisect_right(self._starts, index) - 1
-        while number and files[number - 1] == files[number]:
-            number -= 1
-        within = f", which is row {index - self._starts[number]} of {files[number]}"
-        return f"row {index} of {self._title}" + within * (len(set(files)) > 1)
+        return number, index - self._starts[number]
+
+    def name_row(self, index: int) -> str:
+        number, own = self._in_file(index)
+        within = f", which is row {own} of {self._segments[number].title}"
+        return f"row {index} of {self._title}" + within * (len({segment.title for segment in self._segments}) > 1)
 
     def known_columns(self) -> list[str]:
         return list(self._columns)
@@ -60,6 +62,7 @@ class PreparedSource(StoredRows):
         for entry in {part.entry.folder: part.entry for part in parts}.values():
             entry.note_use()
         self._parts, self._schemas = [part for part in parts if part.footer.rows], schemas
+        self._before = [own for part, own in zip(parts, _before(parts), strict=True) if part.footer.rows]
         columns = list(dict.fromkeys(name for part in parts for name in part.footer.columns))
         segments = [Segment(part.footer.checksum, part.footer.rows, part.entry.title) for part in self._parts]
         super().__init__(title, root, columns, segments)
@@ -68,6 +71,16 @@ class PreparedSource(StoredRows):
         parts, starts = self._parts, self._starts
         return [parts[part := bisect_right(starts, index) - 1].get(index - starts[part]) for index in indices]
 
+    def _in_file(self, index: int) -> tuple[int, int]:
+        number, own = super()._in_file(index)
+        return number, self._before[number][0] + own
+
+    def place(self, index: int) -> dict[str, Any]:
+        number, own = super()._in_file(index)
+        part, (rows, lines) = self._parts[number], self._before[number]
+        line = part.line(own)
+        return {"file": str(part.source or self._title), "row": rows + own, "line": line and lines + line}
+
     def stored_features(self) -> dict[str, Any]:
         datasets, found = import_extra("datasets", "datasets", "`features`"), dict[str, Any]()
         for schema in reversed(self._schemas()):
@@ -75,6 +88,16 @@ class PreparedSource(StoredRows):
             typed = [field for field in schema if not pa.types.is_null(field.type) and not contains_json(field)]
             found |= datasets.Features.from_arrow_schema(pa.schema(typed, schema.metadata))
         return found
+
+
+def _before(parts: list[PreparedPiece]) -> Iterator[tuple[int, int]]:
+    """For each piece, the rows and lines of those before it in its file."""
+    rows = lines = 0
+    for previous, part in zip([None, *parts], parts, strict=False):
+        if previous is None or previous.entry is not part.entry:
+            rows = lines = 0
+        yield rows, lines
+        rows, lines = rows + part.footer.rows, lines + part.footer.lines_read
 
 
 class ListSource(StoredRows):

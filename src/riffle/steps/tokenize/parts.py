@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from riffle.annotators.models.files import ModelFile, as_planned
 from riffle.annotators.tokens.reference import special_tokens
@@ -49,16 +50,32 @@ def token_unit(part: TokenPart, settings: TokenizeSettings, identity: Any) -> Un
 def tokenize_part(part: TokenPart, settings: TokenizeSettings, workspace: Workspace) -> dict[str, Any]:
     """A part without rows gets no files, since Megatron cannot map an empty one."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The other cores have workers of their own.
-    loop, writer = Loop(workspace), None
+    loop, writer, pieces = Loop(workspace), None, []
     view = View(settings.text_field, no_text, holders(settings.text_field))
-    for batch in (batch for piece in part.pieces for batch in loop.read([piece], view)):
-        writer = writer or WRITERS[settings.format](workspace.create, part.prefix, settings.width)
-        _write(batch, settings, writer)
+    for piece in part.pieces:
+        runs = list[list[int]]()
+        for batch in loop.read([piece], view):
+            writer = writer or WRITERS[settings.format](workspace.create, part.prefix, settings.width)
+            _write(batch, settings, writer)
+            _extend(runs, batch.places["record"])
+        # These lead from a document back to its row.
+        file = os.path.relpath(piece.file.path.parent.resolve() / piece.file.path.name, workspace.output.resolve())
+        pieces.append({"file": file, "index": piece.index, "records": loop.reader.records_read, "runs": runs})
     if writer:
         ids, index = writer.finish()
         workspace.keep(ids, writer.documents)
         workspace.keep(index, 0)
-    return loop.result() | {"tokens": writer.tokens if writer else 0, "prefix": writer and writer.prefix}
+    made = {"tokens": writer.tokens if writer else 0, "prefix": writer and writer.prefix, "pieces": pieces}
+    return loop.result() | made
+
+
+def _extend(runs: list[list[int]], records: NDArray[np.int64]) -> None:
+    """A run is a first record, and how many follow each other from there."""
+    for own in np.split(records, np.flatnonzero(np.diff(records) != 1) + 1) if len(records) else ():
+        if runs and sum(runs[-1]) == own[0]:
+            runs[-1][1] += len(own)
+        else:
+            runs.append([int(own[0]), len(own)])
 
 
 def _write(batch: Batch, settings: TokenizeSettings, writer: TokenWriter) -> None:
