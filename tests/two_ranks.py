@@ -19,6 +19,7 @@ import riffle
 ROWS, BATCH, EPOCHS = 24, 2, 3
 STOP = 8  # Steps, of which an epoch has six.
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
+TOKENIZER = transformers.AutoTokenizer.from_pretrained(FOLDER / "tokenizer")
 DATASET = riffle.load([{"n": n} for n in range(ROWS)]).map(lambda row: {"x": float(row["n"])})
 
 
@@ -119,16 +120,30 @@ def rows_seen(train):
     return {"whole": whole.seen, "resumed": before.seen + after.seen}
 
 
-def losses(kind, config, dataset, **options):
-    def model():
-        torch.manual_seed(0)
-        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+def model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(TOKENIZER), **sizes))
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(FOLDER / "tokenizer")
+
+def steps_in_order(kind, config, **options):
+    """For each step, where this rank's rows stand in a mixture of two stages."""
+    tokens = riffle.load([{"input_ids": [n, n, n], "labels": [n, n, n]} for n in range(ROWS)]).pack(3)
+    stages = [{"size": ROWS // 2, "shares": {name: 1}} for name in "ab"]
+    plan = riffle.mix({"a": tokens.take(ROWS // 2), "b": tokens.skip(ROWS // 2)}, stages=stages)
+    order, steps, trained = [row["input_ids"][0] for row in plan], [], model()
+    collate = riffle.sft.collate(TOKENIZER, model=torch.nn.parallel.DistributedDataParallel(model()))
+    trained.model.embed_tokens.register_forward_pre_hook(lambda _, ids: steps.append(ids[0][:, 0].tolist()))
+    options |= {"num_train_epochs": 1, "save_strategy": "no", "train_sampling_strategy": "sequential"}
+    dataset = plan.to_hf() if kind is trl.SFTTrainer else plan
+    kind(trained, config(**settings("stages", **options)), collate, dataset, processing_class=TOKENIZER).train()
+    return [list(map(order.index, step)) for step in steps]
+
+
+def losses(kind, config, dataset, **options):
     arguments = config(**settings("trl", max_steps=3, learning_rate=0.05, save_strategy="no", **options))
     reference = {"ref_model": model()} if kind is trl.DPOTrainer else {}
-    made = kind(model(), args=arguments, train_dataset=dataset, processing_class=tokenizer, **reference)
+    made = kind(model(), args=arguments, train_dataset=dataset, processing_class=TOKENIZER, **reference)
     made.train()
     return [entry["loss"] for entry in made.state.log_history if "loss" in entry]
 
@@ -143,6 +158,10 @@ def text(row):
 
 torch.distributed.init_process_group("gloo")
 found = {train.__name__: rows_seen(train) for train in (plain, stateful, accelerated, trainer, lit)}
+found["in order"] = {
+    "Trainer": steps_in_order(transformers.Trainer, transformers.TrainingArguments),
+    "SFTTrainer": steps_in_order(trl.SFTTrainer, trl.SFTConfig, dataset_kwargs={"skip_prepare_dataset": True}),
+}
 if RANK == 0:
     datasets.Dataset.from_list([{"n": n} for n in range(ROWS)]).save_to_disk(FOLDER / "eager")
 torch.distributed.barrier()

@@ -364,10 +364,14 @@ def test_party_decodes_with_the_recorded_tokenizer_which_may_move(words, tmp_pat
     assert json.loads(capfd.readouterr().out) == f"{text} </s>"
 
 
-def test_the_example_trains_a_tiny_model(words, out, monkeypatch, capsys):
+def test_the_example_trains_a_tiny_model_without_torchrun(words, out, tmp_path, monkeypatch, capsys, cache):
     pytest.importorskip("torch")
+    transformers = pytest.importorskip("transformers")
     summary = tokenize(ROOT / "examples/input", out, tokenizer=words)
-    monkeypatch.setattr(sys, "argv", ["train_tiny.py", str(out), f"--vocabulary={summary.vocabulary}", "--steps=12"])
+    transformers.PreTrainedTokenizerFast(tokenizer_file=str(words)).save_pretrained(tmp_path / "tokenizer")
+    options = [f"--tokenizer={tmp_path / 'tokenizer'}", "--steps=12", "--workers=0", "--learning-rate=0.01"]
+    monkeypatch.setattr(sys, "argv", ["train_tiny.py", str(out), *options])
+    monkeypatch.syspath_prepend(ROOT / "examples")
     runpy.run_path(str(ROOT / "examples/train_tiny.py"), run_name="__main__")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", capsys.readouterr().out)]
     assert len(losses) == 12

@@ -65,6 +65,13 @@ def test_each_row_comes_once_an_epoch_also_across_a_resume(at_two_ranks, trainer
     assert [rank[trainer]["resumed"] for rank in at_two_ranks] == [first, second]
 
 
+@pytest.mark.parametrize("trainer", ["Trainer", "SFTTrainer"])
+def test_a_sequential_trainer_keeps_the_order_of_stages(at_two_ranks, trainer):
+    first, second = (rank["in order"][trainer] for rank in at_two_ranks)
+    steps = [ours + theirs for ours, theirs in zip(first, second, strict=True)]
+    assert steps == [list(range(at, at + 4)) for at in range(0, 24, 4)]
+
+
 @pytest.mark.parametrize("kind", ["packing", "preferences"])
 def test_trl_gives_the_losses_that_it_gives_on_datasets(at_two_ranks, kind):
     for ours, theirs in (rank[kind] for rank in at_two_ranks):
@@ -72,18 +79,50 @@ def test_trl_gives_the_losses_that_it_gives_on_datasets(at_two_ranks, kind):
         assert ours == pytest.approx(theirs)
 
 
-def test_the_example_learns_under_torchrun_with_two_ranks_and_workers(tokenizer, tmp_path, cache):
-    data = write_jsonl(tmp_path / "squad.jsonl.gz", QUESTIONS)
-    tokenizer.save_pretrained(tmp_path / "tokenizer")
-    script = [ROOT / "examples/finetune_squad.py", data, "--tokenizer", tmp_path / "tokenizer", f"--steps={STEPS}"]
-    done = torchrun(*script, f"--batch-size={BATCH}", "--workers=2")
-    losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+RUN_EACH = """
+import json, os, runpy, sys
+
+for sys.argv in json.loads(sys.argv[1]):
+    sys.path.insert(0, os.path.dirname(sys.argv[0]))
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    if os.environ["RANK"] == "0":
+        print("The end.", flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def examples(tokenizer, tmp_path_factory):
+    """What each prints at two ranks. They share one launch, most of whose time goes to imports."""
+    folder = tmp_path_factory.mktemp("examples")
+    tokenizer.save_pretrained(folder / "tokenizer")
+    chat = [{"role": "user", "content": "Where is it?"}, {"role": "assistant", "content": "In France."}]
+    pages = write_jsonl(folder / "pages.jsonl", [{"text": row["context"]} for row in QUESTIONS[:200]])
+    riffle.tokenize(pages, folder / "tokens", tokenizer=folder / "tokenizer")
+    arguments = {
+        "finetune_squad": [write_jsonl(folder / "squad.jsonl.gz", QUESTIONS), "--workers=2"],
+        "finetune_chats": [write_jsonl(folder / "chats.jsonl", [{"messages": chat}] * 60), "--length=100"],
+        "train_tiny": [folder / "tokens", "--length=32"],
+    }
+    common = ["--tokenizer", folder / "tokenizer", f"--steps={STEPS}", f"--batch-size={BATCH}", "--workers=1"]
+    commands = [[ROOT / f"examples/{name}.py", *common, *own] for name, own in arguments.items()]
+    (folder / "run_each.py").write_text(RUN_EACH)
+    done = torchrun(folder / "run_each.py", json.dumps(commands, default=str), RIFFLE_CACHE=str(folder / "cache"))
+    return dict(zip(arguments, done.stdout.split("The end."), strict=False))
+
+
+@pytest.mark.parametrize("name", ["finetune_squad", "finetune_chats", "train_tiny"])
+def test_an_example_learns_under_torchrun_with_two_ranks_and_workers(examples, tokenizer, name):
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", examples[name])]
     assert len(losses) == STEPS
     assert losses[0] == pytest.approx(math.log(len(tokenizer)), abs=0.5)
     assert losses[-1] < losses[0] - 0.3
+
+
+def test_the_squad_example_makes_no_pass_and_the_chat_example_packs(examples):
     # The ranks trained on different rows, and their workers read only a little ahead.
-    cached = int(re.search(r"(\d+) of 2,000 rows", done.stdout)[1])
+    cached = int(re.search(r"(\d+) of 2,000 rows", examples["finetune_squad"])[1])
     assert 2 * STEPS * BATCH <= cached < 100
+    assert "60 chats in 30 packs" in examples["finetune_chats"]
 
 
 @pytest.fixture
