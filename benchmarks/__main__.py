@@ -23,6 +23,7 @@ from benchmarks import (
     lazy_datasets,
     masking,
     near_copies,
+    packing,
     party,
     recipes,
     report,
@@ -43,13 +44,14 @@ BENCHMARKS = (
     *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory, stages.awkward_memory),
     *(dedup.dedup, dedup.dedup_memory, tokenize.tokenize),
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls, lazy_datasets.long_chat),
+    *(packing.pack, packing.windows, packing.pack_memory),
     *(encoders.encoders, encoders.bfloat16_changes),
     *(cluster.kills, cluster.workers, cluster.planning),
     *(report.report, report.build_report, party.party_start, party.party_first_record),
 )
 LIBRARIES = (
     *("pyarrow", "numba", "gigatoken", "tokenizers", "fasttext-numpy2", "duckdb", "polars", "datasets"),
-    *("torch", "transformers", "datatrove", "spacy", "py3langid", "fastwarc"),
+    *("torch", "transformers", "datatrove", "spacy", "py3langid", "fastwarc", "trl", "megatron-core"),
 )
 
 

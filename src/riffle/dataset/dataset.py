@@ -15,8 +15,8 @@ from riffle.dataset import columns
 from riffle.dataset.cache.values import count_stored
 from riffle.dataset.cached_function import CachedFunction, Calling, name_of
 from riffle.dataset.columns import as_names, require_columns
-from riffle.dataset.documents import count_tokens
 from riffle.dataset.filtered import Filtered, is_held_out
+from riffle.dataset.joining import count_tokens
 from riffle.dataset.mapped import Mapped, Transform, Transformed, outermost_maps
 from riffle.dataset.orders import Indices, Order, Ordered, Repeated, Selected, Shuffled, as_given, shard_of, sliced
 from riffle.dataset.packing import OVERLONG, FileWindows, Packed, Windows

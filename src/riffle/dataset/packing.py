@@ -13,7 +13,7 @@ from xxhash import xxh3_128_hexdigest
 
 from riffle import permutation
 from riffle.dataset import best_fit
-from riffle.dataset.documents import Tokens, joined, position_ids
+from riffle.dataset.joining import Tokens, joined, position_ids
 from riffle.dataset.passes import Counts, Pass
 from riffle.dataset.regrouped import Regrouped
 from riffle.dataset.rows import Origin, Row, Rows, leaves

@@ -15,7 +15,9 @@ import datasets
 import numpy as np
 
 from riffle.dataset.arrow_copy import arrow_copy
+from riffle.dataset.columns import as_names
 from riffle.dataset.dataset import Dataset
+from riffle.dataset.loaders import Callers
 from riffle.dataset.rows import Row, as_columns
 from riffle.storage.identity import hash_value
 
@@ -183,7 +185,10 @@ class LazyDataset(datasets.Dataset):  # type: ignore[misc]
 
     @_lazily
     def remove_columns(self, column_names: Any) -> Any:
-        return self._lazy.remove_columns(column_names)
+        names, edges = as_names(column_names), {"seq_lengths", "position_ids"}.intersection(self.column_names)
+        # A trainer removes what the model does not name. Without any edges, a pack would pass for one document.
+        keeps_edges = edges <= set(names) and "transformers" in Callers.now().packages
+        return self._lazy.remove_columns([name for name in names if not (keeps_edges and name in edges)])
 
     @_lazily
     def select_columns(self, column_names: Any) -> Any:

@@ -306,6 +306,12 @@ def test_rows_that_trainer_strips_of_both_edges_are_refused_even_without_a_model
         trainer_of("Trainer", tiny("bloom"), rows_of(kind), sft.collate(TOKENIZER), tmp_path).train()
 
 
+def test_a_model_that_leaks_is_refused_packs_that_went_through_to_hf(tmp_path, cache):
+    collate = sft.collate(TOKENIZER, model=(model := tiny("bloom")))
+    with pytest.raises(riffle.RefusedError, match="see"):
+        trainer_of("Trainer", model, rows_of("packs").to_hf(), collate, tmp_path).train()
+
+
 def test_a_model_that_leaks_trains_on_plain_rows(tmp_path):
     model = tiny("bloom")
     trainer = trainer_of("Trainer", model, riffle.load(PLAIN), sft.collate(TOKENIZER, model=model), tmp_path)
