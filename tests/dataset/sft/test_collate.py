@@ -308,7 +308,7 @@ def test_rows_that_trainer_strips_of_both_edges_are_refused_even_without_a_model
 
 def test_a_model_that_leaks_is_refused_packs_that_went_through_to_hf(tmp_path, cache):
     collate = sft.collate(TOKENIZER, model=(model := tiny("bloom")))
-    with pytest.raises(riffle.RefusedError, match="see"):
+    with pytest.raises(riffle.RefusedError, match="one document saw another"):
         trainer_of("Trainer", model, rows_of("packs").to_hf(), collate, tmp_path).train()
 
 
