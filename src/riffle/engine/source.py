@@ -100,6 +100,7 @@ def bundled(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
             yield waiting
             waiting, size = [], 0
         waiting.append(piece)
-        size += round(piece.file.size * piece.share)
+        # Rows are numbered on from the piece before, so a piece of a file stays alone.
+        size += piece.bytes_read if piece.size == piece.file.size else _BUNDLE_BYTES + 1
     if waiting:
         yield waiting
