@@ -64,3 +64,6 @@ def test_a_window_leads_to_the_rows_of_the_shards(tmp_path, maker):
         texts = [riffle.load(Path(own.shard))[own.shard_row]["text"] for own in origins]
         spans = [[*encode(text).ids, 50256][slice(*own.span)] for text, own in zip(texts, origins, strict=True)]
         assert [token for span in spans for token in span] == window["input_ids"].tolist()
+    if maker == "tokenize":
+        write_jsonl(source, ROWS[::-1])
+        assert "shard" not in riffle.load(out).origin(0)[0]

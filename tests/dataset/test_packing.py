@@ -103,7 +103,7 @@ def test_a_pack_joins_per_token_columns_and_leaves_out_padding_and_the_rest():
     ]
 
 
-@pytest.mark.parametrize("edges", [{"seq_lengths": [2, 1]}, {"position_ids": [0, 1, 0]}])
+@pytest.mark.parametrize("edges", [{"seq_lengths": [2, 1]}, {"position_ids": [0, 1, 0]}, {"attention_mask": [1, 1, 2]}])
 def test_rows_that_are_packed_already_keep_their_edges(edges):
     rows = riffle.load([{"input_ids": [1, 2, 3], **edges}, {"input_ids": [4]}])
     assert pieces(rows.pack(4)[0]) == pieces(rows.windows(4)[0]) == [[1, 2], [3], [4]]
@@ -118,12 +118,29 @@ def test_rows_that_are_packed_already_keep_their_edges(edges):
         ({"input_ids": "12"}, r"flat list.*row 1 of"),
         ({"input_ids": [1, 2], "labels": [1]}, r"labels.*row 1 of"),
         ({"input_ids": [1, 2], "seq_lengths": [3]}, r"seq_lengths.*row 1 of"),
-        ({"input_ids": [1, 2], "loss_mask": [0, 1]}, r"Only some.*loss_mask"),
+        ({"input_ids": [1, 2], "seq_lengths": [3, -1]}, r"seq_lengths.*row 1 of"),
+        ({"input_ids": [1, 2], "seq_lengths": [2], "position_ids": [0, 0]}, r"position_ids.*row 1 of"),
+        ({"input_ids": [1, 2], "labels": [None, 2]}, r"labels.*row 1 of"),
+        ({"input_ids": [1, 2], "loss_mask": [0]}, r"loss_mask.*row 1 of"),
     ],
 )
 def test_a_row_that_cannot_be_packed_is_named(row, message):
     with pytest.raises(riffle.RiffleError, match=message):
         riffle.load([{"input_ids": [1]}, row]).pack(8)[0]
+
+
+def test_a_row_without_labels_or_a_mask_is_trained_on_whole_as_the_others_are():
+    rows = [{"input_ids": [1, 2, 3], "labels": [2, 3, -100], "loss_mask": [0, 1, 0]}, {"input_ids": [7, 8]}]
+    (pack,) = riffle.load(rows).pack(5)
+    assert (pack["labels"], pack["loss_mask"]) == ([2, 3, -100, 8, -100], [0, 1, 0, 1, 1])
+
+
+def test_flat_map_takes_each_row_as_it_was_yielded():
+    def each(row):
+        for row["n"] in range(3):
+            yield row
+
+    assert riffle.load([{"n": 9}]).flat_map(each)["n"] == [0, 1, 2]
 
 
 def test_a_row_whose_length_changes_after_the_pass_is_refused():

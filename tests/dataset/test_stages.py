@@ -83,6 +83,11 @@ def test_a_state_resumes_with_a_stage_appended_but_not_with_other_stages_or_pack
             riffle.Sampler(other).load_state_dict(state)
 
 
+def test_the_last_step_is_padded_from_the_last_stage():
+    mixed = plan([{"a": 4}, {"b": 5}])
+    assert {mixed[riffle.Sampler(mixed, rank=rank, world_size=4)[-1]]["of"] for rank in range(4)} == {"b"}
+
+
 def test_a_sampler_is_sliced_without_a_walk():
     sampler = riffle.Sampler(range(10**12), seed=1, rank=3, world_size=8)
     sampler.set_epoch(2)

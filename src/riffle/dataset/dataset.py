@@ -182,6 +182,7 @@ class Dataset:
         """
         if options.get("batched"):
             raise RefusedError("flat_map gives its function one row at a time. Leave out batched=True.")
+        options.pop("remove_columns", None)  # Only what `fn` returns is kept anyway.
         if not callable(fn):
             raise RefusedError(f"flat_map takes a function, not {fn!r}.")
         lists = self._mapped("flat_map", fn, [], num_proc, options)
@@ -194,7 +195,7 @@ class Dataset:
         A longer row is refused, or with `overlong` it is "cut" or "split". The first `len` or access makes one pass
         for the lengths, shared and cached.
         """
-        length, seed = as_integer("length", length, minimum=1), operator.index(seed)
+        length, seed = as_integer("length", length, minimum=1), operator.index(seed or 0)
         if overlong not in OVERLONG:
             raise RefusedError(f"overlong must be {', '.join(map(repr, OVERLONG[:-1]))} or 'split', not {overlong!r}.")
         title = f"pack({length}{f', seed={seed}' * bool(seed)}{f', overlong={overlong!r}' * (overlong != 'refuse')})"

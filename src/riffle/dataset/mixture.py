@@ -82,7 +82,8 @@ def _counts_of_stage(names: list[str], stage: Mapping[str, Any], number: int) ->
     try:
         if not shares or not set(stage["shares"]) <= set(names):
             raise RefusedError(f"shares has {dict(stage['shares'])}. Give a share above 0 to some of {names}.")
-        counts = _counts(sorted(shares), shares, stage["size"])
+        size = stage["size"]
+        counts = _counts(sorted(shares), shares, int(size) if isinstance(size, float) and size.is_integer() else size)
     except RefusedError as error:
         raise RefusedError(f"Stage {number}: {error}") from None
     return [counts.get(name, 0) for name in names]

@@ -69,11 +69,16 @@ def load_mixture(
     except (OSError, yaml.YAMLError, msgspec.ValidationError) as error:
         raise RefusedError(
             f"Cannot read the mixture {file}: {error}. It takes seed, size, stages and sources; each source takes "
-            f"{', '.join(_Source.__struct_fields__)}."
+            f"{', '.join(_Source.__struct_fields__)}. pack takes length and overlong, and windows length and overlap."
         ) from error
     try:
         _check(mixture)
-        datasets = {s.name: _build(s, file.parent, mixture.seed, tokenizer, cache_dir) for s in mixture.sources}
+        datasets = {}
+        for source in mixture.sources:
+            try:
+                datasets[source.name] = _build(source, file.parent, mixture.seed, tokenizer, cache_dir)
+            except RefusedError as error:
+                raise RefusedError(f"source {source.name!r}: {error}") from error
         shares = {source.name: source.share for source in mixture.sources if source.share is not None}
         stages = msgspec.to_builtins(mixture.stages)
         return mix(datasets, shares=shares or None, size=mixture.size, stages=stages, seed=mixture.seed)

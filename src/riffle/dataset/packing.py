@@ -17,6 +17,7 @@ from riffle.dataset.joining import Tokens, joined, position_ids
 from riffle.dataset.passes import Counts, Pass
 from riffle.dataset.regrouped import Regrouped
 from riffle.dataset.rows import Origin, Row, Rows, leaves
+from riffle.dataset.sft.documents import Documents
 from riffle.dataset.sources.tokens import TokenSource
 from riffle.errors import RefusedError
 from riffle.permutation import Permutation
@@ -38,7 +39,7 @@ class _Sequences(Regrouped):
     def _stretches(self, index: int) -> list[_Stretch]: ...
 
     def _opened(self, row: Row) -> tuple[Tokens, int]:
-        return (tokens := Tokens.of(row)), sum(tokens.lengths)
+        return (tokens := Tokens.of(row)), len(tokens.documents.ids)
 
     @cached_property
     def _is_of_token_files(self) -> bool:
@@ -55,7 +56,7 @@ class _Sequences(Regrouped):
         """Only the stretch is read, however long its document."""
         (origin,) = self._parent.origins(row)
         assert isinstance(origin.rows, TokenSource)
-        return Tokens({"input_ids": origin.rows.stretch(origin.index, start, end).tolist()}, [end - start])
+        return Tokens(Documents(origin.rows.stretch(origin.index, start, end), None, np.array([end - start])), {})
 
     def origins(self, index: int) -> list[Origin]:
         return [origin for stretch in self._stretches(index) for origin in self._behind(*stretch)]
@@ -156,6 +157,10 @@ class Packed(_Sequences):
             stretches.append((rows[row], first, min(self._count(rows[row]), first + self._size)))
         return stretches
 
+    def get(self, indices: Sequence[int]) -> list[Row]:
+        rows = super().get(indices)
+        return [{name: own if name == "seq_lengths" else own.tolist() for name, own in row.items()} for row in rows]
+
 
 def _further_pieces(lengths: Counts, size: int) -> NDArray[np.int64]:
     long = np.flatnonzero(lengths > size)
@@ -189,12 +194,6 @@ class Windows(_Sequences):
         first, starts = self._rows_between(start, end)
         rows = enumerate(pairwise(starts), first)
         return [(row, max(start - at, 0), min(end, after) - at) for row, (at, after) in rows if at < after]
-
-    def get(self, indices: Sequence[int]) -> list[Row]:
-        return [
-            {name: values if name == "seq_lengths" else np.array(values) for name, values in row.items()}
-            for row in super().get(indices)
-        ]
 
 
 class FileWindows(Windows):

@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -60,7 +60,7 @@ class Regrouped(Rows):
             if count != self._count(index):
                 raise RiffleError(
                     f"{self._pass.title} counted {self._count(index):,} in {self._parent.name_row(index)}, and now "
-                    f"finds {count:,}. A step before it is random: make that give the same length at each read."
+                    f"finds {count:,}. A function on the way is random: make it give as many at each read."
                 )
         self._last_read = {index: read[index] for index in wanted[-1:] if self._is_steady}
         return read
@@ -118,7 +118,8 @@ class Flattened(Regrouped):
 def as_made(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Row:
     made = function(*arguments, **options)
     is_list = isinstance(made, Iterable) and not isinstance(made, str | bytes | Mapping)
-    rows = list(made) if is_list else []
+    # A generator may yield one dict again and again.
+    rows = [copy.deepcopy(item) if isinstance(made, Iterator) else item for item in made] if is_list else []
     if wrong := [item for item in rows if not isinstance(item, Mapping)] if is_list else [made]:
         found = f"a list with a {type(wrong[0]).__name__} in it" if is_list else f"a {type(made).__name__}"
         raise RiffleError(f"The function of flat_map must return a list of dicts, which may be empty, not {found}")

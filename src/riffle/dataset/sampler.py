@@ -141,7 +141,11 @@ class Sampler:
 
     def __getitem__(self, index: Any) -> Any:
         places, order = self._places_of_pass(), self._order()
-        return order(places[index]) if isinstance(index, slice) else order([places[index]])[0]
+        if isinstance(index, slice):
+            return order(places[index])
+        if not -len(places) <= index < len(places):
+            raise IndexError(f"place {index:,} is outside this rank's pass of {len(places):,} rows")
+        return order([places[index]])[0]
 
     def _order(self) -> Callable[[Sequence[int]], list[int]]:
         """From places in this epoch to indices."""
@@ -151,9 +155,14 @@ class Sampler:
         def of_stage(stage: int) -> Permutation:
             return Permutation(firsts[stage + 1] - firsts[stage], derived_seed(*seeds, *[stage] * (stage > 0)))
 
+        def padded(at: int) -> int:
+            """Past the end, the last stage starts again."""
+            last = firsts[bisect_right(firsts, self._size - 1) - 1]
+            return at if at < self._size else last + (at - last) % (self._size - last)
+
         def order(places: Sequence[int]) -> list[int]:
             indices = []
-            for stage, own in groupby((at % self._size for at in places), lambda at: bisect_right(firsts, at) - 1):
+            for stage, own in groupby(map(padded, places), lambda at: bisect_right(firsts, at) - 1):
                 within = [at - firsts[stage] for at in own]
                 indices += [
                     firsts[stage] + at for at in (of_stage(stage).position_list(within) if self.shuffle else within)

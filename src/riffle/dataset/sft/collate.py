@@ -41,6 +41,13 @@ class Collate:
             raise RefusedError(self.objection)
         documents = [read_documents(row) for row in rows]
         shifted = are_shifted(documents) if self.shift_labels is None else self.shift_labels
+        for row in (row for row in rows if not has(row, "labels")):
+            if masks := [mask for mask in ("completion_mask", "assistant_masks", "loss_mask") if has(row, mask)]:
+                raise RiffleError(
+                    f"A packed row has {masks[0]} but no labels. Give it labels, with -100 where that is 0."
+                )
+            if shifted and self.shift_labels is None:  # A batch of such rows alone would not show the shift.
+                raise RefusedError("Some rows have shifted labels, and others none. Pass shift_labels=True to collate.")
         targets = [row.targets(shifted) for row in documents]
         _warn_of_empty(targets, len(rows))
         return lay_out(documents, targets, self.pad_id, self.flatten)

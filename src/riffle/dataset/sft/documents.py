@@ -51,42 +51,52 @@ def has(row: Row, column: str) -> bool:
 def is_packed(row: Row) -> bool:
     if not has(row, "input_ids"):
         return False
-    if has(row, "seq_lengths"):
+    if has(row, "seq_lengths") or _is_numbered(row):
         return True
     if not has(row, "position_ids"):
         return False
     if not (has(row, "attention_mask") and has(row, "labels")):
         return True
     # Some tokenizers give positions beside the mask, for a single document.
-    return bool((np.diff(_per_token(row, "position_ids")[_unpadded(row)]) <= 0).any())
+    return bool((np.diff(per_token(row, "position_ids")[unpadded(row)]) <= 0).any())
+
+
+def _is_numbered(row: Row) -> bool:
+    """Whether its attention_mask numbers the documents, as 1, 1, 2, 2."""
+    return has(row, "attention_mask") and bool(np.asarray(row["attention_mask"]).max(initial=0) > 1)
 
 
 def read_documents(row: Row) -> Documents:
-    kept = _unpadded(row)
-    labels = _per_token(row, "labels")[kept] if has(row, "labels") else None
-    for mask in ("completion_mask", "assistant_masks"):
-        if labels is None and has(row, mask):
-            raise RiffleError(f"A packed row has {mask} but no labels. Give it labels, with -100 where that mask is 0.")
-    return Documents(_per_token(row, "input_ids")[kept], labels, _lengths(row, kept))
+    ids, kept = per_token(row, "input_ids"), unpadded(row)
+    labels = per_token(row, "labels")[kept] if has(row, "labels") else None
+    return Documents(ids[kept], labels, _lengths(row, kept))
 
 
-def _per_token(row: Row, column: str) -> Integers:
-    values, tokens = np.asarray(row[column], np.int64), len(row["input_ids"])
+def per_token(row: Row, column: str, kind: type | None = np.int64) -> NDArray[Any]:
+    try:
+        values, tokens = np.asarray(row[column]), len(row["input_ids"])
+    except (TypeError, ValueError):
+        values, tokens = np.asarray(None), 0
+    if values.dtype.kind not in "biuf" or (column == "input_ids" and values.ndim != 1):
+        raise RiffleError(f"A row's {column} must be one flat list of numbers, with no None in it. Mend that with map.")
     if values.shape != (tokens,):
         raise RiffleError(f"A row has {tokens} input_ids, but {column} of the shape {values.shape}. {_REPACK}")
-    return values
+    return values if kind is None else values.astype(kind, copy=False)
 
 
-def _unpadded(row: Row) -> NDArray[np.bool_]:
+def unpadded(row: Row) -> NDArray[np.bool_]:
     if has(row, "attention_mask"):
-        return np.asarray(_per_token(row, "attention_mask") != 0)
+        return np.asarray(per_token(row, "attention_mask") != 0)
     return np.ones(len(row["input_ids"]), bool)
 
 
 def _lengths(row: Row, kept: NDArray[np.bool_]) -> Integers:
-    lengths = np.array([kept.sum()], np.int64)
-    if has(row, "position_ids") and is_packed(row) and kept.any():
-        lengths = _from_positions(_per_token(row, "position_ids")[kept])
+    lengths = np.array([np.count_nonzero(kept)], np.int64)
+    if _is_numbered(row):
+        numbers = per_token(row, "attention_mask")[kept]
+        lengths = np.diff(np.flatnonzero(np.diff(numbers)) + 1, prepend=0, append=len(numbers))
+    elif has(row, "position_ids") and is_packed(row) and kept.any():
+        lengths = _from_positions(per_token(row, "position_ids")[kept])
     if not has(row, "seq_lengths"):
         return lengths[lengths > 0]
     stated = _from_seq_lengths(np.asarray(row["seq_lengths"], np.int64), kept)

@@ -2,49 +2,68 @@
 
 import os
 from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
 from riffle.engine.ledger import records_folder
 from riffle.engine.plan import has_plan
-from riffle.engine.records import load_record
+from riffle.engine.records import Read, load_record
+from riffle.formats.files.discovery import describe_file
+from riffle.formats.files.options import STRICT
 
-_Run = tuple[str, int, int]
-"""A shard, a row in it, and how many rows follow each other from there."""
+
+@dataclass
+class _Piece:
+    shard: Path
+    read: Read | None
+    """None for a shard of the same output."""
+    runs: list[tuple[int, int]]
+    """A row of the shard, and how many rows follow each other from there."""
+
+    @cached_property
+    def is_as_tokenized(self) -> bool:
+        if not self.shard.is_file():
+            return False
+        file = describe_file(self.shard.name, self.shard, STRICT)
+        return self.read is None or self.read.is_untouched(file) or self.read.has_same_bytes(file)
 
 
 class Shards:
     def __init__(self) -> None:
-        self._by_output: dict[Path, dict[Path, list[_Run]]] = {}
+        self._by_output: dict[Path, dict[Path, list[_Piece]]] = {}
 
     def behind(self, file: Path, document: int) -> dict[str, Any]:
-        """Empty where no record tells."""
+        """Empty where no record tells, or the shard has changed."""
         file = Path(os.path.abspath(file))
         if (output := next(filter(has_plan, file.parents), None)) is None:
             return {}
         if output not in self._by_output:
-            self._by_output[output] = _runs_by_file(output)
-        for shard, first, count in self._by_output[output].get(file.with_suffix(""), ()):
-            if document < count:
-                return {"shard": shard, "shard_row": first + document}
-            document -= count
+            self._by_output[output] = _pieces_by_prefix(output)
+        for piece in self._by_output[output].get(file.with_suffix(""), ()):
+            for first, count in piece.runs:
+                if document < count:
+                    return {"shard": str(piece.shard), "shard_row": first + document} if piece.is_as_tokenized else {}
+                document -= count
         return {}
 
 
-def _runs_by_file(output: Path) -> dict[Path, list[_Run]]:
-    records = filter(None, map(load_record, records_folder(output, "tokenize").glob("*.json")))
-    results = [record.result for record in records if "pieces" in record.result]
+def _pieces_by_prefix(output: Path) -> dict[Path, list[_Piece]]:
+    found = filter(None, map(load_record, records_folder(output, "tokenize").glob("*.json")))
+    records = [record for record in found if "pieces" in record.result]
     sizes = defaultdict[str, dict[int, int]](dict)
-    for piece in (piece for result in results for piece in result["pieces"]):
+    for piece in (piece for record in records for piece in record.result["pieces"]):
         sizes[piece["file"]][piece["index"]] = piece["records"]
 
-    def runs_of(piece: dict[str, Any]) -> list[_Run]:
-        before = sum(records for index, records in sizes[piece["file"]].items() if index < piece["index"])
-        shard = os.path.normpath(output.resolve() / piece["file"])
-        return [(shard, before + first, count) for first, count in piece["runs"]]
+    def placed(piece: dict[str, Any], read: Read | None) -> _Piece:
+        before = sum(count for index, count in sizes[piece["file"]].items() if index < piece["index"])
+        shard = Path(os.path.normpath(output.resolve() / piece["file"]))
+        return _Piece(shard, read, [(before + first, count) for first, count in piece["runs"]])
 
     return {
-        output / result["prefix"]: [run for piece in result["pieces"] for run in runs_of(piece)]
-        for result in results
-        if result["prefix"]
+        output / record.result["prefix"]: list(starmap(placed, zip_longest(record.result["pieces"], record.read)))
+        for record in records
+        if record.result["prefix"]
     }
