@@ -115,8 +115,8 @@ def test_each_command_takes_the_options_of_its_function():
         flags = {action.dest for action in parser._actions} - {"help", "json", "debug"}
         parameters = set(inspect.signature(getattr(riffle, name)).parameters)
         parameters |= set(Running.__annotations__) if "running" in parameters else set()
-        parameters |= set(ReadingKeywords.__annotations__) if "reads" in parameters else set()
-        assert flags == parameters - {"progress", "running", "reads"}
+        parameters |= set(ReadingKeywords.__annotations__) if parameters & {"reads", "reading"} else set()
+        assert flags == parameters - {"progress", "running", "reads", "reading"}
 
 
 def test_the_whole_output_of_a_run_is_refused_as_input_since_it_holds_each_row_three_times(corpus, out, tmp_path):

@@ -64,14 +64,18 @@ def footer(content: Any, magic: bytes) -> bytes:
 
 def read_footer(path: Path, magic: bytes) -> Any:
     with open_spill(path) as file:
-        end = file.seek(0, os.SEEK_END) - _TRAILER.size
-        size, checksum, found = _TRAILER.unpack(read_into(file, end, bytearray(_TRAILER.size)))
-        if (
-            found != magic
-            or size > end
-            or xxh3_64_intdigest(text := read_into(file, end - size, bytearray(size))) != checksum
-        ):
-            raise EOFError
+        return footer_in(file, magic)
+
+
+def footer_in(file: BinaryIO, magic: bytes) -> Any:
+    end = file.seek(0, os.SEEK_END) - _TRAILER.size
+    size, checksum, found = _TRAILER.unpack(read_into(file, end, bytearray(_TRAILER.size)))
+    if (
+        found != magic
+        or size > end
+        or xxh3_64_intdigest(text := read_into(file, end - size, bytearray(size))) != checksum
+    ):
+        raise EOFError
     return json.loads(text)
 
 

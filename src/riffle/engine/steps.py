@@ -241,16 +241,15 @@ class CorpusStep(Step):
         return False
 
     @property
-    def concludes(self) -> bool:
-        """Whether it has `concluding_units`."""
-        return False
+    def phases_around(self) -> tuple[list[str], list[str]]:
+        """The names of those that run before its own units, and after."""
+        return [], []
 
     def consulted(self, output: Path) -> tuple[Input, list[Unit]]:
         """Files besides the sources, and the units that read them before its own run."""
         raise NotImplementedError
 
-    def concluding_units(self, noted: Noted) -> list[Unit]:
-        """They run after its own."""
+    def units_around(self, phase: str, noted: Noted) -> list[Unit]:
         raise NotImplementedError
 
     def for_workers(self) -> "CorpusStep":

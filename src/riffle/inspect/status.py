@@ -53,6 +53,8 @@ def _describe(part: StageOutput) -> tuple[list[dict[str, Any]], list[dict[str, A
     ]
     rows = []
     for name, total in units.items():
+        if "regroup" in name and not total:  # Only terabytes need it.
+            continue
         done = min(part.ledger.count_whole(name), total or 0)
         # A finished stage has deleted its spills, and their records.
         done = (total or 0) if part.manifest and name in part.manifest["spill_phases"] else done

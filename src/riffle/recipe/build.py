@@ -114,7 +114,7 @@ def _queued(passes: list[Pass], recipe: Recipe) -> Iterator[QueuedPhase]:
     for own in passes:
         yield QueuedPhase.of("build", own.name, own.needs)
         yield from (QueuedPhase("build", name) for name in own.phases_after)
-    for name in ("rows", "scatter", "gather", *("tokenize", "list") * bool(recipe.output.tokenizing)):
+    for name in ("rows", "scatter", "regroup", "gather", *("tokenize", "list") * bool(recipe.output.tokenizing)):
         yield QueuedPhase("build", name)
 
 
@@ -154,6 +154,7 @@ class _Build:
             *self._planner.phases(),
             Phase(name="rows", units=self._rows_units),
             Phase(name="scatter", units=lambda records: self._shards(records).scatter_units(), spills=True),
+            Phase(name="regroup", units=lambda records: self._shards(records).regroup_units(), spills=True),
             Phase(name="gather", units=lambda records: self._shards(records).gather_units()),
         ]
         if settings := self._tokenizing:

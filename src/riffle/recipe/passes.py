@@ -50,14 +50,11 @@ class Pass:
         return f"{self.name_after}-against"
 
     @property
-    def name_concluding(self) -> str:
-        return f"{self.name_after}-end"
-
-    @property
     def phases_after(self) -> list[str]:
         if not (step := self.after):
             return []
-        return [*[self.name_consulting] * step.consults, self.name_after, *[self.name_concluding] * step.concludes]
+        before, after = ([f"{self.name_after}-{name}" for name in names] for names in step.phases_around)
+        return [*[self.name_consulting] * step.consults, *before, self.name_after, *after]
 
     @property
     def for_workers(self) -> list[Step]:
@@ -227,7 +224,9 @@ class PassPlanner:
         if phase == own.name_consulting:
             return self.consulted[own.number][1]
         noted = self._noted(own, records)
-        return own.after.units(noted, self._executor) if phase == own.name_after else own.after.concluding_units(noted)
+        if phase == own.name_after:
+            return own.after.units(noted, self._executor)
+        return own.after.units_around(phase.removeprefix(f"{own.name_after}-"), noted)
 
     def _units(self, own: Pass, records: Records) -> list[Unit]:
         identities = (name for step in own.steps for name in step.identities)

@@ -33,6 +33,7 @@ from riffle.steps.shuffle import layout
 from riffle.steps.shuffle.gather import Gather, Spills
 from riffle.steps.shuffle.parquet_shards import ParquetShards, pack_rows
 from riffle.steps.shuffle.plan import gather_units, unit_bytes
+from riffle.steps.shuffle.regroup import regroup_units, regrouping_of
 from riffle.steps.shuffle.scatter import FrameWriter, positions_in, run_bytes
 from riffle.steps.tokenize.layout import lay_out
 from riffle.steps.tokenize.parts import token_unit
@@ -88,7 +89,8 @@ class Shards:
         self._order = hash_value(
             [[done.checksums for done in (*planner.done(planner.passes[0], records), *parts)], shape, self.schema.names]
         )
-        self._lots = list(self._divided())
+        self._lots, self._total_rows = list(self._divided()), totals.total()
+        self._spills = Spills(f"{SPILLS}/{self._order}", len(self._lots))
 
     def _divided(self) -> Iterator[range]:
         start, size, enough = 0, 0, unit_bytes(sum(self._sizes))
@@ -103,7 +105,7 @@ class Shards:
         }
         units, firsts = [], {name: rows.start for name, rows in self._sections.items()}
         for number, lot in enumerate(self._lots):
-            spill, kept = Spills.name(f"{SPILLS}/{self._order}", number), self._kept[lot.start : lot.stop]
+            spill, kept = Spills.name(self._spills.prefix, number), self._kept[lot.start : lot.stop]
             work = _Scatter(kept, sections, dict(firsts), self.schema, self._output.apart, self._output.format, spill)
             units.append(
                 Unit(
@@ -117,14 +119,18 @@ class Shards:
                 firsts[name] += rows
         return units
 
+    def regroup_units(self) -> list[Unit]:
+        return regroup_units(self._spills, self._total_rows, sum(self._sizes))
+
     def gather_units(self) -> list[Unit]:
         whole = Gather(
             lines_per_shard=self._output.lines_per_shard,
             section=range(0),
-            total_rows=sum(map(len, self._sections.values())),
+            total_rows=self._total_rows,
             parquet=ParquetShards(as_written(self.schema), self._notes) if self._output.format == "parquet" else None,
             compression=self._output.compression,
-            spills=Spills(f"{SPILLS}/{self._order}", len(self._lots)),
+            spills=self._spills,
+            regrouping=regrouping_of(self._spills, self._total_rows),
             size=sum(self._sizes),
         )
         order = [self._order, self._notes if whole.parquet else None]

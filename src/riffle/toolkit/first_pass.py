@@ -71,7 +71,7 @@ def first_pass(
 def _stage(source: Input, num_piles: int, seed: int) -> Stage:
     # The size and compression of shards do not reach the first two phases.
     whole = shuffle_stage(source, ShuffleSettings(seed=seed))
-    count, scatter, _ = whole.phases
+    count, scatter, *_ = whole.phases
 
     def units(records: Records) -> list[Unit]:
         return [_as_pile(unit, number) for number, unit in enumerate(scatter.units(records))]

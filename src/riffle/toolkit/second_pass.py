@@ -19,7 +19,7 @@ from riffle.engine.output import load_manifest
 from riffle.engine.plan import load_plan
 from riffle.engine.records import Written
 from riffle.engine.spills import SPILLS
-from riffle.engine.stage import Forecast, Phase, Stage, Unit
+from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.errors import RefusedError, require_integer
 from riffle.formats.files.discovery import Input, InputFile
@@ -27,6 +27,7 @@ from riffle.keys import Sharding
 from riffle.steps.shuffle import layout
 from riffle.steps.shuffle.gather import Spills
 from riffle.steps.shuffle.plan import warm_up
+from riffle.steps.shuffle.regroup import regroup_units, regrouping_of
 from riffle.steps.shuffle.settings import ShuffleSettings
 from riffle.storage.identity import hash_value
 from riffle.toolkit.first_pass import FIRST_PASS, FORMAT, PILE_PREFIX, PILES, Piles
@@ -83,28 +84,36 @@ def _stage(name: str, piles: Piles, source: Input, rows: int, settings: ShuffleS
     size = sum(file.size for file in source.files)
     order = hash_value([piles.order, settings.seed, permutation.VERSION])
     kept = Spills(str(source.root.absolute() / PILE_PREFIX), len(source.files))
-    if settings.seed == piles.seed:
-        gathers = [blaming_piles(unit) for unit in _gathers(kept, order, rows, size, settings.lines_per_shard)]
-        phases = []
-    else:
+    spills, made = kept, {}
+    if settings.seed != piles.seed:
         spills = Spills(f"{SPILLS}/{order}", kept.count)
-        scatters = [blaming_piles(unit) for unit in _scatters(kept, spills, rows, size, settings.seed)]
-        gathers = list(_gathers(spills, order, rows, size, settings.lines_per_shard))
-        phases = [Phase(name="scatter", units=lambda _: scatters, spills=True)]
+        made["scatter"] = list(_scatters(kept, spills, rows, size, settings.seed))
+    if regroups := regroup_units(spills, rows, size, f"{SPILLS}/{order}"):
+        made["regroup"] = regroups
+    made["gather"] = list(_gathers(spills, order, rows, size, settings.lines_per_shard))
+    reads_piles = next(iter(made))
+    made[reads_piles] = list(map(blaming_piles, made[reads_piles]))
+    phases = [Phase(name=own, units=partial(_given, units), spills=own != "gather") for own, units in made.items()]
     shards = -(-rows // settings.lines_per_shard)
     return Stage(
         name=name,
         input=source,
         settings={**settings.describe(), "piles": piles.order},
-        phases=[*phases, Phase(name="gather", units=lambda _: gathers)],
+        phases=phases,
         summarize=lambda records: {
             **count_rows([], records["gather"]),
             "rows_in": rows,
             "repairs": count_repairs(records["gather"]),
         },
         warm_up=partial(warm_up, False),
-        forecast=lambda _: Forecast(units=len(gathers), files=shards, bytes=size, spill_bytes=size * len(phases)),
+        forecast=lambda _: Forecast(
+            units=len(made["gather"]), files=shards, bytes=size, spill_bytes=size * (len(made) - 1)
+        ),
     )
+
+
+def _given(units: list[Unit], _: Records) -> list[Unit]:
+    return units
 
 
 def _scatters(piles: Spills, spills: Spills, rows: int, size: int, seed: int) -> Iterator[Unit]:
@@ -129,6 +138,7 @@ def _gathers(spills: Spills, order: str, rows: int, size: int, lines: int) -> It
             total_rows=rows,
             compression="none",
             spills=spills,
+            regrouping=regrouping_of(spills, rows, f"{SPILLS}/{order}"),
             size=share,
         )
         yield Unit(label=work.shard_name(first), identity=[order, lines, first, own.stop], work=work, size=share)

@@ -1,7 +1,7 @@
-"""Plan the three phases of a deduplication."""
+"""Plan the phases of a deduplication."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from riffle.engine.loop import Loop
 from riffle.engine.options import Options, Running
 from riffle.engine.plan import BOOKKEEPING
 from riffle.engine.records import Record
+from riffle.engine.regrouping import is_due
 from riffle.engine.spills import SPILLS
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit, piece_unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
@@ -34,7 +35,7 @@ from riffle.formats.reader import View, warm_up_as_stored
 from riffle.keys import Comparing, TextField
 from riffle.steps.dedup import runs
 from riffle.steps.dedup.likeness import HASHED, MIN_HASHES, Likeness
-from riffle.steps.dedup.matching import REPEAT, Hashed
+from riffle.steps.dedup.matching import REPEAT, Hashed, placed_entry
 from riffle.steps.dedup.signatures import EntryWriter, Sign
 from riffle.steps.dedup.verdicts import Matches, partitions
 from riffle.storage.identity import hash_value
@@ -42,7 +43,9 @@ from riffle.storage.identity import hash_value
 HASHES = f"{BOOKKEEPING}/hashes"
 """They outlast the job, so that --update need not parse the files that it has seen. Those of bands are too large."""
 
-DEDUP_PHASES = [QueuedPhase("dedup", phase) for phase in ("hash", "match", "write")]
+DEDUP_PHASES = [
+    QueuedPhase("dedup", phase) for phase in ("hash", "regroup-hashes", "match", "regroup-repeats", "write")
+]
 
 
 def dedup(
@@ -86,6 +89,10 @@ class DedupSettings:
 def dedup_stage(source: Input, settings: DedupSettings, executor: Executor) -> Stage:
     peek_for_text(source, settings.text_field, executor)
     pieces = split(source.files)
+
+    def planned(name: str, units: Callable[[_Planner], Iterable[Unit]], *, spills: bool = True) -> Phase:
+        return Phase(name=name, units=lambda done: list(units(_Planner(pieces, done["hash"], settings))), spills=spills)
+
     return Stage(
         name="dedup",
         input=source,
@@ -96,8 +103,10 @@ def dedup_stage(source: Input, settings: DedupSettings, executor: Executor) -> S
                 units=lambda _: [_hash_unit(piece, settings) for piece in pieces],
                 leaves_spills=settings.likeness.is_near,
             ),
-            Phase(name="match", units=lambda done: _Planner(pieces, done["hash"], settings).match_units(), spills=True),
-            Phase(name="write", units=lambda done: list(_Planner(pieces, done["hash"], settings).write_units())),
+            planned("regroup-hashes", lambda planner: planner.matches.regroup_hashes(planner.hashed)),
+            planned("match", _Planner.match_units),
+            planned("regroup-repeats", lambda planner: planner.matches.regroup_repeats()),
+            planned("write", _Planner.write_units, spills=False),
         ],
         summarize=_summarize,
         warm_up=partial(_warm_up, settings.likeness),
@@ -111,11 +120,13 @@ def _forecast(pieces: int, likeness: Likeness, volume: Volume) -> Forecast:
     kept, spilled = (
         (MIN_HASHES + HASHED.itemsize, likeness.entry.itemsize) if likeness.is_near else (HASHED.itemsize, 0)
     )
+    copies = 1 + is_due(pieces, partitions(entries))
     return Forecast(
         units=2 * pieces + partitions(entries) + 1,
         files=max(pieces, volume.bytes // largest_piece()),
         bytes=volume.bytes + kept * volume.rows,
-        spill_bytes=REPEAT.itemsize * volume.rows + spilled * entries,
+        spill_bytes=copies * REPEAT.itemsize * volume.rows
+        + (spilled + (copies - 1) * placed_entry(likeness).itemsize) * entries,
     )
 
 
@@ -191,10 +202,13 @@ class _Planner:
         prefix = (
             f"{SPILLS}/{hash_value([history, names, partitions(entries), runs.VERSION, *self._near, REPEAT.names])}"
         )
-        self._matches = Matches.of(prefix, entries, self._places, settings.likeness)
+        self.hashed = [known.hashed for known in self._known]
+        self.matches = Matches.of(
+            prefix, entries, self._places, settings.likeness, pieces=len(self.hashed), rows=self._rows
+        )
 
     def match_units(self) -> list[Unit]:
-        return self._matches.units([known.hashed for known in self._known], self._places)
+        return self.matches.units(self.hashed, self._places)
 
     def write_units(self) -> Iterator[Unit]:
         """What a piece drops depends on the pieces before it, and not on those after."""
@@ -208,6 +222,6 @@ class _Planner:
                 is_parquet=result["is_parquet"],
                 has_bad_rows="rejected" in result,
                 text_field=self._settings.text_field,
-                matches=self._matches,
+                matches=self.matches,
             )
             yield piece_unit(known.piece, [known.history, known.record.read[0].checksum, *self._near], write)

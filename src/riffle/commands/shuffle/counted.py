@@ -15,6 +15,7 @@ from riffle.formats.files.pieces import Piece
 from riffle.steps.shuffle import layout
 from riffle.steps.shuffle.gather import Gather, Spills
 from riffle.steps.shuffle.plan import gather_units, unit_bytes
+from riffle.steps.shuffle.regroup import regroup_units, regrouping_of
 from riffle.steps.shuffle.settings import ShuffleSettings
 from riffle.storage.identity import hash_value
 
@@ -62,6 +63,13 @@ class Counted:
             )
         return units
 
+    @cached_property
+    def _spills(self) -> Spills:
+        return Spills(self._spill_prefix, len(self._groups))
+
+    def regroup_units(self) -> list[Unit]:
+        return regroup_units(self._spills, self._rows + self._held, self._bytes)
+
     def gather_units(self) -> list[Unit]:
         held = range(self._rows, self._rows + self._held)
         return [*self._gathers(range(self._rows), None), *self._gathers(held, self._holdout_folder)]
@@ -73,7 +81,8 @@ class Counted:
             total_rows=self._rows + self._held,
             folder=aside,
             compression=self._settings.compression,
-            spills=Spills(self._spill_prefix, len(self._groups)),
+            spills=self._spills,
+            regrouping=regrouping_of(self._spills, self._rows + self._held),
             size=self._bytes,
         )
         return gather_units(whole, self._order)

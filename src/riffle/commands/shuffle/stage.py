@@ -1,4 +1,4 @@
-"""Plan the shuffle's three phases."""
+"""Plan the shuffle's phases."""
 
 import os
 from collections import Counter
@@ -29,7 +29,7 @@ from riffle.keys import Sharding, TextField
 from riffle.steps.shuffle.plan import forecast_shuffle, warm_up
 from riffle.steps.shuffle.settings import ShuffleSettings
 
-SHUFFLE_PHASES = [QueuedPhase("shuffle", phase) for phase in ("count", "scatter", "gather")]
+SHUFFLE_PHASES = [QueuedPhase("shuffle", phase) for phase in ("count", "scatter", "regroup", "gather")]
 
 
 def shuffle(
@@ -99,6 +99,7 @@ def shuffle_stage(source: Input, settings: ShuffleSettings, holdout_folder: str 
         phases=[
             count_phase(pieces, settings.holdout, settings.text_field, held and list(held.values())),
             Phase(name="scatter", units=lambda records: counted(records).scatter_units(), spills=True),
+            Phase(name="regroup", units=lambda records: counted(records).regroup_units(), spills=True),
             Phase(name="gather", units=lambda records: counted(records).gather_units()),
         ],
         summarize=summarize,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from riffle.engine.workspace import Workspace
 from riffle.steps.dedup.likeness import EARLIER, GUEST, Likeness
+from riffle.steps.dedup.regroup import Reader
 from riffle.steps.dedup.runs import Entries, RunWriter, by_key, read_keys
 
 ALL_HASHES = range(1 << 64)
@@ -35,10 +37,30 @@ class Hashed:
     lines_before: int
     """In its file."""
 
+    def read(self, output: Path, likeness: Likeness, keys: range) -> Iterator[Entries]:
+        """As `placed_entry`."""
+        for stored in read_keys(output / self.name, likeness.entry, keys):
+            placed = np.empty(len(stored), placed_entry(likeness))
+            _words(placed)[:, :-2], placed["file"], placed["copies"] = _words(stored), self.file, 1
+            placed["row"] += np.uint64(self.rows_before)
+            placed["number"] += np.uint64(self.lines_before)
+            yield placed
+
+
+@cache
+def placed_entry(likeness: Likeness) -> np.dtype[Any]:
+    """One whose row and file are counted in the whole input."""
+    return np.dtype([*likeness.entry.descr, ("file", "<u8"), ("copies", "<u8")])
+
+
+def read_pieces(pieces: list[Hashed], likeness: Likeness, output: Path, keys: range) -> Iterator[Entries]:
+    return (entries for piece in pieces for entries in piece.read(output, likeness, keys))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Match:
-    pieces: list[Hashed]
+    read: Reader
+    """Entries with the same key come in the order of the input."""
     hashes: range
     rows: int
     """Its share of all entries. It has about as many distinct keys at most, however many repeats."""
@@ -46,17 +68,13 @@ class Match:
     likeness: Likeness
     with_sizes: bool = False
 
-    @property
-    def _placed(self) -> np.dtype[Any]:
-        return np.dtype([*self.likeness.entry.descr, ("file", "<u8"), ("copies", "<u8")])
-
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
-        at_once = int(workspace.memory / _COPIES_OF_AN_ENTRY) // self._placed.itemsize
+        at_once = entries_at_once(workspace.memory, self.likeness)
         repeats = RunWriter(workspace.create(self.spill), at_once)
         windows = divide(self.hashes, -(-self.rows // at_once))
         for window in windows:
             # Only a few entries of each key stay in memory, so a text may be repeated any number of times.
-            held = np.empty(0, self._placed)
+            held = np.empty(0, placed_entry(self.likeness))
             for later in self._read(workspace.output, window, at_once):
                 entries = by_key(_joined([held, *later]))
                 held, found = _split_near(entries, self.likeness) if self.likeness.is_near else _split_exact(entries)
@@ -69,20 +87,18 @@ class Match:
         return {}
 
     def _read(self, output: Path, window: range, at_once: int) -> Iterator[list[Entries]]:
-        """Entries with the same key come in the order of the input."""
-        waiting, held, kind = list[Entries](), 0, self._placed
-        for piece in self.pieces:
-            for stored in read_keys(output / piece.name, self.likeness.entry, window):
-                placed = np.empty(len(stored), kind)
-                _words(placed)[:, :-2], placed["file"], placed["copies"] = _words(stored), piece.file, 1
-                placed["row"] += np.uint64(piece.rows_before)
-                placed["number"] += np.uint64(piece.lines_before)
-                waiting.append(placed)
-                if (held := held + len(placed)) >= at_once:
-                    yield waiting
-                    waiting, held = [], 0
+        waiting, held = list[Entries](), 0
+        for placed in self.read(output, window):
+            waiting.append(placed.copy() if placed.base is not None else placed)  # The rest of its blocks is freed.
+            if (held := held + len(placed)) >= at_once:
+                yield waiting
+                waiting, held = [], 0
         if held:
             yield waiting
+
+
+def entries_at_once(memory: int, likeness: Likeness) -> int:
+    return int(memory / _COPIES_OF_AN_ENTRY) // placed_entry(likeness).itemsize
 
 
 def _words(entries: Entries) -> NDArray[np.uint64]:

@@ -1,6 +1,8 @@
 """The names of the input files, in a spill, so that no unit that writes has to carry all of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.engine.workspace import Workspace
-from riffle.steps.dedup.runs import BLOCK_ENTRIES, RunWriter, read_keys
+from riffle.steps.dedup.runs import BLOCK_ENTRIES, Entries, RunFile, RunWriter
+
+_MOST_BYTES_HELD = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,18 @@ class FileNames:
         workspace.keep(runs.finish(), len(places))
         return {}
 
-    def read(self, output: Path, files: NDArray[np.uint64]) -> pa.Array:
-        distinct, inverse = np.unique(files, return_inverse=True)
-        found: list[bytes] = []
-        for near in np.split(distinct, np.flatnonzero(np.diff(distinct // BLOCK_ENTRIES)) + 1):
-            (entries,) = read_keys(output / self.spill, self._entry, range(int(near[0]), int(near[-1]) + 1))
-            found += entries["place"][near - near[0]].tolist()
-        return pa.array(found, pa.large_binary()).take(inverse)
+    def reader(self, output: Path) -> Callable[[NDArray[np.uint64]], pa.Array]:
+        """From files' indices to their names. One serves a whole unit, and opens the spill once."""
+        runs = RunFile(output / self.spill)
+
+        @lru_cache(maxsize=_MOST_BYTES_HELD // (BLOCK_ENTRIES * self._entry.itemsize))
+        def block(number: int) -> Entries:
+            (entries,) = runs.read(self._entry, range(number * BLOCK_ENTRIES, (number + 1) * BLOCK_ENTRIES))
+            return entries["place"].copy()
+
+        def read(files: NDArray[np.uint64]) -> pa.Array:
+            distinct, inverse = np.unique(files, return_inverse=True)
+            found = [bytes(block(file // BLOCK_ENTRIES)[file % BLOCK_ENTRIES]) for file in distinct.tolist()]
+            return pa.array(found, pa.large_binary()).take(inverse)
+
+        return read

@@ -9,7 +9,9 @@ All numbers are 64-bit and little-endian.
 """
 
 import os
+import weakref
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -71,18 +73,34 @@ def by_key(entries: Entries) -> Entries:
     return entries.take(np.argsort(entries["key"], kind="stable"))
 
 
-def read_keys(path: Path, kind: np.dtype[Any], keys: range) -> Iterator[Entries]:
-    """The entries with those keys, run by run. All that is read is checked, as spills are not synced."""
-    least, greatest = np.uint64(keys.start), np.uint64(keys.stop - 1)
-    try:
-        with open(path, "rb", buffering=0) as file:
-            for offset, entries, first, last, checksum in _read_footer(file.fileno()):
+class RunFile:
+    """It is opened at its first read. All that is read is checked, as spills are not synced."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @cached_property
+    def _opened(self) -> tuple[int, list[list[int]]]:
+        file = os.open(self._path, os.O_RDONLY)
+        weakref.finalize(self, os.close, file)
+        return file, _read_footer(file)
+
+    def read(self, kind: np.dtype[Any], keys: range) -> Iterator[Entries]:
+        """The entries with those keys, run by run."""
+        least, greatest = np.uint64(keys.start), np.uint64(keys.stop - 1)
+        try:
+            file, runs = self._opened
+            for offset, entries, first, last, checksum in runs:
                 if first <= least <= last or least <= first <= greatest:
-                    found = _read_blocks(file.fileno(), kind, offset, entries, checksum, least, greatest)
+                    found = _read_blocks(file, kind, offset, entries, checksum, least, greatest)
                     yield found[np.searchsorted(found["key"], least) : np.searchsorted(found["key"], greatest, "right")]
-    except (FileNotFoundError, _Damaged):
-        problem = f"The temporary file {path} is missing or damaged. Check the disk, then run again."
-        raise DamagedSpillError(problem, str(path)) from None
+        except (FileNotFoundError, _Damaged):
+            problem = f"The temporary file {self._path} is missing or damaged. Check the disk, then run again."
+            raise DamagedSpillError(problem, str(self._path)) from None
+
+
+def read_keys(path: Path, kind: np.dtype[Any], keys: range) -> Iterator[Entries]:
+    return RunFile(path).read(kind, keys)
 
 
 class _Damaged(Exception):

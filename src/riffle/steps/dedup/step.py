@@ -52,8 +52,8 @@ class Dedup(Comparing, CorpusStep):
         return bool(self.against)
 
     @property
-    def concludes(self) -> bool:
-        return self.near and bool(self.column)
+    def phases_around(self) -> tuple[list[str], list[str]]:
+        return ["regroup-hashes"], ["regroup-repeats", *["end"] * bool(self.near and self.column)]
 
     def describe(self) -> dict[str, Any]:
         likeness, against = (
@@ -78,19 +78,34 @@ class Dedup(Comparing, CorpusStep):
         return joined_input([member for own in members for member in own], output), list(units)
 
     def units(self, noted: Noted, executor: Executor) -> list[Unit]:
-        earlier, names = earlier_entries(noted.consulted)
-        own = [Hashed(name, len(names) + at.first_file, at.first_row, at.first_record) for name, at in noted.files]
-        return self._matches(noted).units([*earlier, *own], _spelled(noted))
+        return self._matches(noted).units(_hashed(noted), _spelled(noted))
 
-    def concluding_units(self, noted: Noted) -> list[Unit]:
-        return self._matches(noted).size_units(noted.rows_read)
+    def units_around(self, phase: str, noted: Noted) -> list[Unit]:
+        matches = self._matches(noted)
+        if phase == "regroup-hashes":
+            return matches.regroup_hashes(_hashed(noted))
+        return matches.regroup_repeats() if phase == "regroup-repeats" else matches.size_units(noted.rows_read)
 
     def verdicts(self, noted: Noted, records: list[Record]) -> RowStep:
         return DropRepeats(name=self.name, only=self.only, matches=self._matches(noted), column=self.column)
 
     def _matches(self, noted: Noted) -> Matches:
         entries = noted.rows and noted.rows + sum(record.result["noted"] for record in noted.consulted)
-        return Matches.of(noted.prefix, entries, _spelled(noted), Likeness.of(self), with_sizes=bool(self.column))
+        return Matches.of(
+            noted.prefix,
+            entries,
+            _spelled(noted),
+            Likeness.of(self),
+            pieces=len(noted.consulted) + len(noted.files),
+            rows=noted.rows_read,
+            with_sizes=bool(self.column),
+        )
+
+
+def _hashed(noted: Noted) -> list[Hashed]:
+    earlier, names = earlier_entries(noted.consulted)
+    own = [Hashed(name, len(names) + at.first_file, at.first_row, at.first_record) for name, at in noted.files]
+    return [*earlier, *own]
 
 
 def _spelled(noted: Noted) -> list[bytes]:

@@ -1,7 +1,9 @@
 """The spills that hold the repeats: the units that fill them, and the step that drops what they list."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,26 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from riffle.engine.regrouping import Regrouping
 from riffle.engine.stage import Unit
 from riffle.engine.steps import Change, Context, RowFunction, RowStep
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch, named
 from riffle.steps.dedup.likeness import EARLIER, NUMBER_BITS, Likeness
-from riffle.steps.dedup.matching import ALL_HASHES, IS_FIRST, REPEAT, Hashed, Match, divide, sizes
+from riffle.steps.dedup.matching import (
+    ALL_HASHES,
+    IS_FIRST,
+    REPEAT,
+    Hashed,
+    Match,
+    divide,
+    entries_at_once,
+    placed_entry,
+    read_pieces,
+    sizes,
+)
 from riffle.steps.dedup.places import FileNames
+from riffle.steps.dedup.regroup import Reader, read_regrouped, read_spills, regroup_units, regrouping_of
 from riffle.steps.dedup.runs import Entries, RunWriter, read_keys
 
 # Small partitions keep all workers busy. But each reads from every piece, so they grow with the corpus.
@@ -25,6 +40,8 @@ _SMALLEST_PARTITION_ROWS = 1 << 17
 _LARGEST_PARTITION_ROWS = 1 << 23
 # While those of a window are sorted. A row may have one from each band, and as many from earlier corpora.
 _BYTES_PER_REPEAT = 130
+# The plan must not depend on --memory.
+_USUAL_MEMORY = 1 << 30
 
 
 def partitions(rows: int) -> int:
@@ -41,14 +58,30 @@ class Matches:
     names: FileNames
     likeness: Likeness
     with_sizes: bool
+    regrouped_hashes: Regrouping | None
+    regrouped_repeats: Regrouping | None
 
     @classmethod
     def of(
-        cls, prefix: str, entries: int, spelled: list[bytes], likeness: Likeness, *, with_sizes: bool = False
+        cls,
+        prefix: str,
+        entries: int,
+        spelled: list[bytes],
+        likeness: Likeness,
+        *,
+        pieces: int,
+        rows: int,
+        with_sizes: bool = False,
     ) -> "Matches":
-        """`spelled` has, for each file, what stands before a row's number in the detail of its repeats."""
-        names = FileNames(f"{prefix}-places.runs", max(map(len, spelled), default=0))
-        return cls(prefix, entries, partitions(entries), names, likeness, with_sizes)
+        """`spelled` has, for each file, what stands before a row's number in the detail of its repeats.
+
+        `pieces` are the files of entries, and `rows` all that were read.
+        """
+        names, count = FileNames(f"{prefix}-places.runs", max(map(len, spelled), default=0)), partitions(entries)
+        windows = count * -(-entries // max(count, 1) // entries_at_once(_USUAL_MEMORY, likeness))
+        hashes = regrouping_of(f"{prefix}-hashes", pieces, windows, ALL_HASHES.stop)
+        repeats = regrouping_of(f"{prefix}-repeats", count, pieces, rows)
+        return cls(prefix, entries, count, names, likeness, with_sizes, hashes, repeats)
 
     @property
     def spills(self) -> list[str]:
@@ -59,11 +92,30 @@ class Matches:
         """Copies of one text meet in one partition, which counts them. Near copies must be followed across all."""
         return [f"{self.prefix}-sizes.runs"] if self.with_sizes and self.likeness.is_near and self.partitions else []
 
+    def regroup_hashes(self, hashed: list[Hashed]) -> list[Unit]:
+        return regroup_units(
+            self.regrouped_hashes, lambda own: partial(read_pieces, hashed[own.start : own.stop], self.likeness)
+        )
+
+    def regroup_repeats(self) -> list[Unit]:
+        spills = self.spills
+        return regroup_units(
+            self.regrouped_repeats, lambda own: partial(read_spills, spills[own.start : own.stop], REPEAT)
+        )
+
+    def read_repeats(self, output: Path, rows: range) -> Iterator[Entries]:
+        if self.regrouped_repeats:
+            return read_regrouped(self.regrouped_repeats, REPEAT, output, rows)
+        return read_spills(self.spills, REPEAT, output, rows)
+
     def units(self, hashed: list[Hashed], spelled: list[bytes]) -> list[Unit]:
         if not (spills := self.spills):
             return []
         rows, counts = -(-self.entries // len(spills)), self.with_sizes and not self.near_sizes
-        match = partial(Match, pieces=hashed, rows=rows, likeness=self.likeness, with_sizes=counts)
+        read: Reader = partial(read_pieces, hashed, self.likeness)
+        if self.regrouped_hashes:
+            read = partial(read_regrouped, self.regrouped_hashes, placed_entry(self.likeness))
+        match = partial(Match, read=read, rows=rows, likeness=self.likeness, with_sizes=counts)
         units = [
             Unit(
                 label=f"partition {number} of the hashes",
@@ -84,11 +136,10 @@ class Matches:
         return memory // _BYTES_PER_REPEAT // (1 + self.likeness.bands[0])
 
 
-def _verdicts(spills: list[Path], rows: range) -> Entries:
-    """One for each of those rows that has any: the earliest that it repeats, or else the size of its group."""
+def _verdicts(runs: Iterable[Entries]) -> Entries:
+    """One for each row that has any: the earliest that it repeats, or else the size of its group."""
     # Copied, so that the rest of their blocks is freed.
-    read = (run.copy() for spill in spills for run in read_keys(spill, REPEAT, rows))
-    found = np.concatenate([np.empty(0, REPEAT), *read])
+    found = np.concatenate([np.empty(0, REPEAT), *(run.copy() for run in runs)])
     found = found.take(np.argsort(found["key"]))
     if (is_later := found["key"][1:] == found["key"][:-1]).any():
         found = found.take(np.lexsort((found["number"], found["file"], found["key"])))[np.append(True, ~is_later)]
@@ -99,14 +150,14 @@ def _count_groups(matches: Matches, rows: int, workspace: Workspace) -> dict[str
     """From the last row to the first, each repeat adds its own group to the row that it repeats."""
     from riffle.steps.dedup.minhash import add_up  # Loads numba.
 
-    at_once, spills = matches.rows_at_once(workspace.memory), [workspace.output / name for name in matches.spills]
+    at_once = matches.rows_at_once(workspace.memory)
     counted, passed_on = RunWriter(workspace.create(matches.near_sizes[0]), at_once), list[Path]()
     for start in reversed(range(0, rows, at_once)):
         window = range(start, min(start + at_once, rows))
         copies, firsts = np.ones(len(window), np.int64), np.full(len(window), -1)
         for run in (run for path in passed_on for run in read_keys(path, REPEAT, window)):
             np.add.at(copies, run["key"] - np.uint64(start), run["number"].astype(np.int64))
-        repeats = _verdicts(spills, window)
+        repeats = _verdicts(matches.read_repeats(workspace.output, window))
         firsts[repeats["key"] - np.uint64(start)] = repeats["first"]
         add_up(copies, firsts, start)
         groups = np.flatnonzero((firsts < 0) & (copies > 1))
@@ -129,6 +180,7 @@ class DropRepeats(RowStep):
     def load(self, context: Context) -> RowFunction:
         output, matches = context.workspace.output, self.matches
         repeats = _Repeats(output, matches, context.rows, matches.rows_at_once(context.workspace.memory))
+        names = matches.names.reader(output)
         reason = "near repeat" if matches.likeness.is_near else "repeat"
 
         def judge(batch: Batch) -> Change:
@@ -142,14 +194,14 @@ class DropRepeats(RowStep):
                 return Change(columns)
             entry, found = pa.array(entries, mask=entries < 0), found[~is_first]
             reasons = pc.if_else(found["first"] >= EARLIER, f"{reason} of an earlier corpus", reason)
-            return Change(columns, reasons.take(entry), _places(output, matches, found).take(entry))
+            return Change(columns, reasons.take(entry), _places(names, found).take(entry))
 
         return judge
 
 
-def _places(output: Path, matches: Matches, repeats: Entries) -> pa.Array:
+def _places(names_of: Callable[[NDArray[np.uint64]], pa.Array], repeats: Entries) -> pa.Array:
     """Of the rows that they repeat."""
-    names = matches.names.read(output, repeats["file"] + (repeats["number"] >> np.uint64(NUMBER_BITS)))
+    names = names_of(repeats["file"] + (repeats["number"] >> np.uint64(NUMBER_BITS)))
     numbers = digits(repeats["number"] & np.uint64((1 << NUMBER_BITS) - 1))
     return pc.binary_join_element_wise(names, numbers, pa.scalar(b"", pa.large_binary())).view(pa.large_string())
 
@@ -162,7 +214,7 @@ class _Repeats:
     """Those among `rows`, in order. They are read for `window` rows at a time."""
 
     def __init__(self, output: Path, matches: Matches, rows: range, window: int) -> None:
-        self._spills = [output / spill for spill in (*matches.spills, *matches.near_sizes)]
+        self._output, self._matches = output, matches
         self._read_to, self._end, self._window = rows.start, rows.stop, window
         self._held = np.empty(0, REPEAT)
 
@@ -171,6 +223,8 @@ class _Repeats:
         while end > self._read_to:
             first = max(start, self._read_to)
             window = range(first, min(first + self._window, max(self._end, end)))
-            self._held, self._read_to = np.concatenate([self._held, _verdicts(self._spills, window)]), window.stop
+            sized = read_spills(self._matches.near_sizes, REPEAT, self._output, window)
+            found = _verdicts(chain(self._matches.read_repeats(self._output, window), sized))
+            self._held, self._read_to = np.concatenate([self._held, found]), window.stop
         _, given, self._held = np.split(self._held, self._held["key"].searchsorted(np.array([start, end], np.uint64)))
         return given

@@ -66,6 +66,21 @@ def place_frames(frames: _Bytes, first: int, addresses: _Integers, sizes: _Integ
 
 
 @kernel
+def list_frames(frames: _Bytes, first: int, end: int, listed: _Integers) -> int:
+    """Note each frame's position, and its line's offset and size. Gives their number, or -1 if one is damaged."""
+    base, at, count = as_int(frames.ctypes.data), 0, 0
+    while at + HEADER_BYTES <= len(frames):
+        position, size, line = as_int(load_word(base + at)), as_int(load_word(base + at + 8)), at + HEADER_BYTES
+        if not (0 < size <= len(frames) - line and first <= position < end):
+            return -1
+        if _checksum(position, base + line, size) != load_word(base + at + 16):
+            return -1
+        listed[0, count], listed[1, count], listed[2, count] = position, line, size
+        at, count = line + size, count + 1
+    return count if at == len(frames) else -1
+
+
+@kernel
 def join_lines(addresses: _Integers, sizes: _Integers, out: _Bytes) -> None:
     at = as_int(out.ctypes.data)
     for row in range(len(sizes)):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from riffle.engine.regrouping import Regrouping
 from riffle.engine.spills import open_spill, read_footer, read_into
 from riffle.engine.workspace import Workspace
 from riffle.errors import DamagedSpillError
@@ -26,6 +27,8 @@ _AMPLE_READ_BYTES = 1 << 20
 _AMPLE_WINDOW_BYTES = 32 << 20
 
 _Integers = NDArray[np.int64]
+_Window = tuple[_Integers, _Integers]
+"""The addresses and sizes of lines."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class Gather:
     parquet: ParquetShards | None = None
     compression: str
     spills: Spills
+    regrouping: Regrouping | None = None
     size: int
     """Its share of the progress bar."""
 
@@ -69,24 +73,34 @@ class Gather:
         return f"part-{shard:0{digits}}" + (".parquet" if self.parquet else f".jsonl{SUFFIXES[self.compression]}")
 
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
-        runs = Runs([workspace.output / name for name in self.spills], Blocks(self.total_rows))
+        notes = Counter[str]()
         # Writing is half the work and there may be fewer shards than cores, so it gets its own thread.
         with ThreadPoolExecutor(1) as thread:
             pending: deque[Future[None]] = deque()
-            for step in self._steps(runs, workspace):
+            for step in self._steps(self._windows(workspace, notes), workspace):
                 pending.append(thread.submit(step))
                 if len(pending) > _MOST_PENDING_WRITES:
                     pending.popleft().result()
             for write in pending:
                 write.result()
-        repairs = {kind: count for kind, count in runs.notes.items() if kind == NON_FINITE}
-        return {"notes": dict(runs.notes), "repairs": repairs} if 0 in self.positions else {}
+        repairs = {kind: count for kind, count in notes.items() if kind == NON_FINITE}
+        return {"notes": dict(notes), "repairs": repairs} if 0 in self.positions else {}
 
-    def _steps(self, runs: "Runs", workspace: Workspace) -> Iterator[Callable[[], None]]:
+    def _windows(self, workspace: Workspace, notes: Counter[str]) -> Iterator[_Window]:
+        """The scatter's notes are added to `notes` on the way."""
+        blocks, positions = Blocks(self.total_rows), self.positions
+        wanted = range(positions.start // blocks.rows, -(-positions.stop // blocks.rows))
+        parts = self.regrouping.covering(wanted) if self.regrouping else [(range(blocks.count), list(self.spills))]
+        for own, names in parts:
+            runs = Runs([workspace.output / name for name in names], blocks, own.start)
+            notes.update(runs.notes)
+            start, end = blocks.first_position(own.start), blocks.first_position(own.stop)
+            yield from runs.windows(range(max(start, positions.start), min(end, positions.stop)), workspace.memory)
+
+    def _steps(self, windows: Iterator[_Window], workspace: Workspace) -> Iterator[Callable[[], None]]:
         """Assembles the shards, and yields what is to be done with each finished chunk or shard."""
         from riffle.steps.shuffle import frames  # Loads numba, which a run with nothing to do is spared.
 
-        windows = runs.windows(self.positions, workspace.memory)
         addresses = sizes = np.zeros(0, np.int64)
         for shard in self.shards:
             name = f"{self.folder}/" * bool(self.folder) + self.shard_name(shard)
@@ -120,8 +134,8 @@ def window_bytes(memory: int, runs: int) -> int:
 class Runs:
     """All the runs of a shuffle. One file is open at a time, however many there are."""
 
-    def __init__(self, spills: list[Path], blocks: Blocks) -> None:
-        self._blocks = blocks
+    def __init__(self, spills: list[Path], blocks: Blocks, first_listed: int = 0) -> None:
+        self._blocks, self._first_listed = blocks, first_listed
         self._directories: dict[Path, list[int]] = {}
         self.notes: Counter[str] = Counter()
         for path in spills:
@@ -130,8 +144,8 @@ class Runs:
         self._count = sum(map(len, self._directories.values()))
         self._window = scratch(0)
 
-    def windows(self, positions: range, memory: int) -> Iterator[tuple[_Integers, _Integers]]:
-        """The addresses and sizes of the lines at `positions`. A window's lines last until the next."""
+    def windows(self, positions: range, memory: int) -> Iterator[_Window]:
+        """The lines at `positions`. A window's lines last until the next."""
         blocks = self._blocks
         limit = window_bytes(memory, self._count)
         at_once = max(1, memory // 8 // (8 * self._count))
@@ -152,12 +166,12 @@ class Runs:
         for path, directories in self._directories.items():
             with open_spill(path) as file:
                 for directory, row in zip(directories, rows, strict=False):
-                    read_into(file, directory + 8 * first_block, row)
+                    read_into(file, directory + 8 * (first_block - self._first_listed), row)
                     if row[0] < 0 or row[-1] > directory or (row[1:] < row[:-1]).any():
                         raise EOFError
         return offsets
 
-    def _read_window(self, starts: _Integers, ends: _Integers, first: int, rows: int) -> tuple[_Integers, _Integers]:
+    def _read_window(self, starts: _Integers, ends: _Integers, first: int, rows: int) -> _Window:
         from riffle.steps.shuffle import frames
 
         size = int((ends - starts).sum())

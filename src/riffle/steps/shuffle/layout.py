@@ -5,7 +5,7 @@
     run       = frames in order of position , directory
     directory = for each block, and one past the last, the offset of its first frame
 
-A block is a fixed range of positions. All numbers are 64-bit.
+A block is a fixed range of positions. A regrouped spill lists only its own blocks. All numbers are 64-bit.
 """
 
 from collections.abc import Iterator

@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from riffle.engine.regrouping import is_due
 from riffle.engine.stage import Forecast, Unit
 from riffle.formats.files.estimate import Volume
 from riffle.keys import Sharding
@@ -42,11 +43,12 @@ def gather_units(whole: Gather, order: Any) -> Iterator[Unit]:
 
 def forecast_shuffle(pieces: int, settings: Sharding, volume: Volume) -> Forecast:
     shards, groups = -(-volume.rows // settings.lines_per_shard), -(-volume.bytes // unit_bytes(volume.bytes))
+    copies = 1 + is_due(groups, groups)
     return Forecast(
-        units=pieces + min(pieces, groups) + min(shards, groups),
+        units=pieces + copies * min(pieces, groups) + min(shards, groups),
         files=shards,
         bytes=int(volume.bytes * _COMPRESSED_SHARE[settings.compression]),
-        spill_bytes=volume.bytes + layout.FRAME_HEADER_BYTES * volume.rows,
+        spill_bytes=copies * (volume.bytes + layout.FRAME_HEADER_BYTES * volume.rows),
     )
 
 

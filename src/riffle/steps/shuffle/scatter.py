@@ -39,11 +39,17 @@ def run_bytes(memory: int) -> int:
 
 class FrameWriter:
     def __init__(
-        self, file: PendingFile, total_rows: int, place: Callable[[_Integers], _Integers], run_bytes: int
+        self,
+        file: PendingFile,
+        total_rows: int,
+        place: Callable[[_Integers], _Integers],
+        run_bytes: int,
+        blocks: range | None = None,
     ) -> None:
-        """`place` turns the numbers of rows into their positions."""
+        """`place` turns the numbers of rows into their positions. `blocks` are those that they lie in, if not all."""
         self._place = place
         self._file, self._blocks, self._run_bytes = file, Blocks(total_rows), run_bytes
+        self._listed = blocks or range(self._blocks.count)
         self._data: list[NDArray[np.uint8]] = []
         self._lines: list[tuple[_Integers, _Integers, _Integers]] = []
         self._held = 0
@@ -82,7 +88,7 @@ class FrameWriter:
             frames.write_frames(positions[start:end], addresses[start:end], sizes[start:end], chunk)
             self._file.write(chunk.data)
 
-        blocks = self._blocks
+        firsts = np.arange(self._listed.start, self._listed.stop + 1) * self._blocks.rows
         self._directories.append(self._file.size)
-        self._file.write(offsets[np.searchsorted(positions, np.arange(blocks.count + 1) * blocks.rows)].data)
+        self._file.write(offsets[np.searchsorted(positions, firsts)].data)
         self._data, self._held = [], 0
