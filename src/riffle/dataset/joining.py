@@ -84,9 +84,10 @@ def joined(parts: Sequence[Tokens]) -> Row:
 
 def position_ids(lengths: list[int]) -> NDArray[np.int64]:
     rising = _rising(max(lengths).bit_length())
-    return np.concatenate([rising[:length] for length in lengths])
+    # Several times as fast as numpy's concatenate.
+    return np.frombuffer(bytearray().join([rising[:length] for length in lengths]), np.int64)
 
 
 @lru_cache
-def _rising(bits: int) -> NDArray[np.int64]:
-    return np.arange(1 << bits, dtype=np.int64)
+def _rising(bits: int) -> memoryview:
+    return np.arange(1 << bits, dtype=np.int64).data

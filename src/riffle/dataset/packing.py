@@ -1,5 +1,6 @@
 """Sequences for a trainer: packs of whole rows, and windows of one length."""
 
+import operator
 from abc import abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -211,13 +212,14 @@ class FileWindows(Windows):
         return None
 
     def _rows_between(self, start: int, end: int) -> tuple[int, list[int]]:
-        return self._parent.documents_between(start, end)
+        return self._parent.window(start, end)[1:]
 
     def get(self, indices: Sequence[int]) -> list[Row]:
         rows = []
-        for start in (index * self._stride for index in indices):
-            ids = self._parent.ids(start, end := start + self._size)
-            edges = [start, *self._rows_between(start, end)[1][1:-1], end]
-            lengths = [after - at for at, after in pairwise(edges) if at < after]
+        for index in indices:
+            start = index * self._stride
+            ids, _, edges = self._parent.window(start, end := start + self._size)
+            edges[0], edges[-1] = start, end
+            lengths = list(filter(None, map(operator.sub, edges[1:], edges)))
             rows.append({"input_ids": ids, "seq_lengths": lengths, "position_ids": position_ids(lengths)})
         return rows

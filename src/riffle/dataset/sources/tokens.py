@@ -1,6 +1,8 @@
 """Token files as rows of `input_ids`, and as one run of ids, read in place."""
 
-from bisect import bisect_left, bisect_right
+import time
+import weakref
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,78 +13,57 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from riffle.dataset.cache.files import PooledFile
+from riffle.dataset.cache.files import most_open
 from riffle.dataset.cache.values import Segment
 from riffle.dataset.rows import Row
 from riffle.dataset.sources.shards import Shards
 from riffle.dataset.sources.source import StoredRows
 from riffle.engine.output import require_finished
 from riffle.errors import DataError
-from riffle.formats.bad_input import unreadable
 from riffle.formats.files.discovery import InputFile, find_input
 from riffle.formats.files.options import Reading
-from riffle.formats.tokens.read import damaged, is_token_file, open_token_file
+from riffle.formats.tokens.mapped import MappedTokens, mapped
+from riffle.formats.tokens.read import is_token_file, open_token_file
 from riffle.storage.identity import hash_value
 from riffle.storage.stamps import stamp, status_of
 
 _IDS_AND_INDEXES = Reading(include=("*.bin", "*.idx", "*.ds", "*.ds.index"))
-_BLOCK_DOCUMENTS = 256
 _DOCUMENTS_AT_ONCE = 1 << 18
+_SECONDS_BETWEEN_CHECKS = 0.05
+
+_Window = tuple[NDArray[np.int64], int, list[int]]
+"""Ids; the first document that has some of them; and where it and each later one begins, and the last ends."""
+
+_maps: "weakref.WeakKeyDictionary[_File, MappedTokens]" = weakref.WeakKeyDictionary()
+"""Of all datasets, the oldest first."""
 
 
-class _File(dict[int, int]):
-    """By block of documents, its first token, as far as searches have asked. So a search soon reads one block alone."""
-
+class _File:
     def __init__(self, path: Path) -> None:
         self.file = open_token_file(path)
-        self._paths = str(path), str(self.file.index_path or path)
-        self._data, self._index = (PooledFile(Path(own)) for own in self._paths)
-        self._state, self._kind = self._present_state(), np.dtype("<" + self.file.typecode)
-        self._blocks = range(-(-self.file.documents // _BLOCK_DOCUMENTS))
+        self._state, self._next_check = self._present_state(), 0.0
 
-    def __missing__(self, block: int) -> int:
-        self[block] = int(self.starts(block * _BLOCK_DOCUMENTS, block * _BLOCK_DOCUMENTS)[0])
-        return self[block]
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_next_check": 0.0}
 
     def _present_state(self) -> list[tuple[int, int] | None]:
-        return [status and (status.st_size, status.st_mtime_ns) for status in map(status_of, self._paths)]
+        statuses = map(status_of, (self.file.path, self.file.index_path or self.file.path))
+        return [status and (status.st_size, status.st_mtime_ns) for status in statuses]
 
     def require_unchanged(self) -> None:
         if self._present_state() != self._state:
-            raise DataError(f"{self.file.path} has changed since it was loaded. Load it again.", self._paths[0])
+            raise DataError(f"{self.file.path} has changed since it was loaded. Load it again.", str(self.file.path))
+        self._next_check = time.monotonic() + _SECONDS_BETWEEN_CHECKS
 
-    def starts(self, first: int, last: int) -> NDArray[np.int64]:
-        return self.file.starts(self._read_index, first, min(last, self.file.documents))
-
-    def _read_index(self, offset: int, size: int) -> bytes:
-        return _read(self._index, offset, size)
-
-    def ids(self, start: int, end: int) -> NDArray[np.int64]:
-        self.require_unchanged()
-        width = self._kind.itemsize
-        return np.frombuffer(_read(self._data, start * width, (end - start) * width), self._kind).astype(np.int64)
-
-    def documents_between(self, start: int, end: int) -> tuple[int, list[int]]:
-        block = bisect_right(self._blocks, start, 1, key=self.__getitem__) - 1
-        is_within = block + 1 == len(self._blocks) or end <= self[block + 1]
-        after = block + 1 if is_within else bisect_left(self._blocks, end, block + 1, key=self.__getitem__)
-        starts = self.starts(block * _BLOCK_DOCUMENTS, after * _BLOCK_DOCUMENTS)
-        first, last = bisect_right(starts.data, start) - 1, bisect_left(starts.data, end)
-        if first < 0 or last == len(starts):
-            raise damaged(self._index.path, f"no document holds token {start:,}")
-        return block * _BLOCK_DOCUMENTS + first, starts[first : last + 1].tolist()
-
-
-def _read(file: PooledFile, offset: int, size: int) -> bytes:
-    try:
-        data = file.read(offset, size)
-        while len(data) < size and (more := file.read(offset + len(data), size - len(data))):
-            data += more
-    except OSError as error:
-        raise unreadable(file.path, error) from error
-    if len(data) < size:
-        raise damaged(file.path, f"it ends before byte {offset + size:,}")
-    return data
+    def mapped(self) -> MappedTokens:
+        own = _maps.get(self)
+        if own is None or time.monotonic() > self._next_check or not own.have_their_sizes():
+            self.require_unchanged()
+        if own is None:
+            own = _maps[self] = mapped(self.file)
+            for file in list(_maps)[: -(most_open() // 2)]:
+                _maps.pop(file, None)
+        return own
 
 
 class TokenSource(StoredRows):
@@ -111,40 +92,35 @@ class TokenSource(StoredRows):
     def indexed_lengths(self) -> NDArray[np.uint32]:
         lengths = np.zeros(len(self), np.uint32)
         for own, before in zip(self._files, self._starts, strict=False):
-            own.require_unchanged()
             for first in range(0, len(own.file), _DOCUMENTS_AT_ONCE):
-                some = np.diff(own.starts(first, first + _DOCUMENTS_AT_ONCE))
+                some = np.diff(own.mapped().starts(first, min(first + _DOCUMENTS_AT_ONCE, len(own.file))))
                 lengths[before + first : before + first + len(some)] = some
         return lengths
 
     def stretch(self, index: int, start: int, end: int) -> NDArray[np.int64]:
         """Some ids of a document."""
         number, own = self._in_file(index)
-        first = int(self._files[number].starts(own, own)[0])
-        return self._files[number].ids(first + start, first + end)
+        first = int((file := self._files[number].mapped()).starts(own, own)[0])
+        return file.ids[first + start : first + end].astype(np.int64)
 
-    def _by_file(self, start: int, end: int) -> list[tuple[int, int, int]]:
-        """Each file that has some of those ids: its number, and which of its own they are."""
-        firsts = self._first_tokens
-        numbers = range(bisect_right(firsts, start) - 1, bisect_left(firsts, end))
-        return [(n, max(start - firsts[n], 0), min(end, firsts[n + 1]) - firsts[n]) for n in numbers]
-
-    def ids(self, start: int, end: int) -> NDArray[np.int64]:
+    def window(self, start: int, end: int) -> _Window:
         """Of all the files, end to end."""
-        parts = [self._files[number].ids(first, last) for number, first, last in self._by_file(start, end)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        ids, first, starts = self._within_a_file(start, end)
+        parts, done = [ids], start + len(ids)
+        while done < end:
+            ids, document, later = self._within_a_file(done, end)
+            # Empty documents between two files begin where the one before them ends.
+            starts += starts[-1:] * (document - first - len(starts) + 1) + later[1:]
+            parts.append(ids)
+            done += len(ids)
+        return ids if len(parts) == 1 else np.concatenate(parts), first, starts
 
-    def documents_between(self, start: int, end: int) -> tuple[int, list[int]]:
-        """The first document that has some of those ids; where it and each later one begins, and the last ends."""
-        first, starts = -1, list[int]()
-        for number, own_start, own_end in self._by_file(start, end):
-            if own_start < own_end:
-                document, own = self._files[number].documents_between(own_start, own_end)
-                first = first if starts else self._starts[number] + document
-                # Empty documents between two files begin where the one before them ends.
-                starts += starts[-1:] * (self._starts[number] + document - first - len(starts) + 1)
-                starts[-1:] = [self._first_tokens[number] + at for at in own]
-        return first, starts
+    def _within_a_file(self, start: int, end: int) -> _Window:
+        number = bisect_right(self._first_tokens, start) - 1
+        before, file = self._first_tokens[number], self._files[number].mapped()
+        ids = file.ids[start - before : end - before].astype(np.int64)
+        first, starts = file.documents_between(start - before, start - before + len(ids))
+        return ids, self._starts[number] + first, [before + at for at in starts] if before else starts
 
     @cached_property
     def _shards(self) -> Shards:

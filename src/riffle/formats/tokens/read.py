@@ -10,22 +10,14 @@ import struct
 import sys
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from riffle.errors import DataError
 from riffle.formats.bad_input import unreadable
 from riffle.storage.stamps import is_folder, status_of
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-ReadAt = Callable[[int, int], bytes]
-"""Gives so many bytes from an offset."""
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
@@ -93,25 +85,11 @@ class TokenFile(ABC):
     def _span(self, index: "_File", number: int) -> tuple[int, int]:
         """A document's first token, and the one after its last."""
 
-    def starts(self, read_index: "ReadAt", first: int, last: int) -> "NDArray[np.int64]":
-        """The first token of each document from `first` to `last`, of which one past the end stands for that end."""
-        starts = self._starts(read_index, first, last)
-        if starts[0] < 0 or starts[-1] > self.tokens or (starts[1:] < starts[:-1]).any():
-            raise damaged(self.index_path or self.path, f"documents {first:,} to {last:,} are out of order")
-        return starts
-
-    @abstractmethod
-    def _starts(self, read_index: "ReadAt", first: int, last: int) -> "NDArray[np.int64]": ...
-
 
 @dataclass(frozen=True)
 class _Datatrove(TokenFile):
     def _span(self, index: "_File", number: int) -> tuple[int, int]:
         return index.boundaries("Q", 0, self.documents, number - 1, number)
-
-    def _starts(self, read_index: "ReadAt", first: int, last: int) -> "NDArray[np.int64]":
-        skipped = max(first - 1, 0)
-        return _integers(bytes(8 * (not first)) + read_index(8 * skipped, 8 * (last - skipped)))
 
 
 @dataclass(frozen=True)
@@ -121,12 +99,9 @@ class _Windows(TokenFile):
     def _span(self, index: "_File", number: int) -> tuple[int, int]:
         return number * self.window, min((number + 1) * self.window, self.tokens)
 
-    def _starts(self, read_index: "ReadAt", first: int, last: int) -> "NDArray[np.int64]":
-        return (_integers(array("q", range(first, last + 1)).tobytes()) * self.window).clip(max=self.tokens)
-
 
 @dataclass(frozen=True)
-class _Megatron(TokenFile):
+class Megatron(TokenFile):
     sequences: int
 
     def _span(self, index: "_File", number: int) -> tuple[int, int]:
@@ -143,26 +118,10 @@ class _Megatron(TokenFile):
             raise index.damaged(f"document {number:,} has {length:,} tokens, but lies at bytes {start:,} to {end:,}")
         return start // self.width, end // self.width
 
-    def _starts(self, read_index: "ReadAt", first: int, last: int) -> "NDArray[np.int64]":
-        table = MEGATRON_HEADER.size + 12 * self.sequences
-        sequences = _integers(read_index(table + 8 * first, 8 * (last - first + 1)))
-        low, high = int(sequences[0]), int(sequences[-1])
-        if not 0 <= low <= high <= self.sequences:
-            raise damaged(self.index_path or self.path, f"document {first:,} lists sequences that it does not have")
-        offsets = read_index(table - 8 * (self.sequences - low), 8 * (min(high + 1, self.sequences) - low))
-        end = (self.tokens * self.width).to_bytes(8, "little") if high == self.sequences else b""
-        return _integers(offsets + end).take(sequences - low, mode="clip") >> self.width.bit_length() - 1
-
     def _offset(self, index: "_File", sequence: int) -> int:
         if sequence == self.sequences:
             return self.tokens * self.width
         return index.numbers("q", MEGATRON_HEADER.size + 4 * self.sequences + 8 * sequence, 1)[0]
-
-
-def _integers(data: bytes) -> "NDArray[np.int64]":
-    import numpy as np  # `party` starts without it.
-
-    return np.frombuffer(data, "<i8")
 
 
 def damaged(path: Path, problem: str) -> DataError:
@@ -217,7 +176,7 @@ def _open_megatron(path: Path, size: int) -> TokenFile:
             end = index.numbers("q", table - 8, 1)[0] + length * width
         if end != size:
             raise _mismatch(path, size, index.path, f"{end:,} bytes")
-        return _Megatron(path, index.path, typecode, size // width, entries - 1, None, sequences)
+        return Megatron(path, index.path, typecode, size // width, entries - 1, None, sequences)
 
 
 def _open_datatrove(path: Path, size: int, window: int | None) -> TokenFile:
