@@ -4,6 +4,7 @@ import sys
 import tracemalloc
 from datetime import datetime
 from decimal import Decimal
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -109,7 +110,8 @@ def test_matching_keeps_to_its_memory_when_all_rows_are_one_text(tmp_path, out):
     dedup(write_texts(tmp_path / "a.jsonl", *["same"] * rows), out)
     (hashes,) = (out / stage.HASHES).iterdir()
     pieces = [matching.Hashed(str(hashes), 0, rows * copy, 0) for copy in range(300)]
-    match = matching.Match(pieces=pieces, hashes=matching.ALL_HASHES, rows=rows, spill="spill", likeness=Likeness())
+    read = partial(matching.read_pieces, pieces, Likeness())
+    match = matching.Match(read=read, hashes=matching.ALL_HASHES, rows=rows, spill="spill", likeness=Likeness())
     workspace = Workspace(out, memory, lambda size: None)
     tracemalloc.start()
     match(workspace)
