@@ -70,6 +70,15 @@ def test_parts_and_tokens_give_their_values():
         assert [list(row["input_ids"]) for row in riffle.load(folder)] == expected
 
 
+def test_prefixes_of_an_earlier_layout_are_not_rewritten_unasked():
+    if json.loads(Path("run/tokens/.riffle/plan.json").read_text())["settings"]["token layout version"] >= 3:
+        pytest.skip("its prefixes are joined")
+    before = snapshot(Path("run/tokens"))
+    with pytest.raises(riffle.RefusedError, match="token layout version was"):
+        riffle.tokenize("run/shuffled", "run/tokens", tokenizer="tokenizer.json")
+    assert snapshot(Path("run/tokens")) == before and riffle.verify("run/tokens").ok
+
+
 def test_an_unfinished_shuffle_goes_on_from_its_spills():
     assert riffle.status("unfinished").errors
     assert riffle.shuffle("clean", "unfinished").units_run == 1

@@ -17,7 +17,7 @@ PINNED = {
     "annotate": ({"flatten": True, "tokenizer": "tokenizer.json"}, "69fab35f82d5d0ac", "5b0b43ff2b1c24ad"),
     "bucket": ({"thresholds": "cuts.json", "columns": "text,id"}, "c95df2497a3f5ec1", "77d6be4ca001e0af"),
     "shuffle": ({"holdout": 0.2, "repeat": "a=2.5", "lines_per_shard": 9}, "aec8872723c17efd", "7ae2a8b34b229ed3"),
-    "tokenize": ({"tokenizer": "tokenizer.json", "format": "megatron"}, "0b67b04f696ba255", "d96e2857ec9f27c4"),
+    "tokenize": ({"tokenizer": "tokenizer.json", "format": "megatron"}, "937c3cb1e146dea8", "d96e2857ec9f27c4"),
 }
 
 

@@ -9,7 +9,6 @@ import runpy
 import shlex
 import shutil
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -24,7 +23,8 @@ from helpers import (
     write_jsonl,
     write_parquet,
 )
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from token_files import WORDS, expected, megatron, read_with_megatron, token_files, write_texts, write_tokenizer
+from tokenizers import Tokenizer, models, processors
 
 import riffle
 from riffle.cli.party import main as party
@@ -40,24 +40,7 @@ pytestmark = pytest.mark.xdist_group("tokenize")
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 MULTILINGUAL = "google-bert/bert-base-multilingual-cased"
 ODD_TEXTS = ["", " ", "  1\n\n2 ½ 2024", "a\x04b", "in <|endoftext|> it [SEP]", "Привет 你好 한국어 नमस्ते 👩\u200d🔬"]
-WORDS = ["<unk>", *sorted(set(" ".join(EXAMPLE_TEXTS).split()))]
 FORMATS = ["megatron", "datatrove"]
-
-
-def megatron(module="indexed_dataset"):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # It names each GPU library that is absent.
-        return pytest.importorskip(f"megatron.core.datasets.{module}")
-
-
-def read_with_megatron(folder):
-    """Through data_path.txt, as --data-args-path reads it."""
-    prefixes, weights = megatron("utils").get_blend_from_list((folder / "data_path.txt").read_text().split())
-    assert prefixes == sorted(str(path.with_suffix("")) for path in folder.rglob("*.bin"))
-    datasets = [megatron().IndexedDataset(prefix) for prefix in prefixes]
-    assert weights == [dataset.sequence_lengths.sum() for dataset in datasets]
-    assert all(dataset.document_indices.tolist() == list(range(len(dataset) + 1)) for dataset in datasets)
-    return [dataset[number].tolist() for dataset in datasets for number in range(len(dataset))]
 
 
 def read_with_datatrove(folder):
@@ -78,29 +61,8 @@ def read_with_datatrove(folder):
 READERS = {"megatron": read_with_megatron, "datatrove": read_with_datatrove}
 
 
-def expected(path, texts, eos="</s>"):
-    oracle = Tokenizer.from_file(str(path))
-    oracle.encode_special_tokens = True
-    start = [number for number in [oracle.token_to_id("[CLS]")] if number in oracle.encode("").ids]
-    return [[*start, *oracle.encode(text, add_special_tokens=False).ids, oracle.token_to_id(eos)] for text in texts]
-
-
 def settle_tokenizer(name):
     return settings.settle_tokenizer(name, "megatron", True, None, "text")
-
-
-def write_texts(path, texts):
-    return write_jsonl(path, [{"text": text} for text in texts])
-
-
-def write_tokenizer(path, special=("</s>",), size=None):
-    words = WORDS + [f"unused{n}" for n in range(size - len(WORDS) - len(special) if size else 0)]
-    tokenizer = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "<unk>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens(list(special))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tokenizer.save(str(path))
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -112,11 +74,7 @@ def words(tmp_path_factory):
 @pytest.fixture
 def small_parts(monkeypatch):
     monkeypatch.setattr(layout, "SMALLEST_PART_BYTES", 16_000)
-
-
-def token_files(folder):
-    """data_path.txt names the folder."""
-    return {name: data.replace(bytes(folder), b"OUTPUT") for name, data in snapshot(folder).items()}
+    monkeypatch.setattr(layout, "FEWEST_DOCUMENTS", 1)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +165,7 @@ def test_a_rerun_restores_what_is_lost_and_an_update_equals_a_fresh_run(shards, 
     next(out.glob("High/part-000001-*.idx")).unlink()
     with pytest.raises(riffle.RefusedError, match=r"part-000001-\w+\.idx is missing"):
         riffle.load(out)
-    assert (tokenize(source, out, tokenizer=words).units_run, snapshot(out)) == (1, whole)
+    assert (tokenize(source, out, tokenizer=words).units_run, snapshot(out)) == (2, whole)
 
     shutil.rmtree(source / "Low")
     write_texts(source / "High/part-000002.jsonl", EXAMPLE_TEXTS)
@@ -346,8 +304,8 @@ def test_load_reads_token_files_in_place_by_any_of_their_names(corpus, words, tm
 def test_load_refuses_an_unfinished_output(corpus, words, out):
     write_bytes(corpus / "z/bad.jsonl", b"{\n")
     with pytest.raises(riffle.DataError):
-        tokenize(corpus, out, tokenizer=words, workers=1)
-    for name in (out, out / "deep", next(out.glob("*.bin"))):
+        tokenize(corpus, out, tokenizer=words, format="datatrove", workers=1)
+    for name in (out, out / "deep", next(out.glob("*.ds"))):
         with pytest.raises(riffle.RefusedError, match="unfinished output of `riffle tokenize`"):
             riffle.load(name)
 

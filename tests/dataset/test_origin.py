@@ -20,6 +20,7 @@ ROWS = [{"text": f"Page {n} " + "word " * (n % 7)} for n in range(300)]
 def small_pieces(monkeypatch):
     monkeypatch.setattr(files, "split", partial(files.split, piece_bytes=1000))
     monkeypatch.setattr(layout, "SMALLEST_PART_BYTES", 4000)
+    monkeypatch.setattr(layout, "FEWEST_DOCUMENTS", 80)
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv", "a.parquet"])

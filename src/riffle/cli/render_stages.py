@@ -96,7 +96,8 @@ def _run(summary: _Summary) -> list[str]:
         *([_written(stages["shuffle"]["categories"]["blend"], "shard")] if "sources" in summary else ()),
         *_held_out(summary),
         *(_tokens(stages["tokenize"]) if "tokenize" in stages else ()),
-        *(_tokens(stages["holdout_tokens"]) if "holdout_tokens" in stages else ()),
+        # A holdout is used whole, so no split can leave it empty.
+        *(_tokens(stages["holdout_tokens"] | {"small_prefixes": {}}) if "holdout_tokens" in stages else ()),
         f"Report: {summary['report']['file']}" + f" ({many(warnings, 'warning')})" * bool(warnings),
     ]
 
@@ -152,6 +153,15 @@ def _tokens(summary: _Summary) -> list[str]:
             f"Paste the content of {listing} after Megatron's --data-path: its paths need their quotes."
             if summary["data_path_is_quoted"]
             else f"Give Megatron --data-args-path {listing}"
+        )
+    if small := summary["small_prefixes"]:
+        prefix, documents = min(small.items(), key=lambda pair: pair[1])
+        lines += textwrap.wrap(
+            f"{prefix} has only {many(documents, 'document')}. Megatron hangs if a share of --split gets none of them: "
+            "use --split 100,0,0, or --train-data-path with other files to validate on.",
+            100,
+            break_on_hyphens=False,
+            break_long_words=False,
         )
     return lines
 

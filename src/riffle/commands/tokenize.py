@@ -1,7 +1,7 @@
 """Plan the token files."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,15 @@ from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.formats.files.discovery import Input
 from riffle.formats.files.opening import open_input
 from riffle.keys import DocumentEnds, TextField
+from riffle.steps.tokenize.forecast import forecast_tokens
+from riffle.steps.tokenize.join import join_units
 from riffle.steps.tokenize.layout import TokenPart, lay_out
-from riffle.steps.tokenize.listing import describe_tokens, forecast_tokens, listing_units, tokens_by_prefix
+from riffle.steps.tokenize.listing import describe_tokens, listing_units, published, tokens_by_prefix
 from riffle.steps.tokenize.parts import load_encoder, token_unit
 from riffle.steps.tokenize.settings import TokenizeSettings, settle_tokenizer
 from riffle.storage.identity import hash_value
 
-TOKENIZE_PHASES = [QueuedPhase("tokenize", "tokenize"), QueuedPhase("tokenize", "list")]
+TOKENIZE_PHASES = [QueuedPhase("tokenize", phase) for phase in ("tokenize", "join", "list")]
 
 
 def tokenize(
@@ -58,29 +60,35 @@ def tokenize_stage(source: Input, settings: TokenizeSettings, executor: Executor
     peek_for_text(source, settings.text_field, executor)
     parts, identity, place = lay_out(source.files), hash_value(settings.describe()), output.resolve()
     units = [token_unit(part, settings, identity) for part in parts]
+    folders = defaultdict(list)
+    for part in parts:
+        folders[part.folder].append(part.text_bytes)
+    join = Phase(name="join", units=lambda records: list(join_units(records["tokenize"], settings)))
     return Stage(
         name="tokenize",
         input=source,
         settings=settings.describe(),
         phases=[
-            Phase(name="tokenize", units=lambda _: units),
+            Phase(name="tokenize", units=lambda _: units, feeds=join),
+            join,
             Phase(
-                name="list", units=lambda records: listing_units(tokens_by_prefix(records["tokenize"]), settings, place)
+                name="list",
+                units=lambda records: listing_units(tokens_by_prefix(published(records, settings)), settings, place),
             ),
         ],
         summarize=partial(_summarize, parts, settings, place),
         warm_up=partial(load_encoder, settings.model, settings.eos),
-        forecast=partial(forecast_tokens, settings, len(parts)),
+        forecast=partial(forecast_tokens, settings, folders.values()),
     )
 
 
 def _summarize(parts: list[TokenPart], settings: TokenizeSettings, output: Path, records: Records) -> dict[str, Any]:
-    by_subfolder = Counter[str]()
+    by_subfolder, made = Counter[str](), published(records, settings)
     for part, record in zip(parts, records["tokenize"], strict=True):
         by_subfolder[part.subfolder] += record.result["tokens"]
     return {
-        **count_rows(records["tokenize"], [*records["tokenize"], *records["list"]]),
+        **count_rows(records["tokenize"], [*made, *records["list"]]),
         "repairs": count_repairs(records["tokenize"]),
         "tokens_per_subdir": dict(+by_subfolder),
-        **describe_tokens(tokens_by_prefix(records["tokenize"]), settings, output),
+        **describe_tokens(made, settings, output),
     }

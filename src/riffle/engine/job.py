@@ -178,6 +178,11 @@ class Job:
             if phase.spills:
                 spilling.append(work)
                 continue
+            if phase.feeds and work.missing:
+                place_spills(self._output, self._options.scratch)
+                self._run_missing(work)
+                work = self._survey(phase, done)  # Only now is it known which other spills the next phase reads.
+                self._ledger.remove_outdated(phase.name, dict(zip(keys, work.records, strict=True)))
             if spilling and work.missing:
                 self._place_spills()
                 spilling = [self._survey(earlier.phase, done) for earlier in spilling]
@@ -225,7 +230,16 @@ class Job:
     def _survey(self, phase: Phase, done: Records) -> _Survey:
         units = phase.units(done)
         self._units[phase.name] = len(units)
-        return _Survey(phase, units, self._ledger.find(phase.name, [unit.key for unit in units]))
+        if phase.feeds:
+            self._ledger.needs_spills, self._ledger.wanted_spills = False, set()
+        work = _Survey(phase, units, self._ledger.find(phase.name, [unit.key for unit in units]))
+        if phase.feeds and not work.missing:
+            fed = self._survey(phase.feeds, {**done, phase.name: list(filter(None, work.records))})
+            self._ledger.wanted_spills = {name for index in fed.missing for name in fed.units[index].spills}
+            work = _Survey(
+                phase, units, [own if own and self._ledger.has_its_files(own) else None for own in work.records]
+            )
+        return work
 
     def _run_missing(self, work: _Survey) -> None:
         phase, missing = work.phase, work.missing

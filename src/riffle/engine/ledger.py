@@ -44,6 +44,8 @@ class Ledger:
         self._inputs = {file.name: file for file in inputs}
         self.needs_spills = False
         """Whether a unit whose spills are gone must run again."""
+        self.wanted_spills: set[str] = set()
+        """The names of those for which it must in any case."""
         self._failure = output / BOOKKEEPING / "failure.json"
         self._compared: dict[tuple[str, str], bool] = {}
 
@@ -68,7 +70,7 @@ class Ledger:
             still_wanted = record and key in valid and self._is_current(record)
             if not record or not still_wanted:
                 self._remove(path, record)
-            elif path.suffix == ".json" and not self._has_its_files(record):
+            elif path.suffix == ".json" and not self.has_its_files(record):
                 self._guard()
                 _void(path)
 
@@ -98,7 +100,7 @@ class Ledger:
 
     def count_whole(self, phase: str) -> int:
         records = (load_record(path) for path in self._paths(phase) if path.suffix == ".json")
-        return sum(1 for record in records if record and self._has_its_files(record))
+        return sum(1 for record in records if record and self.has_its_files(record))
 
     def changed_files(self, names: set[str]) -> set[str]:
         """Those of the named inputs whose bytes differ from what finished units read."""
@@ -187,10 +189,14 @@ class Ledger:
         return (path for path in sorted(paths) if path.suffix in (".json", ".intent"))
 
     def _is_valid(self, record: Record) -> bool:
-        return self._has_its_files(record) and self._is_current(record)
+        return self.has_its_files(record) and self._is_current(record)
 
-    def _has_its_files(self, record: Record) -> bool:
-        return all(self._is_there(f) for f in record.written if self.needs_spills or not f.name.startswith(SPILLS))
+    def has_its_files(self, record: Record) -> bool:
+        return all(
+            self._is_there(file)
+            for file in record.written
+            if self.needs_spills or not file.name.startswith(SPILLS) or file.name in self.wanted_spills
+        )
 
     def _is_current(self, record: Record) -> bool:
         if _changed_reads(record, self._reads) or not all(map(self._is_unchanged, record.read)):

@@ -1,7 +1,7 @@
 """A stage's temporary files. With `--scratch` their folder is a link to one elsewhere.
 
-They are not synced, so all that is read of them is checked. Each ends in a footer: JSON, its size, its checksum, and
-eight bytes that name the kind of file.
+Most are not synced, so all that is read of them is checked. All but token files end in a footer: JSON, its size, its
+checksum, and eight bytes that name the kind of file.
 """
 
 import contextlib

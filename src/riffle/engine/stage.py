@@ -30,6 +30,8 @@ class Unit:
     inputs: tuple[InputFile, ...] = ()
     own_checksums: dict[str, str] | None = None
     """If its inputs are files of the output itself: their checksums by name, which its identity must hold too."""
+    spills: tuple[str, ...] = ()
+    """The names of the spills that it reads, of a phase that `feeds` its own."""
 
     @cached_property
     def key(self) -> str:
@@ -45,6 +47,8 @@ class Phase:
     """Its files serve only the next phase. It runs if that has work left, and they go at the end."""
     leaves_spills: bool = False
     """Its records stay, but its spills go at the end. They are made again if any phase that reads spills has work."""
+    feeds: "Phase | None" = None
+    """Its records stay, but its spills go at the end. Only those that a missing unit of that phase reads are remade."""
     is_led: bool = False
     """Its units run in the leader, and may hand tasks to the executor."""
     needs: Needs = LIGHT

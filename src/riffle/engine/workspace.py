@@ -36,9 +36,12 @@ class Workspace:
         self.kept: list[tuple[PendingFile, Written]] = []
         self.reads: list[Read] = []
 
-    def create(self, name: str) -> PendingFile:
-        """A file for this name in the output. It is deleted when the unit ends, unless it is kept."""
-        self.created.append(PendingFile(place_in(self.output, name), durable=not name.startswith(SPILLS)))
+    def create(self, name: str, *, durable: bool = False) -> PendingFile:
+        """A file for this name in the output. It is deleted when the unit ends, unless it is kept.
+
+        A spill is synced only if it is `durable`.
+        """
+        self.created.append(PendingFile(place_in(self.output, name), durable=durable or not name.startswith(SPILLS)))
         return self.created[-1]
 
     def create_aside(self, name: str) -> PendingFile:

@@ -39,12 +39,13 @@ from riffle.recipe.file import Recipe, blaming, read_recipe
 from riffle.recipe.passes import Pass, PassPlanner, divide
 from riffle.recipe.sample import Sample
 from riffle.recipe.schemas import as_written
-from riffle.recipe.shards import Shards, tokenize_units
+from riffle.recipe.shards import Shards, prefix_units, tokenize_units
 from riffle.recipe.sources import bundles
 from riffle.recipe.summary import summarize
 from riffle.steps.annotate import device_for
 from riffle.steps.shuffle import plan as shuffle
-from riffle.steps.tokenize.listing import forecast_tokens, listing_units, tokens_by_prefix
+from riffle.steps.tokenize.forecast import forecast_tokens_of_shards
+from riffle.steps.tokenize.listing import listing_units, published, tokens_by_prefix
 from riffle.steps.tokenize.parts import load_encoder
 from riffle.steps.tokenize.settings import TokenizeSettings
 from riffle.storage.identity import hash_value
@@ -114,7 +115,13 @@ def _queued(passes: list[Pass], recipe: Recipe) -> Iterator[QueuedPhase]:
     for own in passes:
         yield QueuedPhase.of("build", own.name, own.needs)
         yield from (QueuedPhase("build", name) for name in own.phases_after)
-    for name in ("rows", "scatter", "regroup", "gather", *("tokenize", "list") * bool(recipe.output.tokenizing)):
+    for name in (
+        "rows",
+        "scatter",
+        "regroup",
+        "gather",
+        *("tokenize", "join", "list") * bool(recipe.output.tokenizing),
+    ):
         yield QueuedPhase("build", name)
 
 
@@ -158,10 +165,13 @@ class _Build:
             Phase(name="gather", units=lambda records: self._shards(records).gather_units()),
         ]
         if settings := self._tokenizing:
+            join = Phase(name="join", units=lambda done: list(prefix_units(done["tokenize"], settings)))
             tokenize = Phase(
-                name="tokenize", units=lambda done: list(tokenize_units(done["gather"], settings, self._output))
+                name="tokenize",
+                units=lambda done: list(tokenize_units(done["gather"], settings, self._output)),
+                feeds=join,
             )
-            phases += tokenize, Phase(name="list", units=self._listing_units)
+            phases += tokenize, join, Phase(name="list", units=self._listing_units)
         return Stage(
             name="build",
             input=self._input,
@@ -213,7 +223,7 @@ class _Build:
 
     def _listing_units(self, records: Records) -> list[Unit]:
         assert self._tokenizing
-        tokens = tokens_by_prefix(records["tokenize"])
+        tokens = tokens_by_prefix(published(records, self._tokenizing))
         folders = dict.fromkeys(
             f"{own}/" for prefix in tokens for own in (prefix.partition("/")[0], prefix.rpartition("/")[0])
         )
@@ -230,12 +240,15 @@ class _Build:
         count, share = len(self._planner.bundles), self._sample.share if self._sample else 1
         volume = Volume(round(share * volume.rows), round(share * volume.bytes))
         parts = [shuffle.forecast_shuffle(count, self._recipe.output, volume)]
-        parts += [forecast_tokens(self._tokenizing, parts[0].files, volume)] if self._tokenizing else []
+        output = self._recipe.output
+        # Other groups than sources are not known yet.
+        shares = self._planner.sizes.values() if output.apart else [1]
+        parts += forecast_tokens_of_shards(self._tokenizing, output, volume, shares) if self._tokenizing else []
         return Forecast(
             units=count * len(self._planner.passes) + sum(own.units for own in parts),
             files=sum(own.files for own in parts),
             bytes=sum(own.bytes for own in parts) + int(_BESIDE_SHARDS * volume.bytes),
-            spill_bytes=parts[0].spill_bytes + volume.bytes,
+            spill_bytes=sum(own.spill_bytes for own in parts) + volume.bytes,
         )
 
     def _conclude(self, records: Records, counts: dict[str, Any]) -> dict[str, Any]:

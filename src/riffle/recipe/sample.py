@@ -15,7 +15,7 @@ from riffle.recipe.file import Recipe
 from riffle.recipe.passes import PassPlanner
 from riffle.recipe.sources import source_of
 
-_OF_SHARDS = ("gather", "tokenize", "list")
+_OF_SHARDS = ("gather", "tokenize", "join", "list")
 _ABOUT_DUPLICATES = (
     "The rate of duplicates does not carry over: a sample seldom holds both of two copies, so the whole build will "
     "drop more of them than this forecast says."

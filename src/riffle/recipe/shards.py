@@ -35,6 +35,7 @@ from riffle.steps.shuffle.parquet_shards import ParquetShards, pack_rows
 from riffle.steps.shuffle.plan import gather_units, unit_bytes
 from riffle.steps.shuffle.regroup import regroup_units, regrouping_of
 from riffle.steps.shuffle.scatter import FrameWriter, positions_in, run_bytes
+from riffle.steps.tokenize.join import join_units
 from riffle.steps.tokenize.layout import lay_out
 from riffle.steps.tokenize.parts import token_unit
 from riffle.steps.tokenize.settings import TokenizeSettings
@@ -197,6 +198,11 @@ def tokenize_units(gathers: list[Record], settings: TokenizeSettings, output: Pa
         shards = {f.name: f for record in gathers for f in record.written if f.name.startswith(f"{folder}/")}
         files = [describe_file(name.removeprefix(f"{folder}/"), output / name, _OF_SHARDS) for name in shards]
         for part in lay_out(files):
-            unit = token_unit(replace(part, prefix=f"{made}/{part.prefix}"), settings, settings.describe())
+            unit = token_unit(replace(part, folder=Path(made, part.folder).as_posix()), settings, settings.describe())
             checksums = {file.name: shards[f"{folder}/{file.name}"].checksum for file in unit.inputs}
             yield replace(unit, identity=[*unit.identity, checksums], own_checksums=checksums)
+
+
+def prefix_units(parts: list[Record], settings: TokenizeSettings) -> Iterator[Unit]:
+    for made in TOKEN_FOLDERS.values() if settings.is_joined else ():
+        yield from join_units([own for own in parts if own.result["folder"].partition("/")[0] == made], settings)

@@ -16,7 +16,7 @@ from riffle.recipe.schemas import as_written
 from riffle.recipe.shards import DATA, TOKEN_FOLDERS, Shards
 from riffle.steps.annotate import count_unscored
 from riffle.steps.mix import OUTPUT
-from riffle.steps.tokenize.listing import describe_tokens, tokens_by_prefix
+from riffle.steps.tokenize.listing import describe_tokens, published
 from riffle.steps.tokenize.settings import TokenizeSettings
 
 
@@ -42,7 +42,7 @@ def summarize(recipe: Recipe, passes: list[Pass], records: Records, shards: Shar
     counts["repairs"] = count_repairs([*read, *records["gather"]])
     counts |= count_unscored(made)
     if recipe.output.tokenizing:
-        counts |= _token_files(records["tokenize"], recipe.output.tokenizing, output)
+        counts |= _token_files(records, recipe.output.tokenizing, output)
     elif mix and mix.shares:
         counts["tokens"] = sum(own["tokens"] for own in shards.groups.values())
     return counts | ({"device": recipe.device.kind, "dtype": recipe.device.dtype} if recipe.device else {})
@@ -69,15 +69,13 @@ def _groups(recipe: Recipe, shards: Shards, passes: dict[str, float]) -> dict[st
     return groups
 
 
-def _token_files(records: list[Record], settings: TokenizeSettings, output: Path) -> dict[str, Any]:
-    tokens, folder = tokens_by_prefix(records), f"{TOKEN_FOLDERS[DATA]}/"
-    described = describe_tokens(
-        {name: own for name, own in tokens.items() if name.startswith(folder)}, settings, output
-    )
-    files = [file for record in records for file in record.written if file.name.startswith(folder)]
+def _token_files(records: Records, settings: TokenizeSettings, output: Path) -> dict[str, Any]:
+    made, folder = published(records, settings), f"{TOKEN_FOLDERS[DATA]}/"
+    described = describe_tokens([own for own in made if own.result["prefix"].startswith(folder)], settings, output)
+    files = [file for record in made for file in record.written if file.name.startswith(folder)]
     return described | {
         "data_path": described["data_path"] and folder + described["data_path"],
-        "tokens_held_out": sum(tokens.values()) - described["tokens"],
+        "tokens_held_out": sum(own.result["tokens"] for own in made) - described["tokens"],
         "files_of_tokens": len(files),
         "bytes_of_tokens": sum(file.size for file in files),
     }

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import xxhash
 
+from riffle.storage.identity import add_spans
 from riffle.storage.processes import HOST, has_died
 
 _TEMPORARY_NAME = re.compile(r"\.riffle-(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-[0-9a-f]{12}\.tmp")
@@ -69,6 +70,18 @@ class PendingFile:
         if self._durable and self.size - self._written_back >= _WRITEBACK_BYTES:
             self._start_writeback()
         return written
+
+    def link(self, source: Path, checksum: str) -> bool:
+        """In place of writing: become a synced file of that checksum, without a copy. If False, only discard it."""
+        self._file.close()
+        try:
+            self.path.unlink()
+            os.link(source, self.path)
+        except OSError:
+            return False
+        self.size = self.path.stat().st_size
+        add_spans(self._hash, self.path, [(0, self.size)])
+        return self.checksum == checksum
 
     def _start_writeback(self) -> None:
         # On Linux this hint starts the disk on dirty pages and keeps them cached, so the final

@@ -14,7 +14,7 @@ from riffle.errors import RiffleError
 from riffle.formats.files.discovery import Input
 from riffle.formats.files.estimate import Volume, estimate_volume
 from riffle.steps.shuffle.plan import forecast_shuffle
-from riffle.steps.tokenize.listing import forecast_tokens
+from riffle.steps.tokenize.forecast import forecast_tokens_of_shards
 
 _SET_ASIDE = ("rows_rejected", "rows_dropped", "rows_held_out")
 _PASSED_ON = (
@@ -96,8 +96,9 @@ def forecasts(settings: RunSettings, source: Input, leading: Stage, annotation: 
     times = sum(share * settings.shuffle.repeat.get(name, 1) for name, share in _USUAL_SHARES.items())
     blended = Volume(round(volume.rows * times), round(volume.bytes * times))
     shuffled = forecast_shuffle(bucketed.files, settings.shuffle, blended)
+    shares = [1.0] if settings.shuffle.repeat else _USUAL_SHARES.values()
     return [
         *([leading.forecast(volume)] if settings.dedup else ()),
         *(annotated, bucketed, shuffled),
-        *([forecast_tokens(settings.tokenize, shuffled.files, blended)] if settings.tokenize else ()),
+        *(forecast_tokens_of_shards(settings.tokenize, settings.shuffle, blended, shares) if settings.tokenize else ()),
     ]

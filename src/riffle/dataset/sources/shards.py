@@ -1,16 +1,17 @@
 """From a document in a token file that riffle wrote to the row that has its text, by the output's records."""
 
 import os
+from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import starmap, zip_longest
+from itertools import accumulate, starmap, zip_longest
 from pathlib import Path
 from typing import Any
 
 from riffle.engine.ledger import records_folder
 from riffle.engine.plan import has_plan
-from riffle.engine.records import Read, load_record
+from riffle.engine.records import Read, Record, load_record
 from riffle.formats.files.discovery import describe_file
 from riffle.formats.files.options import STRICT
 
@@ -31,9 +32,24 @@ class _Piece:
         return self.read is None or self.read.is_untouched(file) or self.read.has_same_bytes(file)
 
 
+class _Prefix:
+    """One that was joined may have tens of thousands of pieces."""
+
+    def __init__(self, pieces: list[_Piece]) -> None:
+        self._runs = [(piece, first) for piece in pieces for first, _ in piece.runs]
+        self._starts = list(accumulate((count for piece in pieces for _, count in piece.runs), initial=0))
+
+    def behind(self, document: int) -> dict[str, Any]:
+        if document >= self._starts[-1]:
+            return {}
+        piece, first = self._runs[at := bisect_right(self._starts, document) - 1]
+        row = first + document - self._starts[at]
+        return {"shard": str(piece.shard), "shard_row": row} if piece.is_as_tokenized else {}
+
+
 class Shards:
     def __init__(self) -> None:
-        self._by_output: dict[Path, dict[Path, list[_Piece]]] = {}
+        self._by_output: dict[Path, dict[Path, _Prefix]] = {}
 
     def behind(self, file: Path, document: int) -> dict[str, Any]:
         """Empty where no record tells, or the shard has changed."""
@@ -41,29 +57,38 @@ class Shards:
         if (output := next(filter(has_plan, file.parents), None)) is None:
             return {}
         if output not in self._by_output:
-            self._by_output[output] = _pieces_by_prefix(output)
-        for piece in self._by_output[output].get(file.with_suffix(""), ()):
-            for first, count in piece.runs:
-                if document < count:
-                    return {"shard": str(piece.shard), "shard_row": first + document} if piece.is_as_tokenized else {}
-                document -= count
-        return {}
+            self._by_output[output] = _prefixes(output)
+        prefix = self._by_output[output].get(file.with_suffix(""))
+        return prefix.behind(document) if prefix else {}
 
 
-def _pieces_by_prefix(output: Path) -> dict[Path, list[_Piece]]:
-    found = filter(None, map(load_record, records_folder(output, "tokenize").glob("*.json")))
-    records = [record for record in found if "pieces" in record.result]
+def _records(output: Path, phase: str) -> list[Record]:
+    return list(filter(None, map(load_record, records_folder(output, phase).glob("*.json"))))
+
+
+def _prefixes(output: Path) -> dict[Path, _Prefix]:
+    parts = _pieces_by_part(output)
+    joins = {record.result["prefix"]: record.result["parts"] for record in _records(output, "join")}
+    return {
+        output / prefix: _Prefix([piece for name in names for piece in parts[name]])
+        for prefix, names in (joins or {name: [name] for name in parts}).items()
+        if all(name in parts for name in names)
+    }
+
+
+def _pieces_by_part(output: Path) -> dict[str, list[_Piece]]:
+    records, resolved = [own for own in _records(output, "tokenize") if "pieces" in own.result], output.resolve()
     sizes = defaultdict[str, dict[int, int]](dict)
     for piece in (piece for record in records for piece in record.result["pieces"]):
         sizes[piece["file"]][piece["index"]] = piece["records"]
 
     def placed(piece: dict[str, Any], read: Read | None) -> _Piece:
         before = sum(count for index, count in sizes[piece["file"]].items() if index < piece["index"])
-        shard = Path(os.path.normpath(output.resolve() / piece["file"]))
+        shard = Path(os.path.normpath(resolved / piece["file"]))
         return _Piece(shard, read, [(before + first, count) for first, count in piece["runs"]])
 
     return {
-        output / record.result["prefix"]: list(starmap(placed, zip_longest(record.result["pieces"], record.read)))
+        record.result["prefix"]: list(starmap(placed, zip_longest(record.result["pieces"], record.read)))
         for record in records
         if record.result["prefix"]
     }

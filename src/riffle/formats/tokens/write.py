@@ -72,6 +72,16 @@ class MegatronWriter(TokenWriter):
     def _note(self, lengths: NDArray[np.int64]) -> None:
         _write(self._lengths, lengths, "<i4")
 
+    def append(self, ids: Iterable[bytes], index: Iterable[bytes], documents: int) -> None:
+        """All the documents of another pair of files, given in chunks. Both are read to their ends."""
+        for data in ids:
+            self._ids.write(data)
+        start, end = MEGATRON_HEADER.size, MEGATRON_HEADER.size + 4 * documents
+        for data in index:
+            self._lengths.write(data[start:end])
+            start, end = max(start - len(data), 0), max(end - len(data), 0)
+        self.documents, self.tokens = self.documents + documents, self._ids.size // self._width
+
     def finish(self) -> tuple[PendingFile, PendingFile]:
         index, count = self._index, self.documents
         index.write(MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, _MEGATRON_CODES[self._width], count, count + 1))
@@ -85,8 +95,7 @@ class MegatronWriter(TokenWriter):
         for start in range(0, count + 1, _ENTRIES_AT_ONCE):
             _write(index, np.arange(start, min(start + _ENTRIES_AT_ONCE, count + 1)), "<i8")
         self._lengths.discard()
-        # Megatron caches its sample indices by the prefix, and would read new files by old offsets.
-        self.prefix += f"-{hash_value([self._ids.checksum, index.checksum])[:12]}"
+        self.prefix = hashed_prefix(self.prefix, self._ids.checksum, index.checksum)
         for file, suffix in ((self._ids, self.ids_suffix), (index, self.index_suffix)):
             file.target = file.target.with_name(self.prefix.rpartition("/")[2] + suffix)
         return super().finish()
@@ -102,6 +111,11 @@ WRITERS: dict[str, type[MegatronWriter] | type[DatatroveWriter]] = {
     "megatron": MegatronWriter,
     "datatrove": DatatroveWriter,
 }
+
+
+def hashed_prefix(name: str, ids_checksum: str, index_checksum: str) -> str:
+    """Megatron caches its sample indices by the prefix, and would read new files by old offsets."""
+    return f"{name}-{hash_value([ids_checksum, index_checksum])[:12]}"
 
 
 def datatrove_metadata(tokenizer: str, width: int, tokens: int) -> bytes:

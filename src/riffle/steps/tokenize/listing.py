@@ -9,25 +9,29 @@ from pathlib import Path
 from typing import Any
 
 from riffle.engine.records import Record
-from riffle.engine.stage import Forecast, Unit
+from riffle.engine.stage import Records, Unit
 from riffle.engine.workspace import Workspace
-from riffle.formats.files.estimate import Volume
 from riffle.formats.tokens.write import datatrove_metadata, megatron_data_path, needs_quotes
+from riffle.steps.tokenize import layout
 from riffle.steps.tokenize.settings import TokenizeSettings
 
 DATA_PATH = "data_path.txt"
 
-# Of English web pages as JSONL.
-_BYTES_IN_A_TOKEN = 4.5
-_INDEX_BYTES_OF_A_ROW = {"megatron": 20, "datatrove": 8}
+_MOST_NAMES = 20
+
+
+def published(records: Records, settings: TokenizeSettings) -> list[Record]:
+    """Those of the units that gave the output a prefix, in the order of the names."""
+    made = (own for own in records["join" if settings.is_joined else "tokenize"] if own.result["rows"])
+    return sorted(made, key=lambda own: own.result["prefix"])
 
 
 def tokens_by_prefix(records: list[Record]) -> dict[str, int]:
-    """Of the parts that have files."""
-    return {record.result["prefix"]: record.result["tokens"] for record in records if record.result["rows"]}
+    return {record.result["prefix"]: record.result["tokens"] for record in records}
 
 
-def describe_tokens(tokens: dict[str, int], settings: TokenizeSettings, output: Path) -> dict[str, Any]:
+def describe_tokens(records: list[Record], settings: TokenizeSettings, output: Path) -> dict[str, Any]:
+    tokens, by_size = tokens_by_prefix(records), sorted((own.result["rows"], own.result["prefix"]) for own in records)
     is_listed = settings.format == "megatron" and bool(tokens)
     return {
         "tokens": sum(tokens.values()),
@@ -40,13 +44,10 @@ def describe_tokens(tokens: dict[str, int], settings: TokenizeSettings, output: 
         "eos_id": settings.eos_id,
         "data_path": DATA_PATH if is_listed else None,
         "data_path_is_quoted": is_listed and any(needs_quotes(output / prefix) for prefix in tokens),
+        "small_prefixes": {
+            prefix: rows for rows, prefix in by_size[:_MOST_NAMES] if is_listed and rows < layout.FEWEST_DOCUMENTS
+        },
     }
-
-
-def forecast_tokens(settings: TokenizeSettings, parts: int, volume: Volume) -> Forecast:
-    size = volume.bytes / _BYTES_IN_A_TOKEN * settings.width + volume.rows * _INDEX_BYTES_OF_A_ROW[settings.format]
-    files = 2 * parts + 1 if settings.format == "megatron" else 3 * parts
-    return Forecast(units=parts + 1, files=files, bytes=int(size))
 
 
 def listing_units(

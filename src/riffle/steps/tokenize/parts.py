@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from riffle.annotators.models.files import ModelFile, as_planned
 from riffle.annotators.tokens.reference import special_tokens
 from riffle.engine.loop import Loop
+from riffle.engine.spills import SPILLS
 from riffle.engine.stage import Unit
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch
@@ -52,10 +53,13 @@ def tokenize_part(part: TokenPart, settings: TokenizeSettings, workspace: Worksp
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The other cores have workers of their own.
     loop, writer, pieces = Loop(workspace), None, []
     view = View(settings.text_field, no_text, holders(settings.text_field))
+    # A spill may become a file of the output, and is dear to make again.
+    create = partial(workspace.create, durable=True)
+    prefix = f"{SPILLS}/tokens/{part.prefix}" if settings.is_joined else part.prefix
     for piece in part.pieces:
         runs = list[list[int]]()
         for batch in loop.read([piece], view):
-            writer = writer or WRITERS[settings.format](workspace.create, part.prefix, settings.width)
+            writer = writer or WRITERS[settings.format](create, prefix, settings.width)
             _write(batch, settings, writer)
             _extend(runs, batch.places["record"])
         # These lead from a document back to its row.
@@ -66,7 +70,7 @@ def tokenize_part(part: TokenPart, settings: TokenizeSettings, workspace: Worksp
         workspace.keep(ids, writer.documents)
         workspace.keep(index, 0)
     made = {"tokens": writer.tokens if writer else 0, "prefix": writer and writer.prefix, "pieces": pieces}
-    return loop.result() | made
+    return loop.result() | made | {"folder": part.folder, "number": part.number, "bytes": part.text_bytes}
 
 
 def _extend(runs: list[list[int]], records: NDArray[np.int64]) -> None:

@@ -14,7 +14,7 @@ from riffle.formats.tokens.write import WRITERS, id_width
 
 FORMATS = tuple(WRITERS)
 
-_LAYOUT_VERSION = 2
+_LAYOUT_VERSIONS = {"megatron": 3, "datatrove": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +33,11 @@ class TokenizeSettings:
     def width(self) -> int:
         return id_width(self.vocabulary)
 
+    @property
+    def is_joined(self) -> bool:
+        """datatrove opens its files as it reads them, so their number does no harm."""
+        return self.format == "megatron"
+
     def describe(self) -> dict[str, Any]:
         return {
             "--tokenizer": f"checksum {self.model.checksum[:16]}",
@@ -40,7 +45,7 @@ class TokenizeSettings:
             **({"ids before a document": self.bos_ids} if self.bos_ids else {}),
             "--eos": self.eos,
             "--text-field": self.text_field,
-            "token layout version": _LAYOUT_VERSION,
+            "token layout version": _LAYOUT_VERSIONS[self.format],
         }
 
 
