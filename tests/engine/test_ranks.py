@@ -190,6 +190,10 @@ def array(task, count, first, last, step=1):
         (slurm(NTASKS=2, PROCID=0), (0, 1)),
         (slurm(NTASKS=2, PROCID=1, STEP_ID=0), (1, 2)),
         (array(3, 4, 1, 4), (2, 4)),
+        (slurm(ARRAY_TASK_ID=1, ARRAY_TASK_COUNT=3), (1, 3)),
+        (slurm(ARRAY_TASK_ID=3, ARRAY_TASK_COUNT=3), (0, 3)),
+        (array(5, 3, 1, "", 2), (2, 3)),
+        (array(4, 3, "", 6), (0, 3)),
         (array(4, 4, 0, 6, 2) | slurm(PROCID=0), (2, 4)),
         (array(1, 2, 0, 1) | slurm(NTASKS=2, PROCID=1, STEP_ID=0), (3, 4)),
     ],
@@ -210,6 +214,8 @@ def test_ranks_are_read_from_the_launchers_variables(variables, expected):
         (array(3, 3, 1, 7), "sparse.*SLURM_ARRAY_TASK_COUNT=3"),
         (array(9, 2, 0, 1), "SLURM_ARRAY_TASK_ID is not"),
         (slurm(ARRAY_TASK_ID=0), "SLURM_ARRAY_TASK_COUNT"),
+        (slurm(ARRAY_TASK_ID=0, ARRAY_TASK_COUNT=0), "a count or a step of 0"),
+        (array(9, 2, 0, ""), "SLURM_ARRAY_TASK_ID is not"),
     ],
 )
 def test_inconsistent_variables_are_refused_by_name(corpus, out, monkeypatch, variables, named):

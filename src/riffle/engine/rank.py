@@ -59,9 +59,18 @@ def is_in_interactive_shell(variables: Mapping[str, str]) -> bool:
 def _array(variables: Mapping[str, str]) -> tuple[int, int]:
     if not variables.get(_ARRAY[0]):
         return 0, 1
-    task, count, first, last, step = (_integer({_ARRAY[-1]: "1", **variables}, name) for name in _ARRAY)
+    task, count = (_integer(variables, name) for name in _ARRAY[:2])
+    first, last, step = (_integer(variables, name) if variables.get(name) else None for name in _ARRAY[2:])
     given = ", ".join(f"{name}={variables[name]}" for name in _ARRAY if name in variables)
-    if step < 1 or (last - first) / step + 1 != count:
+    if 0 in (count, step):
+        raise RefusedError(f"No SLURM array has a count or a step of 0 ({given}). Mend or unset these variables.")
+    step = step or 1
+    if first is None:
+        if last is None:  # As in a script that stands in for an array. Wherever its range starts, these ranks differ.
+            return task // step % count, count
+        first = last - (count - 1) * step
+    last = first + (count - 1) * step if last is None else last
+    if (last - first) / step + 1 != count:
         raise RefusedError(
             f"This SLURM array is sparse ({given}), so its tasks have no ranks. Use an even range such as --array=0-7; "
             "any size resumes the job."
