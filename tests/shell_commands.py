@@ -5,7 +5,6 @@ import re
 import shlex
 import signal
 from importlib import import_module
-from unittest import mock
 
 from riffle.cli import parser, party
 from riffle.cli.main import main
@@ -35,8 +34,7 @@ def parse(words):
 
 
 def toolkit_parser(module):
-    with mock.patch(f"{module}.run", lambda own, *_, **__: own):
-        return import_module(module).main()
+    return import_module(module).main.parser()
 
 
 def riffle_parsers(top=None):

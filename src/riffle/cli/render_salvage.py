@@ -8,11 +8,11 @@ from riffle.cli.text import many, printable
 _Summary = Mapping[str, Any]
 
 
-def describe_salvage(summary: _Summary) -> str:
-    return "\n".join(map(printable, _lines(summary)))
+def describe_salvage(summary: _Summary, *, verbose: bool = False) -> str:
+    return "\n".join(map(printable, _lines(summary, verbose)))
 
 
-def _lines(summary: _Summary) -> Iterator[str]:
+def _lines(summary: _Summary, verbose: bool) -> Iterator[str]:
     if summary["verdict"] == "no footer":
         yield f"{summary['file']} cannot be opened. {summary['problem']}"
         return
@@ -24,6 +24,8 @@ def _lines(summary: _Summary) -> Iterator[str]:
     yield ""
     for group in groups:
         yield f"Row group {group['index']}, {_rows(group)}: {'DAMAGED' if group['damage'] else 'OK'}"
+        damaged = {loss["column"] for loss in group["damage"]}
+        yield from (f"  {column}: OK" for column in summary["columns"] if verbose and column not in damaged)
         yield from (f"  {loss['column']}, {_rows(loss)}: {loss['reason']}." for loss in group["damage"])
         yield from (f"  Dropped: {_rows(dropped)}." for dropped in group["dropped"])
     yield ""

@@ -1,0 +1,5 @@
+#!/bin/sh
+# annotate.annotate_v2, by the interpreter in PYTHON.
+# Python would otherwise look in the current folder first, which may hold the toolkit's own code.
+export PYTHONSAFEPATH=1
+exec "${PYTHON:-python3}" -m annotate.annotate_v2 "$@"
