@@ -86,6 +86,7 @@ def test_an_unfinished_shuffle_goes_on_from_its_spills():
 
 
 def test_a_receipt_still_tells_a_changed_input():
+    assert (riffle.verify("toolkit").files, riffle.verify("toolkit").problems) == (1, [])
     if scored_its_german_page():
         with pytest.raises(riffle.RefusedError, match="another model of lite_edu_score"):
             annotate_files("clean", "toolkit", profile="lite")

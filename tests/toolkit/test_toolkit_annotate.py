@@ -3,12 +3,16 @@
 import json
 import os
 import random
+import shutil
 
 import pyarrow.parquet as pq
 import pytest
 from helpers import data_files, make_rows, read_rows, snapshot, write_bytes, write_jsonl, write_parquet, write_profile
 
+import riffle
 from riffle import DataError, RefusedError
+from riffle.cli.render import render
+from riffle.engine.activity import ActivityWriter
 from riffle.toolkit.annotate_files import _Run, annotate_files
 from riffle.toolkit.classify import classify
 
@@ -35,6 +39,22 @@ def stamps(folder):
     return {path.relative_to(folder).as_posix(): path.stat().st_mtime_ns for path in data_files(folder)}
 
 
+def file_states(folder):
+    """Done, running, failed and missing."""
+    status = riffle.status(folder)
+    states = [status.phases[-1][state] for state in ("done", "running", "failed", "missing")]
+    assert status.complete == (not any(states[1:]))
+    return states
+
+
+def errors(folder):
+    return "\n".join(error["error"] for error in riffle.status(folder).errors)
+
+
+def problems(folder):
+    return {os.path.relpath(found["file"], folder): found["problem"] for found in riffle.verify(folder).problems}
+
+
 def test_each_input_becomes_one_zstd_file_under_the_toolkits_name(raw, out, tmp_path, monkeypatch):
     write_jsonl(raw / "deep/d.jsonl.gz", ROWS[:5])
     write_bytes(raw / "empty.jsonl", b"")
@@ -44,7 +64,7 @@ def test_each_input_becomes_one_zstd_file_under_the_toolkits_name(raw, out, tmp_
     found = [(row["id"], row["text"], row["meta.n"], row["word_count"]) for row in read_rows(out)]
     assert found == [(r["id"], r["text"], r["meta"]["n"], len(r["text"].split())) for r in ROWS + ROWS[:5]]
     assert pq.read_metadata(out / "a.parquet").row_group(0).column(1).compression == "ZSTD"
-    assert os.listdir(out / ".riffle") == ["receipts"]
+    assert sorted(os.listdir(out / ".riffle")) == ["receipts", "rosters"]
 
     monkeypatch.setattr("riffle.toolkit.annotate_files._WAVE_BYTES", 1)
     annotate(raw, tmp_path / "waves", glob="**/*.jsonl*")
@@ -86,6 +106,7 @@ def test_files_from_elsewhere_are_never_replaced(raw, out, tmp_path):
         annotate(raw, out)
     after = snapshot(out)
     assert before.items() < after.items()
+    assert file_states(out) == [2, 0, 1, 0] and riffle.verify(out).files_unchecked == 1
     write_jsonl(tmp_path / "other/deep/c.jsonl", ROWS[:1])
     with pytest.raises(DataError, match="was made from another file"):
         annotate(tmp_path / "other", out)
@@ -99,6 +120,7 @@ def test_failed_files_do_not_stop_the_others(raw, out):
     with pytest.raises(DataError, match=r"Failed files: 3\. Finished: 3") as caught:
         annotate(raw, out)
     assert all(place in str(caught.value) for place in ("cut.jsonl, line 2", "text.jsonl, line 91", "link.jsonl"))
+    assert file_states(out) == [3, 0, 3, 0] and "cut.jsonl, line 2" in errors(out)
     assert list(stamps(out)) == ["a.parquet", "b.parquet", "deep/c.parquet"]
 
 
@@ -114,6 +136,7 @@ def test_a_stopped_run_keeps_its_finished_waves_and_units(raw, out, monkeypatch)
         patch.setattr(_Run, "_join", stop_at_b)
         annotate(raw, out)
     assert list(stamps(out)) == ["a.parquet"]
+    assert file_states(out) == [1, 0, 0, 2] and not riffle.verify(out).finished
     write_jsonl(raw / "0 first.jsonl", ROWS[:1])
     summary = annotate(raw, out)
     assert (summary.files_out, summary.files_skipped) == (3, 1) and summary.units_reused > 2
@@ -173,3 +196,98 @@ def test_a_folder_never_gets_the_scores_of_two_models(raw, tmp_path, out):
     assert list(stamps(out)) == ["a.parquet"]
     with_output("words", update=True)
     assert {type(row["value"]) for row in read_rows(out)} == {int}
+
+
+@pytest.mark.parametrize(
+    ("glob", "names"),
+    [
+        ("**/*.jsonl", [".new/d", "a", "b", "deep/.e", "deep/c"]),
+        ("**", [".new/d", "a", "b", "deep/.e", "deep/c"]),
+        ("./*/[cd].jsonl", [".new/d", "deep/c"]),
+        ("deep/**/c.jsonl", ["deep/c"]),
+    ],
+)
+def test_the_glob_enters_hidden_folders_but_not_riffles_own(raw, out, glob, names):
+    for name in (".new/d", "deep/.e", ".riffle/no", "deep/._c"):
+        write_jsonl(raw / f"{name}.jsonl", ROWS[:1])
+    (raw / ".latest").symlink_to("deep")
+    (raw / "deep/itself").symlink_to(".")
+    summary = annotate(raw, out, glob=glob)
+    assert list(stamps(out)) == [f"{name}.parquet" for name in names]
+    assert bool(summary.notes) == (".new/d" in names)
+
+
+def test_a_folder_that_cannot_be_listed_fails_and_is_not_taken_for_empty(raw, out, monkeypatch):
+    def scandir(path):
+        if isinstance(path, os.PathLike) and path.parent == raw:
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    for name in ("lost+found", ".Trash-1001"):
+        (raw / name).mkdir()
+    real = os.scandir
+    with monkeypatch.context() as patch, pytest.raises(DataError, match=r"deep: cannot be read.*\nFailed files: 1\. "):
+        patch.setattr(os, "scandir", scandir)
+        annotate(raw, out)
+    assert file_states(out) == [2, 0, 1, 0]
+    annotate(raw, out)
+    assert file_states(out) == [3, 0, 0, 0]
+
+
+def test_verify_names_each_damaged_file_and_the_next_run_makes_just_those(raw, out):
+    write_jsonl(raw / "part-0.jsonl", ROWS[:1])
+    annotate(raw, out / "web")
+    whole, folder = snapshot(out), out / "web"
+    assert riffle.verify(out).ok and riffle.verify(out).files == 4 and file_states(out) == [4, 0, 0, 0]
+    (folder / "a.parquet").write_bytes(whole["web/a.parquet"][:9] + b"XX" + whole["web/a.parquet"][11:])
+    os.truncate(folder / "b.parquet", 100)
+    (folder / "deep/c.parquet").unlink()
+    assert file_states(folder) == [2, 0, 0, 2]
+    assert problems(folder) == {"a.parquet": "changed", "b.parquet": "cut", "deep/c.parquet": "missing"}
+    assert file_states(folder) == [1, 0, 0, 3]
+    assert annotate(raw, folder).files_out == 3 and snapshot(out) == whole and riffle.verify(out).ok
+
+
+def test_a_flagged_file_that_the_user_has_replaced_is_kept(raw, out):
+    annotate(raw, out)
+    sound = (out / "a.parquet").read_bytes()
+    for name in "ab":
+        os.truncate(out / f"{name}.parquet", 100)
+    assert len(problems(out)) == 2
+    (out / "a.parquet").write_bytes(sound)
+    write_parquet(out / "b.parquet", {"text": ["mine"], "lite_edu_score": [1.0], "word_count": [1]})
+    (raw / "a.jsonl").unlink()
+    assert annotate(raw, out).files_out == 0
+    assert problems(out) == {"b.parquet": "cut"} and file_states(out) == [2, 0, 0, 1]
+
+
+def test_status_counts_the_files_of_a_wave_as_running_and_an_outdated_one_as_not_done(raw, out, monkeypatch):
+    def look(self, progress):
+        note(self, progress)
+        if progress.is_open:
+            seen.append((self._phase, file_states(out), render(riffle.status(out))[0][-1]))
+
+    annotate(raw, out)
+    write_jsonl(raw / "b.jsonl", ROWS)
+    seen, note = [], ActivityWriter.__call__
+    monkeypatch.setattr(ActivityWriter, "__call__", look)
+    annotate(raw, out)
+    assert {"annotate", "join"} <= {phase for phase, states, _ in seen if states == [2, 1, 0, 0]}
+    assert seen[0][2].endswith("A run is at work.") and file_states(out) == [3, 0, 0, 0]
+
+
+def test_the_remedies_for_an_abandoned_run_and_for_a_lost_file_work(raw, out):
+    write_bytes(raw / "notes.txt", b"no JSON")
+    with pytest.raises(DataError):
+        annotate(raw, out, glob="*")
+    annotate(raw, out)
+    assert file_states(out) == [3, 0, 1, 0]
+    os.unlink(errors(out).rpartition("To give it up, delete ")[2].rstrip("."))
+    assert file_states(out) == [3, 0, 0, 0]
+
+    shutil.rmtree(raw / "deep")
+    shutil.rmtree(out / "deep")
+    annotate(raw, out)
+    assert problems(out) == {"deep/c.parquet": "missing"} and "with --update to forget it" in errors(out)
+    annotate(raw, out, update=True)
+    assert riffle.verify(out).ok and file_states(out) == [2, 0, 0, 0]

@@ -13,6 +13,7 @@ import pytest
 from helpers import data_files, read_lines, read_rows, snapshot, write_bytes, write_jsonl, write_parquet
 
 import riffle
+from riffle.toolkit.annotate_files import annotate_files
 
 EDU, ELI5, PRESELECT = "fineweb_edu_classifier_score", "fasttext_eli5_score", "fasttext_preselect_score"
 FIRST, SECOND = "shuffle.shuffle_1stpass", "shuffle.shuffle_2ndpass"
@@ -101,6 +102,30 @@ def test_count_docs_counts_parquet_in_subfolders_and_never_takes_damage_for_zero
     assert "empty.parquet" in failed.err and not failed.out
 
 
+def test_no_step_loses_the_parquet_under_hidden_names_or_reads_it_twice(run, tmp_path, out):
+    source = tmp_path / "in"
+    for name in ("web/a", "web/.new/b", ".old/c", ".store/d", ".riffle/no", "web/._no", ".old/_holdout/no"):
+        write_scored(source / f"{name}.parquet", [3.0])
+    (source / "web/d.parquet").symlink_to("../.store/d.parquet")
+    (source / ".latest").symlink_to("web")
+    assert "2 of the files read have a hidden name" in run("annotate.classify", source, out).err
+    assert run("annotate.count_docs", source).out == ".old\t1\nweb\t3\nTOTAL\t4\n"
+    run(FIRST, tmp_path / "base", source, 16)
+    run(*second(tmp_path / "base"))
+    for folder in (out, tmp_path / "base/_jsonl"):
+        assert sorted(row["text"] for row in read_rows(folder)) == ["a 0", "b 0", "c 0", "d 0"]
+
+
+def test_annotate_v2_has_the_update_that_its_refusals_name(run, tmp_path, out, monkeypatch):
+    monkeypatch.setitem(annotate_files.__kwdefaults__, "profile", "lite")
+    write_jsonl(tmp_path / "in/a.jsonl", [{"text": "three short words", "title": "one"}])
+    command = "annotate.annotate_v2", "--input-dir", tmp_path / "in", "--output-dir", out
+    run(*command, "--batch-size", 8, "--compression", "none", "--memory-efficient-attention")
+    assert "Pass --update" in run(*command, "--text-field", "title", status=2).err
+    run(*command, "--text-field", "title", "--update")
+    assert [row["word_count"] for row in read_rows(out)] == [1]
+
+
 @pytest.fixture
 def high(tmp_path, monkeypatch):
     monkeypatch.setattr("riffle.steps.shuffle.plan._SMALLEST_UNIT_BYTES", 1)
@@ -151,6 +176,7 @@ def test_pass_2_refuses_until_pass_1_is_complete_and_whole(run, high, out):
     (high / "cut.parquet").unlink()
     run(FIRST, out, high, 16)
     assert "pass 1 of" in run(SECOND, "--base", out, "--num-piles", 8, status=2).err
+    assert "--num-piles is 4096" in run(SECOND, "--base", out, status=2).err
     _, pile, _ = data_files(out / "_piles")
     os.truncate(pile, 10)
     assert f"{pile} is missing or cut" in run(*second(out), status=2).err
@@ -199,7 +225,9 @@ def test_salvage_parquet_takes_the_toolkits_flags(run, tmp_path):
     path.write_bytes(path.read_bytes().replace(b"broken", b"brXken"))
     command = "shuffle.salvage_parquet", path
     assert "Row group 1, row 1: DAMAGED" in run(*command, status=1).out
-    run(*command, "--salvage-output", tmp_path / "nulls")
+    assert "  id: OK" not in run(*command, "--salvage-output", tmp_path / "nulls").out
+    told = run(*command, "--batch-size", 1024, "--verbose", status=1).out
+    assert "row 0: OK\n  id: OK\n  text: OK\nRow group 1, row 1: DAMAGED\n  id: OK\n  text, row 1: " in told
     run(*command, "--salvage-output", tmp_path / "rows", "--no-drop-bad-columns")
     run(*command, "--salvage-output", tmp_path / "rows", status=2)
     assert [pq.read_table(tmp_path / n)["text"].to_pylist() for n in ("nulls", "rows")] == [["sound", None], ["sound"]]

@@ -35,8 +35,10 @@ def _status(summary: _Summary) -> list[str]:
 def _verify(summary: _Summary) -> list[str]:
     lines = [f"{problem['file']}: {problem['problem']}" for problem in summary["problems"]]
     read = f"Checked {many(summary['files'], 'file')}, {size(summary['bytes'])}"
+    if unchecked := summary["files_unchecked"]:
+        read += f", but not {unchecked:,} that riffle did not write"
     if summary["ok"]:
-        return [f"{read}: each is as riffle wrote it."]
+        return [f"{read}: each {'of the others ' * bool(unchecked)}is as riffle wrote it."]
     if not lines:
         return [f"{read}: they are sound, but {summary['output']} is unfinished. Run its command again."]
     remedy = "Run the command that made it again; it redoes just those."

@@ -11,8 +11,10 @@ from riffle.engine.activity import is_alive, load_activity
 from riffle.engine.executors.slurm import commands, follow
 from riffle.engine.executors.slurm.submission import Submission
 from riffle.engine.plan import BOOKKEEPING
+from riffle.engine.receipts import output_name
 from riffle.engine.summary import Summary
 from riffle.errors import RiffleError
+from riffle.inspect.annotated import AnnotatedFolder, find_annotated
 from riffle.inspect.outputs import CHANGED_SINCE_RUN, StageOutput, find_parts, lacks_categories, not_an_output
 
 _STATES = ("done", "running", "failed", "missing")
@@ -22,14 +24,20 @@ def status(output: str | os.PathLike[str]) -> Summary:
     """Reads the records and the sizes of files, and changes nothing. `complete` says whether the output is whole."""
     root = Path(output)
     parts, submissions = find_parts(root), Submission.all_in(root / BOOKKEEPING)
-    if not parts and not submissions:
+    annotated = find_annotated(root)
+    if not parts and not submissions and not annotated:
         raise not_an_output(root)
     phases, errors = [], []
     for part in parts:
         rows, failures = _describe(part)
         phases += [{"output": str(part.folder), "stage": part.plan.stage, **row} for row in rows]
         errors += failures
-    complete = bool(parts) and not errors and all(part.manifest for part in parts)
+    for own in annotated:
+        rows, failures = _describe_annotated(own)
+        phases += [{"output": str(own.folder), "stage": "annotate_v2", **row} for row in rows]
+        errors += failures
+    complete = bool(parts or annotated) and not errors and all(part.manifest for part in parts)
+    complete = complete and all(own.is_complete for own in annotated)
     complete = complete and not any(phase["missing"] for phase in phases) and not lacks_categories(root)
     jobs: list[dict[str, Any]] = []
     if submissions:
@@ -40,6 +48,33 @@ def status(output: str | os.PathLike[str]) -> Summary:
     return Summary(
         stage="status", output=str(root), complete=complete, **totals, phases=phases, errors=errors, slurm_jobs=jobs
     )
+
+
+def _describe_annotated(own: AnnotatedFolder) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """A row whose units are its files, after the phases of each wave that has begun."""
+    rows, errors, running = [], [], set[str]()
+    for roster in filter(own.left_of, own.rosters):
+        messages, is_at_work = list(roster.errors), False
+        for wave in find_parts(roster.staging_in(own.folder)):
+            activity = load_activity(wave.folder)
+            if is_at_work := bool(activity and is_alive(wave.folder, activity)):
+                running |= own.missing.intersection(map(output_name, wave.plan.inputs))
+            if not wave.manifest:
+                phases, failures = _describe(wave)
+                rows += [row | {"phase": f"wave: {row['phase']}"} for row in phases]
+                messages += [line for failure in failures for line in failure["error"].splitlines()]
+        errors += [{"unit": None, "error": message} for message in dict.fromkeys(messages)]
+        if len(own.rosters) > 1 and not is_at_work:
+            message = (
+                f"The run on {roster.input_dir} with --glob {roster.glob!r} is unfinished. To give it up, delete "
+                f"{roster.path_in(own.folder)}."
+            )
+            errors.append({"unit": None, "error": message})
+    for path in sorted(own.folder / name for name in own.unlisted()):
+        remedy = "Restore the file or its input, or delete the file and run with --update to forget it."
+        errors.append({"unit": str(path), "error": f"{path} is gone or unusable, and no run lists its input. {remedy}"})
+    counts = (len(own.done), len(running), len(own.failed), len(own.missing - running))
+    return [*rows, {"phase": "files", "units": sum(counts), **dict(zip(_STATES, counts, strict=True))}], errors
 
 
 def _describe(part: StageOutput) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:

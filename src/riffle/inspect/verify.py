@@ -11,10 +11,12 @@ from riffle.engine.executors.base import Advance, Task, Work
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.options import Options
 from riffle.engine.output import mark_unfinished, part_files
+from riffle.engine.receipts import DAMAGED, mark
 from riffle.engine.records import Written
 from riffle.engine.spills import SPILLS
 from riffle.engine.summary import Summary
 from riffle.formats.tokens.write import listed_prefixes
+from riffle.inspect.annotated import AnnotatedFolder, find_annotated
 from riffle.inspect.outputs import CHANGED_SINCE_RUN, StageOutput, find_parts, lacks_categories, not_an_output
 from riffle.storage.identity import hash_file
 
@@ -25,18 +27,28 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
     `ok` is true only for a finished output with no `problems`.
     """
     started, root = time.monotonic(), Path(output)
-    if not (parts := find_parts(root)):
+    parts, annotated = find_parts(root), find_annotated(root)
+    if not parts and not annotated:
         raise not_an_output(root)
     files = [(part, file) for part in parts for file in _expected(part)]
-    tasks = [Task(str(p.folder / f.name), f.size, partial(_problem, f.path_in(p.folder), f)) for p, f in files]
+    alone = [(own, receipt.written[0]) for own in annotated for receipt in own.receipts.values()]
+    checks = [(part.folder, file) for part, file in files] + [(own.folder, file) for own, file in alone]
+    tasks = [Task(str(folder / f.name), f.size, partial(_problem, f.path_in(folder), f)) for folder, f in checks]
     with LocalExecutor(Options.checked(workers=workers, memory="16MB", progress=progress)) as executor:
-        found = [(*pair, why) for pair, why in zip(files, executor.map(Work("verify", tasks)), strict=True) if why]
-    problems = [{"file": os.path.normpath(part.folder / file.name), "problem": why} for part, file, why in found]
+        whys = list(executor.map(Work("verify", tasks)))
+    found = [(*pair, why) for pair, why in zip(files, whys[: len(files)], strict=True) if why]
+    problems = [
+        {"file": os.path.normpath(folder / file.name), "problem": why}
+        for (folder, file), why in zip(checks, whys, strict=True)
+        if why
+    ]
     problems += [{"file": str(lost), "problem": "missing"} for part in parts for lost in part.lost_parts()]
     problems += [{"file": str(one), "problem": CHANGED_SINCE_RUN} for part in parts for one in part.changed_parts()]
     known = {os.path.normpath(part.folder / file.name) for part, file in files}
     finished = all(part.manifest for part in parts) and not lacks_categories(root)
     strays = sorted(set(map(os.path.normpath, part_files(root))) - known) if finished and not problems else []
+    # A file of `annotate_v2` is named after its input, which may be a part.
+    strays = [path for path in strays if not any(_lies_in(path, own.folder) for own in annotated)]
     flagged = False
     with contextlib.suppress(OSError):  # It may be read-only.
         for part in parts:
@@ -44,7 +56,10 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
                 for around in (other for other in parts if part.folder.is_relative_to(other.folder)):
                     mark_unfinished(around.folder)
                 part.ledger.flag(names, (part.manifest or {}).get("units"))
+        for (own, file), why in zip(alone, whys[len(files) :], strict=True):
+            _flag_receipt(own, file, why)
         flagged = bool(problems)
+    finished = finished and all(AnnotatedFolder.read(own.folder).is_complete for own in annotated)
     problems += [{"file": str(path), "problem": "not riffle's"} for path in strays]
     problems += [problem for part in parts if not found for problem in _lists_another_folder(part)]
     return Summary(
@@ -53,11 +68,22 @@ def verify(output: str | os.PathLike[str], *, workers: int | None = None, progre
         ok=finished and not problems,
         finished=finished,
         flagged=flagged,
-        files=len(files),
-        bytes=sum(file.size for _, file in files),
+        files=len(checks),
+        files_unchecked=sum(len(own.done - own.receipts.keys()) for own in annotated),
+        bytes=sum(file.size for _, file in checks),
         problems=problems,
         seconds=round(time.monotonic() - started, 3),
     )
+
+
+def _lies_in(path: str, folder: Path) -> bool:
+    return Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder))
+
+
+def _flag_receipt(own: AnnotatedFolder, file: Written, why: str | None) -> None:
+    """With the size that it has, so that a run spares another file that the user puts in its place."""
+    if why != "missing":
+        mark(own.folder, own.receipts[file.name], DAMAGED, file.path_in(own.folder).stat().st_size if why else None)
 
 
 def _lists_another_folder(part: StageOutput) -> Iterator[dict[str, str]]:

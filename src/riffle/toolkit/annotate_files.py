@@ -17,6 +17,7 @@ from typing_extensions import Unpack
 
 from riffle.commands.annotate.settings import AnnotateSettings, settle
 from riffle.commands.annotate.stage import annotate_stage
+from riffle.engine.activity import ActivityWriter
 from riffle.engine.call import Call
 from riffle.engine.executors.base import Advance, Executor, Task, Work
 from riffle.engine.job import Job
@@ -24,17 +25,16 @@ from riffle.engine.launch import launch
 from riffle.engine.ledger import Ledger
 from riffle.engine.options import Options, Running
 from riffle.engine.output import sweep_temporaries
-from riffle.engine.plan import BOOKKEEPING, has_plan, load_plan, stage_of
+from riffle.engine.plan import has_plan, load_plan, stage_of
+from riffle.engine.receipts import Roster, Target, load_receipts, output_name, receipt_path
 from riffle.engine.stage import Records
 from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError
 from riffle.formats.columns.chats import first_message
 from riffle.formats.files.discovery import Input, InputFile
 from riffle.keys import Hardware, TextField
-from riffle.storage.identity import hash_value
-from riffle.toolkit.inputs import find_matches
+from riffle.toolkit.inputs import find_matches, hidden_notes
 from riffle.toolkit.join import join_parts, stamp
-from riffle.toolkit.receipts import Target, finished_files, output_name
 
 # For each rank. Between waves the models are loaded again, which is a small share of the time that this takes.
 _WAVE_BYTES = 4 << 30
@@ -63,15 +63,15 @@ def annotate_files(
     if has_plan(output):
         raise RefusedError(f"{output} holds the output of `riffle {stage_of(output)}`. Use a new output folder.")
     # Runs with other globs may be at work in the same output.
-    staging = output / BOOKKEEPING / f"parts-{hash_value([os.path.abspath(input_dir), glob])[:16]}"
-    settings = settle(staging, profile, None, text_field, True, device, dtype, options, first_message)
+    roster = Roster(input_dir=os.path.abspath(input_dir), glob=glob)
+    settings = settle(roster.staging_in(output), profile, None, text_field, True, device, dtype, options, first_message)
 
     def lead(executor: Executor) -> Summary:
-        source, broken = find_matches(Path(input_dir), glob)
+        source, unusable = find_matches(Path(input_dir), glob)
         _require_distinct_names(source, output)
-        run = _Run(source, output, staging, settings, executor)
-        for path in broken:
-            run.fail(DataError(f"{path}: is a link to nothing. Restore or remove it.", str(path)))
+        run = _Run(source, output, roster, settings, executor)
+        for error in unusable:
+            run.fail(error)
         return run.finish()
 
     return launch(call.with_planned(settings.step.describe()), options, settings.phases(), lead)
@@ -98,9 +98,10 @@ def _states(targets: list[Target], columns: list[str], advance: Advance) -> list
 
 class _Run:
     def __init__(
-        self, source: Input, output: Path, staging: Path, settings: AnnotateSettings, executor: Executor
+        self, source: Input, output: Path, roster: Roster, settings: AnnotateSettings, executor: Executor
     ) -> None:
-        self._source, self._output, self._staging = source, output, staging
+        self._source, self._output, self._staging = source, output, roster.staging_in(output)
+        self._roster = dataclasses.replace(roster, files=[output_name(file.name) for file in source.files])
         self._settings, self._executor = settings, executor
         self._started = time.monotonic()
         self._errors: list[DataError] = []
@@ -113,8 +114,11 @@ class _Run:
     def finish(self) -> Summary:
         self._require_same_settings()
         sweep_temporaries(self._output)
-        for wave in self._waves(self._unfinished()):
+        unfinished = self._unfinished()
+        self._store_roster()
+        for wave in self._waves(unfinished):
             self._join(self._annotate(wave))
+            self._store_roster()
         if has_plan(self._staging):
             with contextlib.suppress(FileNotFoundError):  # A twin of this job is removing it too.
                 Ledger(self._staging, []).remove_output()
@@ -132,14 +136,25 @@ class _Run:
             files_skipped=self._skipped,
             columns=self._settings.columns,
             repairs=dict(self._repairs),
+            notes=hidden_notes(self._source),
         )
+
+    def _store_roster(self) -> None:
+        root = self._source.root
+        paths = (Path(path) for error in self._errors for path in error.paths if path)
+        names = {path: path.relative_to(root).as_posix() for path in paths if path.is_relative_to(root)}
+        failed = {
+            name if os.path.isdir(path) else output_name(name): os.path.realpath(path) for path, name in names.items()
+        }
+        dataclasses.replace(self._roster, failed=failed, errors=self._error_lines()).store(self._output)
 
     def _require_same_settings(self) -> None:
         """Of this run's files, and one model for each column in all of the folder. --update deletes the former."""
-        now, own = stamp(self._settings), {output_name(file.name) for file in self._source.files}
+        now, own, receipts = stamp(self._settings), set(self._roster.files), load_receipts(self._output)
+        finished = {name: one.result["settings"] for name, one in receipts.items() if (self._output / name).exists()}
         others = {
             name: setting
-            for name, then in finished_files(self._output)
+            for name, then in finished.items()
             for setting, value in now.items()
             if then.get(setting) != value and (name in own or (setting.startswith("model of") and setting in then))
         }
@@ -151,6 +166,9 @@ class _Run:
             )
         for name in others:
             (self._output / name).unlink(missing_ok=True)
+        # Until the user says so, the receipt of a file that is gone tells of a loss.
+        for name in receipts.keys() - finished.keys() - own if self._executor.options.update else ():
+            receipt_path(self._output, name).unlink(missing_ok=True)
 
     def _unfinished(self) -> list[InputFile]:
         """An input that was touched is hashed, so this is work for the executor."""
@@ -219,20 +237,22 @@ class _Run:
             )
             for file, paths in parts.items()
         ]
-        for _, result in self._executor.run(Work("write the files", tasks)):
+        watch = ActivityWriter(self._staging, "", {}, "join", [task.label for task in tasks]) if tasks else None
+        for _, result in self._executor.run(Work("write the files", tasks), watch):
             if isinstance(result, DataError):
                 self.fail(result)
             else:
                 self._counts.update(rows=result, files_out=1)
         self._executor.stop_workers()
 
+    def _error_lines(self) -> list[str]:
+        lines = [line for error in self._errors for line in str(error).splitlines()]
+        more = len(lines) - _MOST_ERRORS_SHOWN
+        return lines[:_MOST_ERRORS_SHOWN] + [f"And {more:,} more."] * (more > 0)
+
     def _failure(self) -> DataError:
         paths = list(dict.fromkeys(path for error in self._errors for path in error.paths))
-        lines = [line for error in self._errors for line in str(error).splitlines()]
-        lines[_MOST_ERRORS_SHOWN:] = [f"And {len(lines) - _MOST_ERRORS_SHOWN:,} more."] * (
-            len(lines) > _MOST_ERRORS_SHOWN
-        )
-        done = self._counts["files_out"] + self._skipped
+        lines, done = self._error_lines(), self._counts["files_out"] + self._skipped
         lines.append(f"Failed files: {len(paths):,}. Finished: {done:,}, which the next run skips.")
         error = DataError("\n".join(lines), paths[0])
         error.paths = paths

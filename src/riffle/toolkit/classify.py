@@ -21,7 +21,7 @@ from riffle.errors import RefusedError
 from riffle.formats.columns.fields import list_names
 from riffle.formats.columns.names import spellings
 from riffle.formats.files.discovery import Input
-from riffle.toolkit.inputs import find_parquet, require_same_corpus
+from riffle.toolkit.inputs import find_parquet, hidden_notes, require_same_corpus
 
 
 def classify(
@@ -42,7 +42,7 @@ def classify(
         job = Job(settled_stage(source, settings, origins), call.output, executor, update=True)
         if not options.update:
             require_same_corpus(source, call.output, job.changes)
-        notes = _absences(source, executor)
+        notes = [*_absences(source, executor), *hidden_notes(source)]
         return Summary(job.run(), notes=notes)
 
     return launch(call, options, BUCKET_PHASES, lead)

@@ -11,7 +11,7 @@ from riffle.engine.output import require_finished
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, explain_os_error
 from riffle.storage.atomic import replace_file
-from riffle.toolkit.inputs import find_parquet
+from riffle.toolkit.inputs import find_parquet, hidden_notes
 
 _ATTEMPTS = 5
 
@@ -24,6 +24,7 @@ def count_docs(base: str | os.PathLike[str], *, workers: int | None = None, prog
     source = find_parquet(base, allow_empty=True)
     inner = dataclasses.replace(source, files=[file for file in source.files if "/" in file.name], ignored=[])
     notes = [f"Parquet files in {base} itself are not counted."] * (len(inner.files) < len(source.files))
+    notes += hidden_notes(inner)
     try:
         require_finished(inner)
     except RefusedError as problem:  # What is there can be counted all the same.

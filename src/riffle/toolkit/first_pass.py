@@ -25,7 +25,7 @@ from riffle.steps.shuffle import layout
 from riffle.steps.shuffle.gather import Spills
 from riffle.steps.shuffle.settings import ShuffleSettings
 from riffle.storage.identity import hash_value
-from riffle.toolkit.inputs import find_parquet, require_same_corpus
+from riffle.toolkit.inputs import find_parquet, hidden_notes, require_same_corpus
 
 FIRST_PASS = "shuffle_1stpass"
 PILES = "_piles"
@@ -63,7 +63,7 @@ def first_pass(
         job = Job(_stage(source, num_piles, seed), call.output, executor, update=True)
         if not options.update:
             require_same_corpus(source, call.output, job.changes)
-        return job.run()
+        return Summary(job.run(), notes=hidden_notes(source))
 
     return launch(call, options, SHUFFLE_PHASES[:2], lead)
 

@@ -1,42 +1,149 @@
-"""Choose input files as the toolkit's commands do."""
+"""Choose input files as the toolkit's commands do. Unlike riffle's own, they read what lies under hidden names."""
 
 import dataclasses
+import fnmatch
 import glob
 import os
-from pathlib import Path, PurePath
+from collections.abc import Iterable, Iterator
+from pathlib import Path, PurePosixPath
 
-from riffle.engine.plan import has_plan, refusal, was_made_from
-from riffle.errors import RefusedError
-from riffle.formats.files.discovery import Input, describe_file, find_input
+from riffle.engine.plan import BOOKKEEPING, has_plan, refusal, was_made_from
+from riffle.errors import DataError, RefusedError
+from riffle.formats.bad_input import unreadable
+from riffle.formats.files.discovery import Input, describe_file, find_input, is_passed_over
+from riffle.formats.files.layouts import hive_partitions
+from riffle.storage.cache_folder import cache_folders
+from riffle.storage.stamps import is_folder
+
+# riffle's records and temporary files, and the attributes that macOS stores beside each file.
+_NEVER_MATCHED = (BOOKKEEPING, "._")
 
 
 def find_parquet(input: str | os.PathLike[str], *, allow_empty: bool = False) -> Input:
     found = find_input(input, allow_empty=True)
-    files = [file for file in found.files if file.name.lower().endswith(".parquet")]
+    files = [file for file in found.files if _is_parquet(file.name)]
     others = sorted({*found.ignored, *(file.name for file in found.files)} - {file.name for file in files})
+    if os.path.isdir(input) and (hidden := _hidden_parquet(found.root)):
+        files = sorted([*files, *(describe_file(name, found.root / name) for name in hidden)], key=lambda f: f.name)
+        partitions = zip(files, hive_partitions([file.name for file in files]), strict=True)
+        files = [dataclasses.replace(file, partition=own) for file, own in partitions]
     if not files and not allow_empty:
         example = f", only others such as {others[0]}" if others else ""
         raise RefusedError(f"Found no Parquet file in {input}{example}. Give the folder that the step before wrote.")
     return dataclasses.replace(found, files=files, ignored=others)
 
 
-def find_matches(folder: Path, pattern: str) -> tuple[Input, list[Path]]:
-    """The files that match, whatever their suffix, and the links that match but lead nowhere."""
+def _is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def _hidden_parquet(root: Path) -> list[str]:
+    """`annotate_v2` writes such files, and the next step must not lose their rows."""
+    search = _Search(root)
+    names = search.names(("**", "*.[pP][aA][rR][qQ][uU][eE][tT]"))
+    for path, error in search.unlisted.items():
+        if _hidden_parts(path.relative_to(root)):  # The search for the others has judged the rest.
+            raise unreadable(path, error) from error
+    return [
+        name
+        for name in filter(_is_hidden, names)
+        if not any(is_passed_over(part) for part in name.split("/") if part[0] != ".") and not is_folder(root / name)
+    ]
+
+
+def find_matches(folder: Path, pattern: str) -> tuple[Input, list[DataError]]:
+    """The files that match, whatever their suffix; and the links to nothing and the folders that cannot be listed."""
     if not folder.is_dir():
         raise RefusedError(f"--input-dir {folder} is not a folder. Give the folder that holds the JSONL files.")
-    if PurePath(pattern).is_absolute() or ".." in PurePath(pattern).parts:
+    parts = PurePosixPath(pattern).parts
+    if PurePosixPath(pattern).is_absolute() or ".." in parts:
         raise RefusedError(f"--glob {pattern!r} leads out of --input-dir. Give one such as '**/*.jsonl'.")
-    names = map(PurePath, glob.glob(pattern, root_dir=folder, recursive=True))
-    # `**` follows links, so it can reach one folder by several paths.
-    distinct: dict[tuple[str, str], str] = {}
-    for name in sorted(names, key=lambda name: (len(name.parts), name)):
-        distinct.setdefault((os.path.realpath(folder / name.parent), name.name), name.as_posix())
-    paths = {name: folder / name for name in sorted(distinct.values())}
-    files = [describe_file(name, path) for name, path in paths.items() if path.is_file()]
-    broken = [path for path in paths.values() if not path.exists()]
-    if not files and not broken:
+    search, files = _Search(folder), []
+    names = search.names((*parts, "*") if parts[-1:] == ("**",) else parts)
+    errors: list[DataError] = [unreadable(path, error) for path, error in search.unlisted.items()]
+    for name in names:
+        path = folder / name
+        if os.path.isfile(path):
+            files.append(describe_file(name, path))
+        elif not os.path.exists(path):
+            problem = "is a link to nothing. Restore or remove it" if os.path.islink(path) else "cannot be opened"
+            errors.append(DataError(f"{path}: {problem}.", str(path)))
+    if not files and not errors:
         raise RefusedError(f"No file in {folder} matches --glob {pattern!r}. For gzip files, give '**/*.jsonl.gz'.")
-    return Input(folder, ("**",), files, []), broken
+    return Input(folder, ("**",), files, []), errors
+
+
+def hidden_notes(source: Input) -> list[str]:
+    """Editors and file servers keep copies of files under hidden names."""
+    hidden = [file.path for file in source.files if source.pattern and _is_hidden(file.name)]
+    return [f"{len(hidden):,} of the files read have a hidden name or folder, such as {hidden[0]}."] if hidden else []
+
+
+def _is_hidden(name: str) -> bool:
+    return "/." in f"/{name}"
+
+
+class _Search:
+    """`glob` enters no hidden folder before Python 3.11, and takes one that it cannot list for an empty one."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self.unlisted: dict[Path, OSError] = {}
+
+    def names(self, pattern: tuple[str, ...]) -> list[str]:
+        """In order, and one for each file that links let the pattern reach by several."""
+        found = self._matches(self._root, pattern, cache_folders()) if pattern else ()
+        by_folder: dict[Path, set[str]] = {}
+        for folder, name in found:
+            by_folder.setdefault(folder.relative_to(self._root), set()).add(name)
+        distinct: dict[tuple[str, str], str] = {}
+        for folder in sorted(by_folder, key=lambda folder: (_hidden_parts(folder), len(folder.parts), folder)):
+            real = os.path.realpath(self._root / folder)
+            for name in by_folder[folder]:
+                distinct.setdefault((real, name), "/".join((*folder.parts, name)))
+        return sorted(self._without_stores(distinct.values()))
+
+    def _without_stores(self, names: Iterable[str]) -> list[str]:
+        """git-annex, for one, keeps each file under a hidden name, and gives it a visible link."""
+        hidden, visible = list[str](), list[str]()
+        for name in names:
+            (hidden if _is_hidden(name) else visible).append(name)
+        linked = {os.path.realpath(self._root / name) for name in visible} if hidden else set()
+        return visible + [name for name in hidden if os.path.realpath(self._root / name) not in linked]
+
+    def _matches(self, folder: Path, pattern: tuple[str, ...], above: set[str]) -> Iterator[tuple[Path, str]]:
+        wanted, rest = pattern[0], pattern[1:]
+        if wanted == "**":
+            if (real := os.path.realpath(folder)) not in above:
+                yield from self._matches(folder, rest, above)
+                for entry in self._entries(folder):
+                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                        yield from self._matches(folder / entry.name, pattern, above | {real})
+            return
+        if glob.has_magic(wanted):
+            names = [entry.name for entry in self._entries(folder) if fnmatch.fnmatchcase(entry.name, wanted)]
+        else:
+            names = [wanted] * os.path.lexists(folder / wanted)
+        for name in names:
+            if not rest:
+                yield folder, name
+            elif os.path.isdir(folder / name):
+                yield from self._matches(folder / name, rest, above)
+
+    def _entries(self, folder: Path) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(folder) as listing:
+                return [entry for entry in listing if not entry.name.startswith(_NEVER_MATCHED)]
+        except OSError as error:
+            # The top of a disk has folders of the system, and the trash of other users.
+            is_foreign = folder.name == "lost+found" or _hidden_parts(folder.relative_to(self._root))
+            if not (is_foreign and isinstance(error, PermissionError)):
+                self.unlisted[folder] = error
+            return []
+
+
+def _hidden_parts(folder: Path) -> int:
+    return sum(part[0] == "." for part in folder.parts)
 
 
 def require_same_corpus(source: Input, output: Path, changes: list[str]) -> None:

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from riffle.commands.annotate.settings import AnnotateSettings
 from riffle.engine.executors.base import Advance
+from riffle.engine.receipts import Target
 from riffle.errors import DataError
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.files.pieces import split
@@ -17,7 +18,6 @@ from riffle.formats.parquet.write import PartWriter
 from riffle.formats.reader import PieceReader
 from riffle.storage.atomic import PendingFile
 from riffle.storage.identity import hash_value
-from riffle.toolkit.receipts import Target
 
 
 def join_parts(target: Target, parts: list[Path], settings: AnnotateSettings, advance: Advance) -> int | DataError:
