@@ -19,8 +19,9 @@ RAY_NODES = """
 import sys
 from ray.cluster_utils import Cluster
 quick = dict(health_check_initial_delay_ms=0, health_check_period_ms=500, health_check_failure_threshold=6)
-cluster = Cluster(initialize_head=True, head_node_args=dict(num_cpus=1, include_dashboard=False, _system_config=quick))
-second = cluster.add_node(num_cpus=1, num_gpus=1)
+head = dict(num_cpus=1, memory=2 << 30, include_dashboard=False, _system_config=quick)
+cluster = Cluster(initialize_head=True, head_node_args=head)
+second = cluster.add_node(num_cpus=1, memory=4 << 30, num_gpus=1)
 print("address", cluster.address, flush=True)
 sys.stdin.readline()
 raylet = second.all_processes["raylet"][0].process

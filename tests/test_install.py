@@ -9,13 +9,11 @@ import shutil
 import subprocess
 import sys
 import tarfile
-import threading
-from http.server import ThreadingHTTPServer
 from importlib import metadata
 
 import pytest
 from helpers import ROOT, snapshot, write_bytes
-from small_hub import OLD, Hub
+from small_hub import small_hub
 
 import riffle
 from riffle.annotators.encoder.annotator import require_torch
@@ -111,18 +109,12 @@ def test_a_map_works_with_a_read_only_home_or_none(as_user, tmp_path):
 def test_a_model_is_downloaded_once_with_a_read_only_home_or_none(as_user, tmp_path):
     script = "from riffle.annotators.models.source import find_model\n"
     script += "print(find_model('some/model', 'weights', __import__('pathlib').Path()).path.read_text())"
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        hub.requests, hub.gated, hub.latest = [], set(), OLD
-        hub.repositories = {"some/model": {"weights": write_bytes(tmp_path / "weights", b"1 2 3")}}
-        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_DISABLE_TELEMETRY": "1"}
-        try:
-            assert as_user(script, **variables) == "1 2 3"
-            hub.requests.clear()
-            assert as_user(NO_HOME + script, **variables) == "1 2 3"
-            assert not hub.requests
-        finally:
-            hub.shutdown()
+    with small_hub({"some/model": {"weights": write_bytes(tmp_path / "weights", b"1 2 3")}}) as hub:
+        variables = {"HF_ENDPOINT": hub.address, "HF_HUB_DISABLE_TELEMETRY": "1"}
+        assert as_user(script, **variables) == "1 2 3"
+        hub.requests.clear()
+        assert as_user(NO_HOME + script, **variables) == "1 2 3"
+        assert not hub.requests
 
 
 def test_a_temporary_folder_of_another_user_is_not_trusted(tmp_path, monkeypatch):

@@ -3,12 +3,10 @@
 import json
 import os
 import subprocess
-import threading
-from http.server import ThreadingHTTPServer
 
 import pytest
 from helpers import RIFFLE, cli, without_locks, write_profile
-from small_hub import NEW, OLD, Hub
+from small_hub import NEW, OLD, small_hub
 
 import riffle
 from riffle.annotators import pull
@@ -18,21 +16,18 @@ from riffle.annotators.models.source import ModelSource, find_model
 
 @pytest.fixture
 def hub(local_models, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.requests, server.gated, server.latest, server.repositories = [], set(), OLD, {}
+    repositories = {}
     for repository, pin in json.loads(local_models.read_text()).items():
         path = local_models.parent / pin["path"]
         files = {pin["filename"]: path} if path.is_file() else {file.name: file for file in path.iterdir()}
-        server.repositories[repository] = {"pytorch_model.bin": local_models, "model.safetensors": local_models} | files
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        repositories[repository] = {"pytorch_model.bin": local_models, "model.safetensors": local_models} | files
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
         monkeypatch.delenv(name, raising=False)
-    yield server
-    server.shutdown()
-    server.server_close()
+    with small_hub(repositories) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.address)
+        yield server
 
 
 def downloads(hub):
@@ -44,7 +39,7 @@ def test_pull_fetches_only_what_is_needed_and_then_nothing_touches_the_network(h
     assert "export PRETRAINING_MODEL_MANIFEST=" in cli("models", "pull").stdout
     names = [path.rpartition("/")[2] for path in downloads(hub)]
     assert len(names) == 12 and not {"pytorch_model.bin", "modeling.py"} & set(names)
-    assert [path for path in downloads(hub) if "jais" in path] == ["/core42/jais-13b/resolve/main/tokenizer.json"]
+    assert [path for path in downloads(hub) if "jais" in path] == [f"/core42/jais-13b/resolve/{OLD}/tokenizer.json"]
     lock = json.loads((out.parent / "models.lock.json").read_text())
     assert lock["core42/jais-13b"] == {"revision": OLD, "kind": "tokenizer"}
     assert lock["WebOrganizer/TopicClassifier"] == {"revision": OLD, "kind": "transformers"}

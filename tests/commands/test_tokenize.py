@@ -262,20 +262,6 @@ def test_what_cannot_be_settled_is_refused_before_any_work(corpus, tmp_path, out
     assert not out.exists()
 
 
-def test_a_config_that_cannot_be_fetched_is_missed_only_by_a_chat_model(monkeypatch):
-    from riffle.annotators.models import hub
-
-    def offline(*_):
-        raise riffle.RefusedError("no connection")
-
-    paths = {name: hub_tokenizer(name) for name in (GPT2, SMOL)}
-    monkeypatch.setattr(hub, "cached", lambda name, file, _: paths[name] if file == "tokenizer.json" else True)
-    monkeypatch.setattr(hub, "download", offline)
-    with pytest.raises(riffle.RefusedError, match=r"Cannot get tokenizer_config\.json.*--eos"):
-        settle_tokenizer(SMOL)
-    assert settle_tokenizer(GPT2).eos_id == 50256
-
-
 def test_load_reads_token_files_in_place_by_any_of_their_names(corpus, words, tmp_path, out, cache, monkeypatch):
     tokenize(corpus, out, tokenizer=words)
     ids = expected(words, [row["text"] for row in read_rows(corpus / "deep")])

@@ -7,9 +7,11 @@ import sys
 import pytest
 from clusters import island, ray_cluster
 from gated import summaries
-from helpers import RECIPE, RIFFLE, cli, hub_tokenizer, snapshot, without_locks, write_bytes
+from helpers import RECIPE, RIFFLE, cli, hub_tokenizer, read_rows, snapshot, without_locks, write_bytes, write_profile
 
 import riffle
+from riffle.engine.executors.ray import _fitted, _variables_for
+from riffle.engine.machine import Needs
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -20,10 +22,38 @@ from riffle.engine.machine import Needs
 from riffle.engine.options import Options
 class Where:
     def __reduce__(self):
-        return eval, ("lambda advance: (__import__('os').getpid(), __import__('os').environ['CUDA_VISIBLE_DEVICES'])",)
+        memory = "__import__('ray').get_runtime_context().get_assigned_resources()['memory']"
+        place = "__import__('os').getpid(), __import__('os').environ['CUDA_VISIBLE_DEVICES']"
+        return eval, (f"lambda advance: ({place}, {memory})",)
 assert cluster_has_gpus()
-results = list(RayExecutor(Options()).map(Work("", [Task("", 1, Where())] * 4, Needs(threads=4, gpus=tuple))))
-assert len(set(results)) == 1 and results[0][1] == "0", results
+with RayExecutor(Options()) as executor:
+    results = list(executor.map(Work("", [Task("", 1, Where())] * 4, Needs(threads=4, memory=1 << 30, gpus=tuple))))
+assert len(set(results)) == 1 and results[0][1:] == ("0", (2 << 30) + (300 << 20)), results
+"""
+
+READER = """
+import os, huggingface_hub.constants
+LEVEL = os.environ["LEVEL"]
+def settings(texts):
+    seen = [LEVEL, len(os.environ["SERVICE_" + "KEY"]), len(os.getenv("HF_TOKEN")), huggingface_hub.constants.HF_HOME]
+    return [" ".join(map(str, seen))] * len(texts)
+"""
+
+TWO_CALLS = """
+import os, riffle
+for level in ("1", "2"):
+    os.environ["LEVEL"] = level
+    riffle.annotate("in/a.jsonl", level, profile="p.toml", executor="ray")
+assert riffle.annotate("in/a.jsonl", level, profile="p.toml").units_run == 0
+"""
+
+WITHOUT_GPUS = """
+from riffle.engine.executors.base import Task, Work
+from riffle.engine.executors.ray import RayExecutor
+from riffle.engine.machine import Needs
+from riffle.engine.options import Options
+with RayExecutor(Options(progress=True)) as executor:
+    list(executor.run(Work("", [Task("", 1, repr)], Needs(gpus=tuple))))
 """
 
 IMPATIENT = """
@@ -69,11 +99,45 @@ def test_the_optional_steps_give_the_same_bytes(cluster, corpus, tmp_path):
     assert on_ray == snapshot(tmp_path / "out") and any(name.endswith(".ds") for name in on_ray)
 
 
-def test_work_for_gpus_gets_one_and_keeps_its_worker(cluster):
+def test_work_for_gpus_gets_one_and_its_memory_and_keeps_its_worker(cluster):
     cluster[0].run(sys.executable, "-c", ON_GPUS)
 
 
-def test_the_units_of_a_killed_node_are_run_again(cluster, job, out):
+@pytest.mark.parametrize(
+    ("needs", "nodes", "asked"),
+    [
+        (Needs(), [{"CPU": 8, "memory": 20}], {"CPU": 1, "memory": 10}),
+        (Needs(), [{"CPU": 8, "memory": 6}, {"memory": 20}], {"CPU": 1, "memory": 6}),
+        (Needs(threads=4), [{"CPU": 8, "memory": 6}, {"CPU": 2, "memory": 20}], {"CPU": 4, "memory": 6}),
+        (Needs(threads=4, gpus=tuple), [{"CPU": 4, "GPU": 2, "memory": 20}], {"CPU": 2, "GPU": 1, "memory": 10}),
+        (Needs(threads=4, gpus=tuple), [{"CPU": 1, "memory": 1}], {"CPU": 4, "GPU": 1, "memory": 10}),
+    ],
+)
+def test_a_worker_asks_for_no_more_than_one_node_has(needs, nodes, asked):
+    assert _fitted(needs, 10, nodes) == asked
+
+
+def test_a_function_reads_the_variables_of_each_call_and_no_secret_is_written(cluster, corpus, tmp_path):
+    (tmp_path / "reader.py").write_text(READER)
+    write_profile(tmp_path / "p.toml", {"kind": "python", "column": "seen", "function": "reader:settings"})
+    variables = {"SERVICE_KEY": "made-up-key", "HF_TOKEN": "made-up-token", "HF_HOME": str(tmp_path / "hf")}
+    done = cluster[0].run(sys.executable, "-c", TWO_CALLS, cwd=tmp_path, env=variables)
+    for level in ("1", "2"):
+        assert {row["seen"] for row in read_rows(tmp_path / level)} == {f"{level} 11 13 {tmp_path}/hf"}
+    written = [path for folder in (tmp_path, cluster[0].folder) for path in folder.rglob("*") if path.is_file()]
+    assert any(path.name == "raylet.out" for path in written) and "made-up" not in done.stdout + done.stderr
+    assert [path for path in written if b"made-up" in path.read_bytes()] == []
+
+
+def test_other_workers_get_only_settings_and_a_node_keeps_what_is_its_own(monkeypatch):
+    settings, others = {"RIFFLE_CACHE", "HF_HOME", "HF_HUB_OFFLINE"}, {"HF_TOKEN", "SERVICE_KEY"}
+    own = {"PATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "RAY_ADDRESS", "TMPDIR", "RANK"}
+    monkeypatch.setattr("os.environ", dict.fromkeys(settings | others | own, "1"))
+    assert _variables_for(Needs()).keys() == settings
+    assert _variables_for(Needs(new_interpreter=True)).keys() == settings | others
+
+
+def test_the_units_of_a_killed_node_are_run_again_and_the_wait_for_its_gpu_ends(cluster, job, out):
     place, kill_node = cluster
     job.hold()
     process = place.start(*job.command(out, "--executor", "ray", "--workers", 2))
@@ -83,6 +147,9 @@ def test_the_units_of_a_killed_node_are_run_again(cluster, job, out):
     assert summaries([process])[0]["units_run"] == job.units
     job.check(out)
     assert len(job.calls()) <= 4
+
+    errors = place.run(sys.executable, "-c", WITHOUT_GPUS, env={"RIFFLE_NODE_TIMEOUT": "0.5"}, status=1).stderr
+    assert "no node with a GPU. Waiting up to 0.5 seconds" in errors and "No node with a GPU has joined" in errors
 
 
 def test_without_a_cluster_the_remedy_is_given(cluster, corpus, out):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from riffle.annotators.base import ModelAnnotator
+from riffle.annotators.models.asking import is_offline
 from riffle.annotators.models.lock import (
     LOCK_VARIABLE,
     Pin,
@@ -14,8 +15,9 @@ from riffle.annotators.models.lock import (
     selected_pins,
     write_lock,
 )
-from riffle.annotators.models.source import ModelSource
+from riffle.annotators.models.source import ModelSource, Network
 from riffle.annotators.profile import read_profile
+from riffle.annotators.tokens.end_of_text import fetch_configs
 from riffle.errors import RefusedError
 
 _Name = str | os.PathLike[str]
@@ -31,13 +33,14 @@ def pull(
     earlier = selected_pins() if selected and selected.absolute() != target.absolute() else {}
     earlier |= {model: anchored(pin, target) for model, pin in stored.items()}
     pins, models, failures = dict(stored), [], []
+    network: Network = "if needed" if is_offline() and not update else "for the latest"
     for annotator, folder in _with_models(profile, tokenizer):
         pin = earlier.get(annotator.model)
         try:
-            source = ModelSource(
-                annotator.model, folder, None if update and pin and not pin.path else pin, "for the latest"
-            )
+            source = ModelSource(annotator.model, folder, None if update and pin and not pin.path else pin, network)
             annotator.fetch(source)
+            if annotator.lock_kind == "tokenizer":
+                fetch_configs(source)
         except RefusedError as error:  # The others are still worth having, and their problems worth knowing.
             failures.append(str(error))
             continue

@@ -29,6 +29,10 @@ class Needs:
 LIGHT = Needs()
 
 
+def worker_bytes(options: Options, needs: Needs) -> int:
+    return options.memory + needs.memory + _LIBRARY_BYTES
+
+
 @dataclass(frozen=True)
 class Share:
     """This rank's part of the machine."""
@@ -46,7 +50,7 @@ class Share:
         gpus = gpus[rank.local_number % len(gpus) :: rank.local_world] if gpus else ()
         # A launcher that binds its ranks has divided the CPUs already.
         cpus = max(1, min(granted_cpus(), max(os.cpu_count() or 1, granted_cpus()) // rank.local_world))
-        by_memory = _granted_memory() // rank.local_world // (options.memory + needs.memory + _LIBRARY_BYTES)
+        by_memory = _granted_memory() // rank.local_world // worker_bytes(options, needs)
         workers = options.workers or len(gpus) or max(1, min(cpus // needs.threads, by_memory))
         return cls(workers, max(1, cpus // workers), gpus)
 

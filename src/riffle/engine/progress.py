@@ -53,6 +53,11 @@ class Progress:
     def fail(self, task: int, error: RiffleError) -> None:
         self.failures[task] = error
 
+    def say(self, message: str) -> None:
+        """A line that stays, above the bar."""
+        if self._shown:
+            print(_CLEAR_LINE * self._on_terminal + message, file=sys.stderr, flush=True)
+
     def refresh(self) -> None:
         self._watch(self)
         if self._shown and time.monotonic() - self._drawn >= (_BAR_SECONDS if self._on_terminal else _LOG_SECONDS):

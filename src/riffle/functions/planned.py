@@ -25,7 +25,7 @@ Observed = list[list[str]]
 
 _ANY_STATE = "unhashed"
 # These say where and how wide a worker runs.
-_OF_THE_WORKER = re.compile(
+OF_THE_WORKER = re.compile(
     r"(SLURM|OMP|MKL|OPENBLAS|RAYON|NUMBA|CUDA|NCCL|RAY|RIFFLE|TORCHELASTIC|MASTER)_\w+|TOKENIZERS_PARALLELISM"
     r"|(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|TMPDIR|TE?MP|HOSTNAME"
 )
@@ -99,7 +99,7 @@ class LoadedFunction:
         for (kind, name), state in seen.items():
             if kind == MODULE and (file := module_file(name)):  # Others do not search the same folders for it.
                 kind, name = FILE, file
-            if kind in (FILE, FOLDER, STATUS, MODULE) or (kind == VARIABLE and not _OF_THE_WORKER.fullmatch(name)):
+            if kind in (FILE, FOLDER, STATUS, MODULE) or (kind == VARIABLE and not OF_THE_WORKER.fullmatch(name)):
                 found.append([kind, name, state])
         return sorted(found)
 

@@ -13,7 +13,8 @@ from riffle.storage.cache_folder import cache_folder
 from riffle.storage.identity import hash_file, hash_value
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "spiece.model", "spm.model", "sentencepiece.bpe.model", "tokenizer.model")
-_BESIDE_A_VOCABULARY = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,17 @@ class CheckpointPaths:
 
 
 def fetch_checkpoint(source: ModelSource) -> CheckpointPaths:
-    return CheckpointPaths(source.required("config.json"), _fetch_weights(source), _fetch_tokenizer(source))
+    config = source.required("config.json")
+    return CheckpointPaths(config, _fetch_weights(source, config), _fetch_tokenizer(source))
 
 
-def _fetch_weights(source: ModelSource) -> list[Path]:
-    if whole := source.optional("model.safetensors"):
-        return [whole]
-    if index := source.optional("model.safetensors.index.json"):
-        return [source.required(shard) for shard in sorted(set(read_json(index).get("weight_map", {}).values()))]
+def _fetch_weights(source: ModelSource, config: Path) -> list[Path]:
+    named = read_json(config).get("transformers_weights")  # transformers then looks at no other.
+    found = source.required(str(named)) if named else source.first_of(_WEIGHTS)
+    if found and found.name.endswith(".safetensors"):
+        return [found]
+    if found and found.name.endswith(".safetensors.index.json"):
+        return [source.required(shard) for shard in sorted(set(read_json(found).get("weight_map", {}).values()))]
     raise RefusedError(
         f"The model {source.local or source.name} has no model.safetensors. riffle does not load pickled weights, "
         "which can run code. Convert them with `save_pretrained` in transformers."
@@ -39,10 +43,13 @@ def _fetch_weights(source: ModelSource) -> list[Path]:
 
 
 def _fetch_tokenizer(source: ModelSource) -> list[Path]:
-    if whole := source.optional("tokenizer.json"):
+    if whole := source.at_hand("tokenizer.json"):
         return [whole]
-    if vocabulary := next(filter(None, map(source.optional, _VOCABULARIES)), None):
-        return [vocabulary, *filter(None, map(source.optional, _BESIDE_A_VOCABULARY))]
+    # These first: a download that breaks off must not leave a vocabulary that loads offline without its settings.
+    settings = list(filter(None, map(source.at_hand, _TOKENIZER_SETTINGS)))
+    if vocabulary := source.first_of(("tokenizer.json", *_VOCABULARIES)):
+        merges = source.optional("merges.txt") if vocabulary.name == "vocab.json" else None
+        return [vocabulary, *filter(None, [merges]), *settings]
     raise RefusedError(f"The model {source.local or source.name} has no tokenizer.json. Save its tokenizer beside it.")
 
 
@@ -80,7 +87,9 @@ def tokenizer_file(paths: CheckpointPaths) -> ModelFile:
         import transformers
 
         try:
-            loaded = transformers.AutoTokenizer.from_pretrained(paths.config.parent, trust_remote_code=False)
+            loaded = transformers.AutoTokenizer.from_pretrained(
+                paths.config.parent, local_files_only=True, trust_remote_code=False
+            )
             converted = loaded.backend_tokenizer.to_str()
         except Exception as error:
             problem = f"has no tokenizer.json, and transformers cannot make one ({error})"

@@ -1,10 +1,12 @@
 """Where a model's files come from: a file, a folder, or one revision on the Hub."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from riffle.annotators.models import hub
+from riffle.annotators.models.asking import is_offline
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.models.lock import Pin, selected_pins
 from riffle.errors import RefusedError
@@ -48,21 +50,40 @@ class ModelSource:
         raise RefusedError(f"The model {self.local or self.name} has no {file}. Check its name or path.")
 
     def optional(self, file: str) -> Path | None:
+        """None only if the model is known to lack it."""
         path = self._from_hub(file) if self.local is None else self.local / file
         if path is None or not path.is_file():
             return None
         self.fetched.append(path)
         return path
 
+    def at_hand(self, file: str) -> Path | None:
+        """As `optional`, but in offline mode the cache is all there is, as it is to transformers."""
+        return None if is_offline() and not self._is_here(file) else self.optional(file)
+
+    def first_of(self, files: Sequence[str]) -> Path | None:
+        """Of files that stand in for each other. One that is here spares the questions about the others."""
+        return next(filter(None, map(self.optional, sorted(files, key=lambda file: not self._is_here(file)))), None)
+
     def identified(self, path: Path) -> ModelFile:
         return ModelFile.at(path, self.revision)
 
+    def _is_here(self, file: str) -> bool:
+        if self.local:
+            return (self.local / file).is_file()
+        return isinstance(hub.cached(self.name, file, self.revision), Path)
+
     def _from_hub(self, file: str) -> Path | None:
         # A cached copy needs no network, and does not change under a job when the repository does.
-        found = (self._network == "for the latest" and not self.revision) or hub.cached(self.name, file, self.revision)
+        wants_latest = self._network == "for the latest" and not self.revision
+        found = wants_latest or hub.cached(self.name, file, self.revision)
         path = found if isinstance(found, Path) else None
         if found is True and self._network != "never":
-            path = hub.download(self.name, file, self.revision)
+            try:
+                path = hub.download(self.name, file, self.revision, asks_anyway=wants_latest)
+            except hub.UnreachableError:
+                if wants_latest or not hub.seems_whole(self.name, self.revision):
+                    raise
         if path:
             self.revision = hub.commit_of(path, file)  # The model's other files come from the same one.
         return path

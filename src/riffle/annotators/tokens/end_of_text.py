@@ -1,8 +1,8 @@
 """Find the tokens that open and end a document."""
 
-import contextlib
 import difflib
 import re
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -29,7 +29,7 @@ def end_of_text(source: ModelSource, model: ModelFile, chosen: str | None) -> tu
             hint = f" Did you mean {near[0]!r}?" if near else listed
             raise RefusedError(f"--eos {chosen!r} is not a token of {source.name}. Give a token, not an id.{hint}")
         return chosen, ids[chosen]
-    token = _configured(source, ids, special)
+    token = _configured(source, ids)
     known = (
         [token] if token and not _ENDS_A_TURN.search(token) else [token for token in special if token in _WELL_KNOWN]
     )
@@ -41,36 +41,43 @@ def end_of_text(source: ModelSource, model: ModelFile, chosen: str | None) -> tu
 
 def start_of_text(source: ModelSource, model: ModelFile) -> list[int]:
     """What the tokenizer puts before a text. An older one has that in its config alone."""
-    if (ids := special_ids(model)[0]) or (source.local and source.local.is_file()):
+    if (ids := special_ids(model)[0]) or _is_bare(source):
         return ids
-    with contextlib.suppress(RefusedError, msgspec.DecodeError):
-        path = source.optional(_CONFIGS[0])
-        config = msgspec.json.decode(path.read_bytes(), type=_Config) if path else _Config()
-        token = config.bos_token.get("content") if isinstance(config.bos_token, dict) else config.bos_token
-        if config.add_bos_token and token in token_ids(model):
-            return [token_ids(model)[str(token)]]
-    return []
+    _, config = _read(source, _CONFIGS[0], "whether a token opens each text", "--no-bos")
+    token = config.bos_token.get("content") if isinstance(config.bos_token, dict) else config.bos_token
+    return [token_ids(model)[str(token)]] if config.add_bos_token and token in token_ids(model) else []
 
 
-def _configured(source: ModelSource, ids: dict[str, int], special: list[str]) -> str | None:
-    for name in () if source.local and source.local.is_file() else _CONFIGS:
-        try:
-            path = source.optional(name)
-        except RefusedError as error:
-            # Without a connection, go on only where the file could not change the answer.
-            if any(map(_ENDS_A_TURN.search, special)):
-                problem = f"Cannot get {name} of {source.name}, which would name its end-of-text token"
-                raise RefusedError(f"{problem}. Choose one with --eos TOKEN, or run with a connection.") from error
-            return None
-        try:
-            config = msgspec.json.decode(path.read_bytes(), type=_Config) if path else _Config()
-        except (OSError, msgspec.DecodeError) as error:
-            raise RefusedError(f"Cannot read {path} ({error}). Mend it, or pass --eos TOKEN.") from error
+def fetch_configs(source: ModelSource) -> None:
+    """So that both tokens can be found without a connection."""
+    for name in () if source.local else _CONFIGS:
+        source.at_hand(name)
+
+
+def _is_bare(source: ModelSource) -> bool:
+    return bool(source.local and source.local.is_file())
+
+
+def _configured(source: ModelSource, ids: dict[str, int]) -> str | None:
+    for name in () if _is_bare(source) else _CONFIGS:
+        path, config = _read(source, name, "which token ends a text", "--eos TOKEN")
         if (token := config.token(ids)) in ids:
             return token
         if token is not None:
             raise RefusedError(f"{path} ends a text with {token}, which tokenizer.json lacks. Pass --eos TOKEN.")
     return None
+
+
+def _read(source: ModelSource, name: str, question: str, option: str) -> tuple[Path | None, "_Config"]:
+    """To go on without a file that may exist would give other ids than a run that has it."""
+    try:
+        path = source.optional(name)
+    except RefusedError as error:
+        raise RefusedError(f"{error} {name} may say {question}; {option} does without it.") from error
+    try:
+        return path, msgspec.json.decode(path.read_bytes(), type=_Config) if path else _Config()
+    except (OSError, msgspec.DecodeError) as error:
+        raise RefusedError(f"Cannot read {path} ({error}). Mend it, or pass {option}.") from error
 
 
 class _Config(msgspec.Struct):

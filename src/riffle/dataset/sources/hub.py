@@ -2,8 +2,6 @@
 
 import base64
 import contextlib
-import errno
-import fcntl
 import json
 import os
 import re
@@ -18,6 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from riffle.annotators.models import asking
 from riffle.dataset.cache.entry import Entry, SharedTask, share
 from riffle.dataset.cache.files import PooledFile
 from riffle.dataset.cache.frames import DamagedFrameError, read_footer, sealed_footer
@@ -28,6 +27,7 @@ from riffle.dataset.sources.source import PreparedSource
 from riffle.errors import CacheWarning, RefusedError, RiffleError, import_extra
 from riffle.formats.files.layouts import read_json
 from riffle.storage.atomic import remove_temporaries, temporary_path
+from riffle.storage.foreign_locks import locks_that_may_fail
 from riffle.storage.identity import hash_value
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -117,7 +117,7 @@ def _loaded(dataset: HubDataset, commit: str, folder: Path) -> Iterator[Any]:
     options = dataset.options | ({} if dataset.token is None else {"token": dataset.token})
     with _private_folder(folder) as private:
         try:
-            with _locks_that_may_fail():
+            with locks_that_may_fail():
                 loaded = datasets.load_dataset(
                     dataset.name, dataset.subset, revision=commit, cache_dir=str(private), **options
                 )
@@ -142,29 +142,8 @@ def _private_folder(beside: Path) -> Iterator[Path]:
         shutil.rmtree(private, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def _locks_that_may_fail() -> Iterator[None]:
-    """`datasets` stops where a mount refuses locks, though riffle's claim already keeps other processes out."""
-    lock = fcntl.flock
-
-    def try_to_lock(*arguments: Any) -> None:
-        try:
-            lock(*arguments)
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-
-    fcntl.flock = try_to_lock
-    try:
-        yield
-    finally:
-        fcntl.flock = lock
-
-
 def _is_set_offline() -> bool:
-    from huggingface_hub import constants
-
-    return constants.HF_HUB_OFFLINE or os.environ.get("HF_DATASETS_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    return asking.is_offline() or os.environ.get("HF_DATASETS_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def _resolve(dataset: HubDataset, revision: str | None, root: Path) -> tuple[str, bool]:
@@ -173,8 +152,9 @@ def _resolve(dataset: HubDataset, revision: str | None, root: Path) -> tuple[str
 
     name = dataset.name
     entry = Entry(root, "source", f"{name} (last commit)", {"dataset": name, "revision": revision or "main"})
+    api = huggingface_hub.HfApi(token=dataset.token)
     try:
-        commit = str(huggingface_hub.HfApi(token=dataset.token).dataset_info(name, revision=revision, timeout=30).sha)
+        commit = str(asking.ask(partial(api.dataset_info, name, revision=revision, timeout=30)).sha)
     except Exception as error:  # The Hub client raises many types, some from its HTTP library.
         last = ""
         with contextlib.suppress(OSError, ValueError):
@@ -185,11 +165,17 @@ def _resolve(dataset: HubDataset, revision: str | None, root: Path) -> tuple[str
             and (built := _built_by_datasets(dataset, "*", True))
         ):
             last = built.name
+        cause = asking.cause_of(error)
         if _COMMIT.fullmatch(last):
+            # Other ranks may have had an answer, and would then read other rows.
+            if not _is_set_offline() and not asking.is_unreachable(error):
+                raise RefusedError(
+                    f"The Hugging Face Hub did not tell the current commit of {name} ({cause}). Check the revision "
+                    f"and `hf auth login`, and try again; or pass revision={last!r}, the last that was seen."
+                ) from error
             message = f"Cannot reach {name} on the Hub, so its commit {last} is used. Pin that with revision=."
             warnings.warn(message, CacheWarning, stacklevel=2)
             return last, True
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         remedy = (
             "Load it once where the Hub can be reached, with the same RIFFLE_CACHE or HF_HOME"
             if _is_set_offline()
