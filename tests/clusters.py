@@ -94,11 +94,14 @@ def slurm_cluster():
             **{"ProctrackType": "proctrack/linuxproc", "TaskPlugin": "task/none", "MailProg": "/bin/true"},
             **{"SelectType": "select/cons_tres", "SelectTypeParameters": "CR_CPU_Memory", "DefMemPerCPU": 1000},
             **{"SchedulerParameters": "batch_sched_delay=0,sched_interval=1", "MaxArraySize": ARRAY_LIMIT},
-            **{"SlurmdParameters": "config_overrides", "KillWait": 2, "MpiDefault": "none"},
+            **{"SlurmdParameters": "config_overrides", "KillWait": 5, "MpiDefault": "none"},
+            **{"GresTypes": "gpu", "PreemptType": "preempt/partition_prio", "PreemptMode": "CANCEL"},
         }
         lines = [f"{name}={value}" for name, value in settings.items()]
-        lines += ["NodeName=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=64000"]
+        lines += ["NodeName=localhost NodeAddr=127.0.0.1 CPUs=8 RealMemory=64000 Gres=gpu:2"]
         lines += ["PartitionName=main Nodes=ALL Default=YES", "PartitionName=brief Nodes=ALL MaxTime=5"]
+        lines += ["PartitionName=urgent Nodes=ALL PriorityTier=2"]
+        (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
         (folder / "slurm.conf").write_text("\n".join([*lines, ""]))
         (folder / "spool").mkdir()
         place.variables["SLURM_CONF"] = str(folder / "slurm.conf")

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from gated import summaries
 from helpers import RIFFLE, cli, wait_until, without_locks, write_bytes
 
 import riffle
+from riffle.engine import machine
 from riffle.engine.executors.ranks.board import Board, Head, write_private
 from riffle.engine.machine import LIGHT, Needs, Share
 from riffle.engine.options import Options
@@ -229,6 +231,55 @@ def test_ranks_on_one_machine_divide_its_gpus():
     needs = Needs(gpus=lambda: ("0", "1", "2", "3"))
     shares = [Share.of(Options(rank=Rank(local, 2, local, 2)), needs) for local in range(2)]
     assert [(share.workers, share.gpus) for share in shares] == [(2, ("0", "2")), (2, ("1", "3"))]
+
+
+@pytest.mark.parametrize(
+    ("binding", "gpus"),
+    [
+        ({}, 2),
+        ({"GPUS_PER_TASK": 4}, 4),
+        ({"TRES_PER_TASK": "cpu=8,gres/gpu=4"}, 4),
+        ({"GPU_BIND": "verbose,mask_gpu:0xf,0xf0"}, 4),
+        ({"TRES_BIND": "gres/gpu:per_task:4"}, 4),
+        ({"GPUS_PER_TASK": 2, "GPU_BIND": "none"}, 2),
+        ({"GPUS_PER_TASK": 2, "TRES_BIND": "gres/gpu:verbose,none"}, 2),
+    ],
+)
+def test_gpus_that_slurm_has_bound_to_a_task_are_not_divided_again(binding, gpus):
+    step = slurm(STEP_ID=0, PROCID=1, LOCALID=1, NTASKS=2, STEP_TASKS_PER_NODE=2, **binding)
+    assert len(Share.of(Options(rank=find_rank(step)), Needs(gpus=lambda: tuple("4567"))).gpus) == gpus
+    under_torchrun = find_rank(step | {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "4"})
+    assert Share.of(Options(rank=under_torchrun), Needs(gpus=lambda: tuple("4567"))).gpus == ("4",)
+
+
+@pytest.mark.parametrize(("named", "gpus"), [("2, GPU-1f", ("2", "GPU-1f")), ("", ()), ("-1", ()), (None, ("0", "1"))])
+def test_a_function_gets_the_gpus_that_are_named_or_else_all(named, gpus, tmp_path, monkeypatch):
+    write_bytes(tmp_path / "nvidia-smi", b"#!/bin/sh\necho 'GPU 0: A'; echo '  MIG 1g'; echo 'GPU 1: A'").chmod(0o755)
+    monkeypatch.setattr("os.environ", {"CUDA_VISIBLE_DEVICES": named} if named is not None else {"PATH": str(tmp_path)})
+    assert machine.granted_gpus() == gpus
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "cpus"),
+    [
+        ("0::/pod/own", {"pod/cpu.max": "250000 100000", "pod/own/cpu.max": "max 100000"}, 3),
+        (
+            "4:cpu,cpuacct:/docker/1f",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "2000", "cpu,cpuacct/cpu.cfs_period_us": "1000"},
+            2,
+        ),
+        ("4:cpuacct,cpu:/", {"cpu/cpu.cfs_quota_us": "500", "cpu/cpu.cfs_period_us": "1000"}, 1),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, 64),
+    ],
+)
+def test_a_cpu_quota_counts_under_either_version_of_control_groups(group, files, cpus, tmp_path, monkeypatch):
+    for name, text in {"proc/self/cgroup": group, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        write_bytes(tmp_path / name, text.encode())
+    monkeypatch.setattr(
+        machine, "Path", lambda top, *more: Path(f"{tmp_path}{top}" if top[:3] in ("/pr", "/sy") else top, *more)
+    )
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(64))
+    assert machine.granted_cpus() == cpus
 
 
 ONE_STALE_READ = """

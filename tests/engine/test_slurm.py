@@ -10,12 +10,17 @@ import time
 import psutil
 import pytest
 from clusters import ARRAY_LIMIT, slurm_cluster
-from helpers import RECIPE, RIFFLE, snapshot, wait_until, without_locks, write_bytes
+from helpers import RIFFLE, hub_tokenizer, snapshot, wait_until, without_locks, write_bytes
 
 import riffle
 
 pytestmark = pytest.mark.xdist_group("slurm")
 SUBMIT = ("--executor", "slurm", "--tasks", 2)
+IMPATIENT = (
+    *(sys.executable, "-c"),
+    "from riffle.cli.main import main; from riffle.engine.executors.slurm import follow\n"
+    "follow._LASTING_SECONDS = 0.5; raise SystemExit(main())",
+)
 
 
 @pytest.fixture(scope="module")
@@ -68,27 +73,44 @@ def test_run_is_one_command_whatever_the_path_and_the_array_limit(slurm, job, tm
     summary = json.loads(slurm.run(*without_locks("fail"), *command, cwd=folder, env=parent).stdout)
     job.check(folder / "o u't")
     assert (summary["units_run"], summary["units_reused"], summary["rows_out"]) == (job.units, 0, 320)
-    assert summary["stages"]["annotate"]["units_run"] == 16 and len(summary["slurm_jobs"]) == 6
-    shown = slurm.run("scontrol", "show", "job", summary["slurm_jobs"][1]).stdout
+    assert summary["stages"]["annotate"]["units_run"] == 16 and len(summary["slurm_jobs"]) == 1
+    shown = slurm.run("scontrol", "show", "job", summary["slurm_jobs"][0]).stdout
     assert "TimeLimit=00:10:00" in shown and "Comment=a b" in shown and f"ArrayTaskId={ARRAY_LIMIT} " not in shown
     assert [path.name for path in tmp_path.iterdir()] == [folder.name] and len(list(folder.iterdir())) == 1
     assert "slurm_jobs" not in json.loads(slurm.run(*command, cwd=folder).stdout)
 
 
-def test_a_detached_job_survives_a_requeue_and_a_cancelled_task(slurm, job, out):
+def test_tasks_requeue_themselves_when_warned_or_preempted_but_not_when_cancelled(slurm, job, out):
     job.hold()
-    command = job.command(out, *SUBMIT)
-    jobs = json.loads(slurm.run(*command, "--detach").stdout)["slurm_jobs"]
-    job.wait_for_workers(2)
-    assert f"SLURM job {jobs[2]}, bucket: 0 running, 2 pending" in slurm.run(*RIFFLE, "status", out, status=1).stdout
-    slurm.run("scontrol", "requeue", f"{jobs[1]}_0")
-    slurm.run("scancel", f"{jobs[1]}_1")
-    wait_until(lambda: f"{jobs[1]}_0 PENDING riffle-annotate" in queue(slurm))
+    command = job.command(out, "--executor", "slurm", "--tasks", 3)
+    (array,) = json.loads(slurm.run(*command, "--detach").stdout)["slurm_jobs"]
+    job.wait_for_workers(3)
+    # A task that started late has seen no unit end.
+    next(out.glob("annotated/.riffle/records/*")).touch()
+    assert "to shuffle: gather: 3 running" in slurm.run(*RIFFLE, "status", out, status=1).stdout
+    slurm.run("scancel", f"{array}_0")
+    slurm.run("scancel", "--batch", "--signal=USR1", f"{array}_2")
+    wait_until(lambda: sorted(queue(slurm)) == [f"{array}_1 RUNNING riffle-run", f"{array}_2 PENDING riffle-run"])
+    slurm.run("sbatch", "--partition=urgent", "--cpus-per-task=8", "--output=/dev/null", "--wrap=true")
+    wait_until(lambda: sorted(queue(slurm)) == [f"{array}_{task} PENDING riffle-run" for task in (1, 2)])
     time.sleep(2)  # SLURM drops a task that starts again within the second in which it was stopped.
-    slurm.run("scontrol", "update", f"job={jobs[1]}_0", "StartTime=now")
+    slurm.run("scontrol", "update", f"job={array}_1", "StartTime=now")
     job.release()
-    assert json.loads(slurm.run(*command).stdout)["slurm_jobs"] == jobs
+    assert json.loads(slurm.run(*command).stdout)["slurm_jobs"] == [array]
     job.check(out)
+
+
+def test_a_job_waits_for_the_one_that_writes_its_input(slurm, corpus, out, tmp_path):
+    copy = "--wrap", shlex.join(["cp", "-r", str(corpus), str(tmp_path / "late")])
+    first = slurm.run("sbatch", "--parsable", "--hold", "--output=/dev/null", *copy).stdout.strip()
+    slurm.run(*RIFFLE, "shuffle", tmp_path / "late", out, *SUBMIT, f"--sbatch=--dependency=afterok:{first}", "--detach")
+    script = str(next(out.glob(".riffle/slurm/*/0.sh")))
+    lost = f"from riffle.engine.executors.slurm.commands import find; print(find({script!r}, '').number)"
+    assert slurm.run(sys.executable, "-c", lost).stdout == f"{int(first) + 1}\n"
+    slurm.run("scontrol", "release", first)
+    wait_until(lambda: time.sleep(0.2) or not queue(slurm))
+    riffle.shuffle(corpus, tmp_path / "local")
+    assert snapshot(out) == snapshot(tmp_path / "local")
 
 
 def test_a_failed_job_is_reported_with_its_log_and_the_rerun_continues(slurm, corpus, out, tmp_path):
@@ -111,13 +133,13 @@ def test_a_cancelled_job_is_reported_and_leaves_nothing_pending(slurm, job, out,
     if how == "interrupted":
         psutil.Process(process.pid).children()[0].send_signal(signal.SIGINT)
     else:
-        slurm.run("scancel", "--name=riffle-annotate")
+        slurm.run("scancel", "--name=riffle-run")
     errors = process.communicate()[1]
     wait_until(lambda: not queue(slurm))
     if how == "detached":
         errors = slurm.run(*RIFFLE, "status", out, status=1).stdout
     assert process.returncode == {"followed": 1, "detached": 0, "interrupted": 130}[how]
-    assert how == "interrupted" or ("cancelled" in errors and "annotate-0.log" in errors)
+    assert how == "interrupted" or ("cancelled" in errors and "0-task-0.log" in errors)
 
 
 @pytest.mark.parametrize(
@@ -125,13 +147,12 @@ def test_a_cancelled_job_is_reported_and_leaves_nothing_pending(slurm, job, out,
     [
         (["--partition", "nowhere"], "partition"),
         (["--partition", "brief", "--time", "60"], "can never start"),
-        (["--partition", "brief", "--time", "60", "--detach"], "can never start"),
         (["--workers", "99"], "CPU|PartitionConfig|configuration"),
         (["--sbatch=--array=0-9"], "sets --array itself"),
     ],
 )
 def test_a_job_that_can_never_start_is_refused(slurm, corpus, out, options, named):
-    assert re.search(named, slurm.run(*RIFFLE, "shuffle", corpus, out, *SUBMIT, *options, status=2).stderr)
+    assert re.search(named, slurm.run(*IMPATIENT, "shuffle", corpus, out, *SUBMIT, *options, status=2).stderr)
 
 
 def test_a_changed_plan_is_refused_before_anything_is_submitted(slurm, corpus, out):
@@ -162,8 +183,45 @@ def test_workers_fit_the_memory_of_the_job_where_no_control_group_shows_it(slurm
     assert (tmp_path / "workers").read_text() == "1\n"
 
 
-def test_a_build_gives_the_same_bytes(slurm, corpus, tmp_path):
-    (tmp_path / "r.toml").write_text(RECIPE.replace("calibrate = true", "").replace("repeat", "apart = true\n# repeat"))
-    summary = json.loads(slurm.run(*RIFFLE, "build", "r.toml", "out", *SUBMIT, "--json", cwd=tmp_path).stdout)
-    assert summary["steps"] == riffle.build(tmp_path / "r.toml", tmp_path / "local").steps
-    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local") and len(summary["slurm_jobs"]) == 8
+RECIPE = """
+[source.pages]
+path = "in"
+[[step]]
+kind = "language"
+[[step]]
+kind = "clean"
+[[step]]
+kind = "dedup"
+near = true
+[[step]]
+kind = "python"
+column = "gpus"
+function = "where:gpus"
+gpu = true
+[[step]]
+kind = "lite"
+column = "edu"
+[[step]]
+kind = "keep"
+top = 0.8
+by = "edu"
+[output]
+shares = { pages = 1 }
+lines_per_shard = 50
+token_files = "megatron"
+tokenizer = "TOKENIZER"
+"""
+
+
+def test_a_detached_recipe_goes_from_cpus_to_gpus_and_back_and_gives_the_same_bytes(
+    slurm, corpus, tmp_path, monkeypatch
+):
+    (tmp_path / "r.toml").write_text(RECIPE.replace("TOKENIZER", str(hub_tokenizer("openai-community/gpt2"))))
+    (tmp_path / "where.py").write_text("def gpus(texts):\n    return [len(text) for text in texts]")
+    slurm.run(*RIFFLE, "build", "r.toml", "out", *SUBMIT, "--gpu-sbatch=--comment=gpus", "--detach", cwd=tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    riffle.build(tmp_path / "r.toml", tmp_path / "local", workers=1)
+    wait_until(lambda: time.sleep(0.5) or not queue(slurm), seconds=200)
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local") and riffle.status(tmp_path / "out").complete
+    asked = slurm.run("squeue", "-h", "--states=all", "--name=riffle-build,riffle-build-gpu", "-S", "i", "-o", "%k %b")
+    assert [("gpus" in line, "gpu:1" in line) for line in asked.stdout.splitlines()] == [(0, 0), (1, 1), (0, 0)]

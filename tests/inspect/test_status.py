@@ -91,7 +91,7 @@ def test_spills_go_to_scratch_may_move_and_are_removed(corpus, out, tmp_path):
     (tmp_path / "first/theirs").mkdir(parents=True)
     for scratch in ("first", "second"):
         assert riffle.shuffle(
-            corpus, out, scratch=tmp_path / scratch, _until="shuffle: scatter", _tally=Counter()
+            corpus, out, scratch=tmp_path / scratch, _later=("shuffle: gather",), _tally=Counter()
         ).paused
         assert [path.relative_to(tmp_path).parts[0] for path in tmp_path.rglob("riffle-spills-*/*.runs")] == [scratch]
     shutil.rmtree(tmp_path / "second")

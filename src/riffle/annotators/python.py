@@ -35,6 +35,8 @@ class PythonAnnotator(Annotator):
     function: str
     reads: Names = ()
     depends: Names = ()
+    gpu: bool = False
+    """Each worker gets a GPU of its own. Like the number of workers, that does not outdate values."""
     planned: PlannedFunction = found()
 
     def prepared(self, folder: Path) -> Self:

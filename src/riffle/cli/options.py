@@ -189,13 +189,20 @@ def running(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--update", action="store_true", help="accept changed settings or inputs; redo what they affect")
     group.add_argument("--dry-run", action="store_true", help="check everything and show the work, but do none")
     add = parser.add_argument_group("with --executor slurm").add_argument
-    add("--tasks", type=int, metavar="N", help="tasks in each job array, each with --workers CPUs (default: 8)")
+    add("--tasks", type=int, metavar="N", help="the most tasks in an array, each with --workers CPUs (default: 8)")
     add("--partition", metavar="NAME", help="as sbatch takes it")
     add("--time", metavar="LIMIT", help="of each task, as sbatch takes it")
-    add("--gpus", type=int, metavar="N", help="for each task that runs transformers")
+    add("--gpus", type=int, metavar="N", help="for each task of the phases that use GPUs")
     add("--account", metavar="NAME", help="as sbatch takes it")
     add("--sbatch", action="append", metavar="OPTIONS", help="others for sbatch, as in --sbatch='--qos=high --mem=8G'")
-    add("--detach", action="store_true", help="return once the jobs are submitted; see `riffle status`")
+    add(
+        "--gpu-sbatch",
+        action="append",
+        metavar="OPTIONS",
+        help="more for the phases that use GPUs, such as a partition",
+    )
+    add("--detach", action="store_true", help="return once the job is submitted; see `riffle status`")
+    add("--submit-all", action="store_true", help="queue every array now, for sites whose nodes may not submit jobs")
 
 
 def models(parser: argparse.ArgumentParser) -> None:

@@ -38,4 +38,5 @@ def _forecast(summary: _Summary) -> list[str]:
 
 def describe_detached(summary: _Summary) -> list[str]:
     jobs = [f"SLURM job {job}: {phase}" for job, phase in zip(summary["slurm_jobs"], summary["phases"], strict=True)]
+    jobs += [f"Submitted when it is due: {phase}" for phase in summary["later_phases"]]
     return [*jobs, f"Logs: {summary['logs']}", f"Follow it with: riffle status {shlex.quote(summary['output'])}"]

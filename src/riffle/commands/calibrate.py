@@ -17,6 +17,7 @@ from riffle.annotators.profile import built_in_thresholds
 from riffle.commands.peeking import peek_files
 from riffle.engine.call import Call, QueuedPhase
 from riffle.engine.executors.base import Executor, Task, Work
+from riffle.engine.job import pause_before
 from riffle.engine.launch import launch
 from riffle.engine.options import Options, Running
 from riffle.engine.output import require_finished, require_one_copy
@@ -92,6 +93,7 @@ def calibrate_input(
             changes=[],
         )
 
+    pause_before(CALIBRATE_PHASES[0], len(pieces), executor.options)
     searches = dict.fromkeys(names, search_for_cuts(1))
     rows, passes = Counter[str](), 0
     while open_searches := {name: search for name, search in searches.items() if not search.is_done}:

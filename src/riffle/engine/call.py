@@ -14,17 +14,19 @@ from riffle.storage.identity import hash_value
 
 @dataclass(frozen=True)
 class QueuedPhase:
-    """A phase of a stage, as one SLURM array runs it."""
+    """A phase of a stage, and what a SLURM task needs to run it."""
 
     stage: str
     phase: str
     needs_gpus: bool = False
     threads: int = 1
     memory: int = 0
+    unit_bytes: float | None = None
+    """If its units are cut smaller than pieces."""
 
     @classmethod
-    def of(cls, stage: str, phase: str, needs: Needs) -> "QueuedPhase":
-        return cls(stage, phase, needs.gpus is not None, needs.threads, needs.memory)
+    def of(cls, stage: str, phase: str, needs: Needs, unit_bytes: float | None = None) -> "QueuedPhase":
+        return cls(stage, phase, needs.gpus is not None, needs.threads, needs.memory, unit_bytes)
 
     @property
     def name(self) -> str:
@@ -53,7 +55,7 @@ class Call:
 
     def identity(self, options: Options) -> str:
         """Processes for which this is equal can do each other's work."""
-        shared = [options.update, options.until, options.reads()]
+        shared = [options.update, options.later, options.reads()]
         return hash_value([__version__, os.getuid(), self.function, self.arguments, self.planned, shared])[:16]
 
 

@@ -10,6 +10,7 @@ from riffle.engine.activity import ActivityWriter
 from riffle.engine.call import QueuedPhase
 from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.ledger import Ledger, require_one_state
+from riffle.engine.options import Options
 from riffle.engine.output import (
     is_finished,
     load_manifest,
@@ -34,7 +35,15 @@ _MOST_UNREAD_NAMES = 1000
 
 
 class Paused(Exception):
-    """The phase after which a SLURM task is to stop is done."""
+    """A SLURM task has come to work that is for a later array."""
+
+    def __init__(self, phase: str, units: int) -> None:
+        self.phase, self.units = phase, units
+
+
+def pause_before(phase: QueuedPhase, units: int, options: Options) -> None:
+    if phase.name in options.later:
+        raise Paused(phase.name, units)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +139,6 @@ class Job:
             if getattr(error, "can_be_skipped", False) and self._could_skip:
                 error.args = (f"{error}\nOr pass --on-error skip, to set bad input aside and go on.",)
             raise
-        self._pause_after(self._stage.phases[-1])
         return summary
 
     def _begin(self) -> None:
@@ -189,11 +197,8 @@ class Job:
                 for earlier in spilling:
                     valid = dict(zip((unit.key for unit in earlier.units), earlier.records, strict=True))
                     self._ledger.remove_outdated(earlier.phase.name, valid)
-            for needed in (*spilling, work):
-                if work.missing:
-                    self._run_missing(needed)
-                if needed.phase is not self._stage.phases[-1]:
-                    self._pause_after(needed.phase)
+            for needed in (*spilling, work) if work.missing else ():
+                self._run_missing(needed)
             done[phase.name], spilling = list(filter(None, work.records)), []
             phase.review(done[phase.name])
         return done
@@ -215,10 +220,6 @@ class Job:
                 break
             done[phase.name] = list(filter(None, works[-1].records))
         return works, done
-
-    def _pause_after(self, phase: Phase) -> None:
-        if self._options.until == QueuedPhase(self._stage.name, phase.name).name:
-            raise Paused
 
     def _mark_unfinished(self) -> None:
         self._require_charge()
@@ -245,6 +246,7 @@ class Job:
         phase, missing = work.phase, work.missing
         if not missing:
             return
+        pause_before(QueuedPhase(self._stage.name, phase.name), len(missing), self._options)
         sweep_temporaries(self._output)
         units = [work.units[index] for index in missing]
         title = self._title if len(self._stage.phases) == 1 else f"{self._title}: {phase.name}"

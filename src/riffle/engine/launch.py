@@ -17,6 +17,7 @@ from riffle.engine.output import nearest_existing
 from riffle.engine.plan import setting_changes
 from riffle.engine.summary import Summary, with_units_run
 from riffle.errors import RefusedError, VanishedError, explain_os_error
+from riffle.formats.files.listings import Listings
 
 Lead = Callable[[Executor], Summary]
 
@@ -29,6 +30,10 @@ def launch(call: Call, options: Options, phases: list[QueuedPhase], lead: Lead) 
         named = "; ".join(changes[:3])
         raise RefusedError(f"Since this job was submitted, {named}. Undo that, or submit it again.")
     try:
+        if options.executor == "slurm":
+            from riffle.engine.executors.slurm.arrays import require_use_of_gpus
+
+            require_use_of_gpus(phases, options)
         if options.executor == "slurm" and not options.dry_run:
             return _through_slurm(call, options, phases, lead)
         if options.executor == "ray" and not options.dry_run:
@@ -76,8 +81,8 @@ def _among_ranks(call: Call, options: Options, lead: Lead) -> Summary:
     def lead_until_paused(executor: Executor) -> Summary:
         try:
             return lead(executor)
-        except Paused:
-            return Summary(stage=call.function, output=str(call.output), paused=True)
+        except Paused as due:
+            return Summary(stage=call.function, paused=True, next_phase=due.phase, units_to_run=due.units)
 
     ran, started = Counter[str]() if options.tally is None else options.tally, time.monotonic()
     summary = work_together(call.bookkeeping / "ranks" / call.identity(options), options, lead_until_paused, ran)
@@ -85,29 +90,41 @@ def _among_ranks(call: Call, options: Options, lead: Lead) -> Summary:
 
 
 def _through_slurm(call: Call, options: Options, phases: list[QueuedPhase], lead: Lead) -> Summary:
-    from riffle.engine.executors.slurm import commands, follow
+    from riffle.engine.executors.slurm import arrays, follow, submit
     from riffle.engine.executors.slurm.submission import Submission
-    from riffle.engine.executors.slurm.submit import submit
 
     started, here = time.monotonic(), dataclasses.replace(options, workers=options.workers or 1, progress=False)
     # The same command, started again, follows the jobs that it submitted before.
-    earlier = [s for s in Submission.all_in(call.bookkeeping)[:1] if s.call().get("identity") == call.identity(options)]
-    submission = next((s for s in earlier if len(s.jobs()) == len(s.phases()) and commands.queued(s.jobs())), None)
-    if submission is None:
-        # Whatever can be refused is refused now, not after hours in the queue.
-        preview = _here(dataclasses.replace(here, dry_run=True), lead)
-        if preview["up_to_date"]:
-            return _here(here, lead)
+    submission = Submission.latest_in(call.bookkeeping)
+    if not (submission and submission.is_under_way(call.identity(options))):
+        submission, units, volume = Submission.new(call.bookkeeping), None, None
+        listings = Listings(submission.listings)
+        if not arrays.waits_for_a_job(options):  # That job may be the one that writes the input.
+            with listings:  # Whatever can be refused is refused now, not after hours in the queue.
+                preview = _here(dataclasses.replace(here, dry_run=True), lead)
+            if preview["up_to_date"]:
+                return _here(here, lead)
+            phases, units, volume = _work_left(phases, preview)
         if not _can_write(call.bookkeeping):
             raise RefusedError(f"Cannot write to {call.output}. Choose another output.")
-        names = [phase.name for phase in phases]
-        first = names.index(preview["next_phase"]) if preview["next_phase"] in names else len(phases) - 1
-        submission = submit(call, phases[first:], options, preview["units_to_run"] or 1)
-    jobs = {"slurm_jobs": submission.jobs(), "logs": str(submission.folder)}
+        planned = arrays.plan_arrays(call.function, phases, options, volume)
+        listings.save()
+        submit.begin(submission, call, planned, options, units)
     if options.detach:
-        follow.refuse_if_stuck(submission, commands.queued(submission.jobs()))
-        names = [phase.name for phase in submission.phases()]
-        return Summary(stage=call.function, output=str(call.output), detached=True, phases=names, **jobs)
-    summary = follow.follow(submission, call.output, shown=options.progress)
-    summary.pop("rank", None)
-    return Summary(with_units_run(summary, submission.ran()), seconds=round(time.monotonic() - started, 3), **jobs)
+        follow.require_start(submission)
+        names, jobs = [array.name for array in submission.arrays], submission.jobs()
+        summary = {"stage": call.function, "output": str(call.output), "detached": True}
+        summary |= {"phases": [names[array] for array in jobs], "later_phases": names[max(jobs) + 1 :]}
+    else:
+        summary = with_units_run(follow.follow(submission, call.output, shown=options.progress), submission.ran())
+        summary.pop("rank", None)
+        summary["seconds"], jobs = round(time.monotonic() - started, 3), submission.jobs()
+    return Summary(summary, slurm_jobs=[job.number for job in jobs.values()], logs=str(submission.folder))
+
+
+def _work_left(phases: list[QueuedPhase], preview: Summary) -> tuple[list[QueuedPhase], int, int]:
+    """The phases from the first that has work, the units of that one, and about the bytes that go through each."""
+    names, due = [phase.name for phase in phases], preview["next_phase"] or phases[-1].name
+    forecast = preview.get("forecast", {})
+    volume = max(forecast.get("bytes", 0), forecast.get("spill_bytes", 0))
+    return phases[names.index(due) if due in names else 0 :], preview["units_to_run"], volume

@@ -16,10 +16,10 @@ from riffle.formats.files.options import STRICT, Reading, parse_reading, parse_s
 EXECUTORS = ("local", "slurm", "ray")
 
 _SMALLEST_MEMORY = 1 << 20
-_PRIVATE = ("until", "tally", "keep_going", "planned")
-_FOR_SLURM = ("tasks", "partition", "time", "gpus", "account", "sbatch", "detach")
-# Each would break the chain of arrays, or hide its logs.
-_SBATCH_OF_OUR_OWN = re.compile(r"--(array|dependency|output|error|wrap|wait|test-only|clusters)(=.*)?|-[adoeWM].*")
+_PRIVATE = ("later", "tally", "keep_going", "planned")
+_FOR_SLURM = ("tasks", "partition", "time", "gpus", "account", "sbatch", "gpu_sbatch", "detach", "submit_all")
+# Each would break the arrays, or hide their logs.
+_SBATCH_OF_OUR_OWN = re.compile(r"--(array|output|error|wrap|wait|test-only)(=.*)?|-[aoeW].*")
 
 
 class ReadingKeywords(TypedDict, total=False):
@@ -54,7 +54,9 @@ class Running(ReadingKeywords, total=False):
     gpus: int | None
     account: str | None
     sbatch: str | Sequence[str] | None
+    gpu_sbatch: str | Sequence[str] | None
     detach: bool
+    submit_all: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,13 +74,15 @@ class Options:
     gpus: int = 0
     account: str | None = None
     sbatch: tuple[str, ...] = ()
+    gpu_sbatch: tuple[str, ...] = ()
     detach: bool = False
+    submit_all: bool = False
     reading: Reading = STRICT
     rank: Rank = field(default_factory=Rank)
     keep_going: bool = False
     """After a unit has failed, run the others all the same."""
-    until: str | None = None
-    """In a SLURM task: the phase after which it stops."""
+    later: tuple[str, ...] = ()
+    """In a SLURM task: the phases of later arrays. It stops at the first that has work."""
     tally: Counter[str] | None = None
     """In a SLURM task: gets the units that it ran, by output."""
     planned: dict[str, Any] | None = None
@@ -98,11 +102,15 @@ class Options:
         if executor not in EXECUTORS:
             raise RefusedError(f"--executor must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
         if executor != "slurm" and not private and (name := next(filter(given.get, _FOR_SLURM), None)):
-            raise RefusedError(f"--{name} is for SLURM. Add --executor slurm, or leave it out.")
+            raise RefusedError(f"--{name.replace('_', '-')} is for SLURM. Add --executor slurm, or leave it out.")
         for name, minimum in (("workers", 1), ("tasks", 1), ("gpus", 0)):
             require_integer(f"--{name}", given.get(name, minimum), minimum=minimum)
-        for name, parse in (("memory", _parse_memory), ("scratch", Path), ("sbatch", _parse_sbatch)):
+        for name, parse in (("memory", _parse_memory), ("scratch", Path)):
             given |= {name: parse(given[name])} if name in given else {}
+        for name in given.keys() & {"sbatch", "gpu_sbatch"}:
+            given[name] = _parse_sbatch(f"--{name.replace('_', '-')}", given[name])
+        if given.get("gpu_sbatch"):
+            given.setdefault("gpus", 1)
         # A command that submits work may itself run inside a job.
         return cls(**given, **private, rank=find_rank(os.environ) if executor == "local" else Rank())
 
@@ -138,13 +146,13 @@ def _parse_memory(size: int | str) -> int:
     return parse_size("--memory", size, _SMALLEST_MEMORY)
 
 
-def _parse_sbatch(given: str | Sequence[str]) -> tuple[str, ...]:
+def _parse_sbatch(flag: str, given: str | Sequence[str]) -> tuple[str, ...]:
     try:
         words = tuple(word for part in ([given] if isinstance(given, str) else given) for word in shlex.split(part))
     except ValueError as error:
-        raise RefusedError(f"--sbatch is not valid ({error}). Give it as in --sbatch='--qos=high --mem=8G'.") from error
+        raise RefusedError(f"{flag} is not valid ({error}). Give it as in {flag}='--qos=high --mem=8G'.") from error
     if words and not words[0].startswith("-"):
-        raise RefusedError(f"--sbatch takes options with their dashes, as in --sbatch=--qos=high, not {words[0]!r}.")
+        raise RefusedError(f"{flag} takes options with their dashes, as in {flag}=--qos=high, not {words[0]!r}.")
     if taken := next(filter(_SBATCH_OF_OUR_OWN.fullmatch, words), None):
-        raise RefusedError(f"riffle sets {taken.partition('=')[0]} itself. Leave it out of --sbatch.")
+        raise RefusedError(f"riffle sets {taken.partition('=')[0]} itself. Leave it out of {flag}.")
     return words

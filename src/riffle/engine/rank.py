@@ -19,6 +19,8 @@ class Rank:
     local_number: int = 0
     local_world: int = 1
     """The ranks that share this machine's CPUs and GPUs, as far as is known."""
+    has_own_gpus: bool = False
+    """Its launcher has divided the GPUs already, and it sees only its own."""
 
 
 def find_rank(variables: Mapping[str, str]) -> Rank:
@@ -38,9 +40,17 @@ def find_rank(variables: Mapping[str, str]) -> Rank:
     process, processes = _pair(variables, "SLURM_PROCID", size)
     per_node = re.match(r"\d+", variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
     local = _integer(variables, "SLURM_LOCALID") if variables.get("SLURM_LOCALID") else 0
-    return Rank(
-        task * processes + process, tasks * processes, local, max(int(per_node[0]) if per_node else 1, local + 1)
-    )
+    local_world = max(int(per_node[0]) if per_node else 1, local + 1)
+    return Rank(task * processes + process, tasks * processes, local, local_world, _binds_gpus(variables))
+
+
+def _binds_gpus(variables: Mapping[str, str]) -> bool:
+    """--gpus-per-task and --ntasks-per-gpu imply a binding, unless --gpu-bind says otherwise."""
+    in_tres = re.search(r"gpu:([^+]*)", variables.get("SLURM_TRES_BIND", ""))
+    if binding := variables.get("SLURM_GPU_BIND", in_tres[1] if in_tres else "").removeprefix("verbose").strip(","):
+        return binding != "none"
+    implied = variables.get("SLURM_GPUS_PER_TASK") or variables.get("SLURM_NTASKS_PER_GPU")
+    return bool(implied) or "gpu" in variables.get("SLURM_TRES_PER_TASK", "")
 
 
 def is_in_interactive_shell(variables: Mapping[str, str]) -> bool:

@@ -1,7 +1,6 @@
 """What is done, running, failed and missing in an output."""
 
 import os
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,9 @@ _STATES = ("done", "running", "failed", "missing")
 def status(output: str | os.PathLike[str]) -> Summary:
     """Reads the records and the sizes of files, and changes nothing. `complete` says whether the output is whole."""
     root = Path(output)
-    parts, submissions = find_parts(root), Submission.all_in(root / BOOKKEEPING)
+    parts, submission = find_parts(root), Submission.latest_in(root / BOOKKEEPING)
     annotated = find_annotated(root)
-    if not parts and not submissions and not annotated:
+    if not parts and not submission and not annotated:
         raise not_an_output(root)
     phases, errors = [], []
     for part in parts:
@@ -40,8 +39,8 @@ def status(output: str | os.PathLike[str]) -> Summary:
     complete = complete and all(own.is_complete for own in annotated)
     complete = complete and not any(phase["missing"] for phase in phases) and not lacks_categories(root)
     jobs: list[dict[str, Any]] = []
-    if submissions:
-        jobs, failures = _slurm_jobs(submissions[0])
+    if submission:
+        jobs, failures = _slurm_jobs(submission)
         complete = complete and not any(job["pending"] and not job["done"] for job in jobs)
         errors += [] if complete or (errors and not jobs) else failures
     totals = {f"units_{state}": sum(phase[state] or 0 for phase in phases) for state in _STATES}
@@ -114,30 +113,30 @@ def _describe(part: StageOutput) -> tuple[list[dict[str, Any]], list[dict[str, A
 
 def _slurm_jobs(submission: Submission) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The arrays that are in the queue, and why the submission is stuck or has ended early."""
-    queued = list(enumerate(zip(submission.jobs(), submission.phases(), strict=False)))
-    unfinished = [number for number, _ in queued if submission.summary(number) is None]
-    if not unfinished:
+    if not submission.due():
         return [], []
     try:
-        tasks = commands.queued(submission.jobs(), ending=True)
-    except RiffleError:  # This is not a machine of the cluster.
+        tasks = submission.queued(ending=True, patience=0)
+    except RiffleError:  # This is not a machine of the cluster, or the controller is busy.
+        return [], []
+    if not (due := submission.due()):
         return [], []
     if not tasks:
-        return [], [{"unit": None, "error": str(follow.failure_of(submission, unfinished[0]))}]
-    states = Counter((task.job, task.state == "PENDING") for task in tasks)
-    stuck = follow.why_stuck(tasks)
-    errors = (
-        [{"unit": None, "error": f"{stuck}\nCancel the jobs: scancel {' '.join(submission.jobs())}"}] if stuck else []
-    )
-    reasons = {task.job: task.reason for task in tasks if task.state == "PENDING"}
-    return [
-        {
-            "job": job,
-            "phase": phase.name,
-            "done": number not in unfinished,
-            "running": states[job, False],
-            "pending": states[job, True],
-            "reason": reasons.get(job),
-        }
-        for number, (job, phase) in queued
-    ], errors
+        return [], [{"unit": None, "error": str(follow.failure_of(submission, due.array))}]
+    jobs, rows, errors = submission.jobs(), [], []
+    for array, job in jobs.items():
+        own = [task for task in tasks if task.job == job]
+        reasons = [task.reason for task in own if task.state == "PENDING"]
+        if array == due.array and (stuck := follow.why_stuck(submission.arrays[array], own)):
+            errors.append({"unit": None, "error": f"{stuck}\nIf that lasts: {commands.how_to_cancel(jobs.values())}"})
+        rows.append(
+            {
+                "job": job.number,
+                "phase": submission.arrays[array].name,
+                "done": array < due.array,
+                "running": len(own) - len(reasons),
+                "pending": len(reasons),
+                "reason": next(iter(reasons), None),
+            }
+        )
+    return rows, errors

@@ -113,7 +113,7 @@ def _naming_keys() -> Iterator[None]:
 
 def _queued(passes: list[Pass], recipe: Recipe) -> Iterator[QueuedPhase]:
     for own in passes:
-        yield QueuedPhase.of("build", own.name, own.needs)
+        yield QueuedPhase.of("build", own.name, own.needs, own.unit_bytes)
         yield from (QueuedPhase("build", name) for name in own.phases_after)
     for name in (
         "rows",

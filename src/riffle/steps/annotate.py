@@ -19,7 +19,7 @@ from riffle.annotators.profile import read_profile
 from riffle.annotators.python import PythonAnnotator
 from riffle.annotators.quality import FOREIGN_ADVICE
 from riffle.engine.launch import gpus_elsewhere
-from riffle.engine.machine import Needs
+from riffle.engine.machine import Needs, granted_gpus
 from riffle.engine.options import Options
 from riffle.engine.records import Record
 from riffle.engine.steps import Change, Context, RowFunction, RowStep, Step, Upstream, described
@@ -106,10 +106,11 @@ class Annotate(RowStep):
 
     @property
     def worker_needs(self) -> Needs:
+        gpus = granted_gpus if any(isinstance(own, PythonAnnotator) and own.gpu for own in self.annotators) else None
         if not self.encoders:
-            return Needs(new_interpreter=any(annotator.needs_new_interpreter for annotator in self.annotators))
+            return Needs(new_interpreter=any(own.needs_new_interpreter for own in self.annotators), gpus=gpus)
         weights = sum(file.path.stat().st_size for encoder in self.encoders for file in encoder.weights)
-        gpus = visible_gpus if self.encoders[0].device.kind == "cuda" else None
+        gpus = visible_gpus if self.encoders[0].device.kind == "cuda" else gpus
         return Needs(new_interpreter=True, memory=_ENCODER_BYTES + weights, threads=_ENCODER_THREADS, gpus=gpus)
 
     def warm_up(self) -> None:

@@ -54,7 +54,7 @@ class AnnotateSettings:
         return {"annotated": self.columns, **self.step.notes()}
 
     def phases(self) -> list[QueuedPhase]:
-        scoring = QueuedPhase.of("annotate", "annotate", self.step.worker_needs)
+        scoring = QueuedPhase.of("annotate", "annotate", self.step.worker_needs, self.unit_bytes)
         return [*[QueuedPhase("annotate", "count")] * bool(self.unit_bytes), scoring]
 
     def source_columns(self, schema: pa.Schema) -> list[str]:

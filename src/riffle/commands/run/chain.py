@@ -1,6 +1,5 @@
 """Run the stages, each on the output of the one before."""
 
-import contextlib
 import os
 import time
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from riffle.commands.run.settings import RunSettings
 from riffle.commands.shuffle.stage import shuffle_stage
 from riffle.commands.tokenize import tokenize_stage
 from riffle.engine.executors.base import Executor
-from riffle.engine.job import Job, Paused, begin
+from riffle.engine.job import Job, begin
 from riffle.engine.ledger import Ledger
 from riffle.engine.output import (
     contents_of,
@@ -157,7 +156,6 @@ class _Chain:
             thresholds = read_thresholds(self._calibration.file)
         elif not self._options.dry_run:
             self._calibration.remove(keep=settings.thresholds_file)
-        self._pause_in("calibrate")
 
         only_given = bool(settings.scores)
         stage = bucket_stage(self._input("annotated"), thresholds, settings.selection, executor, only_given=only_given)
@@ -166,11 +164,9 @@ class _Chain:
         for folder, made, count in (("shuffled", "tokens", "rows_out"), ("_holdout", _HOLDOUT_TOKENS, "rows_held_out")):
             if settings.tokenize and shuffled[count]:
                 stage = tokenize_stage(self._input(folder), settings.tokenize, executor, self._root / made)
-                with contextlib.suppress(Paused):
-                    yield self.job(stage, made).run()
+                yield self.job(stage, made).run()
             else:
                 self._remove(made)
-        self._pause_in("tokenize")
 
     def _shuffle(self, categories: list[str]) -> Summary:
         settings = self._settings.shuffle
@@ -180,19 +176,13 @@ class _Chain:
         shuffles = {}
         for name, folder in inputs.items():
             stage = shuffle_stage(self._input(folder), settings, f"_holdout/{name}")
-            with contextlib.suppress(Paused):  # One SLURM array does its phase for every category.
-                shuffles[name] = self.job(stage, f"shuffled/{name}", f"shuffle {name}").run()
-        self._pause_in("shuffle")
+            shuffles[name] = self.job(stage, f"shuffled/{name}", f"shuffle {name}").run()
         return totals.of_shuffles(self._root / "shuffled", shuffles)
 
     def _input(self, folder: str) -> Input:
         # Scores make a record longer, and a table's becomes longer as JSON.
         reading = Reading(max_record=8 * self._options.reading.max_record)
         return find_input(self._root / folder, reading, allow_empty=True)
-
-    def _pause_in(self, stage: str) -> None:
-        if (self._options.until or "").partition(":")[0] == stage:
-            raise Paused
 
     def _remove(self, folder: str, *, whoever_made_it: bool = False) -> None:
         if (has_plan if whoever_made_it else is_of_run)(self._root / folder) and not self._options.dry_run:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 from riffle.errors import DataError, RefusedError
 from riffle.formats.bad_input import ReadFailedError, unreadable
@@ -10,6 +11,7 @@ from riffle.formats.columns.names import loose_name
 from riffle.formats.crawl.main_text import extractor_version
 from riffle.formats.files.discovery import Input, InputFile, find_input, named_format
 from riffle.formats.files.identify import identify
+from riffle.formats.files.listings import listed
 from riffle.formats.files.options import STRICT, Reading
 from riffle.formats.files.pieces import Piece
 from riffle.formats.files.splits import TRAIN, find_splits, would_leak
@@ -25,8 +27,12 @@ def open_input(
     source: str | os.PathLike[str], reading: Reading = STRICT, *, allow_empty: bool = False, is_merged: bool = True
 ) -> Input:
     """If its rows are merged, a folder must not hold both a training split and one that is held out."""
-    found = _of_one_split(find_input(source, reading, allow_empty=allow_empty), is_merged)
-    return _with_strays_marked(_with_extractor(found) if reading.extract else found)
+
+    def search() -> Input:
+        found = _of_one_split(find_input(source, reading, allow_empty=allow_empty), is_merged)
+        return _with_strays_marked(_with_extractor(found) if reading.extract else found)
+
+    return listed([str(Path(source)), allow_empty, is_merged], reading, search)
 
 
 def _with_extractor(found: Input) -> Input:
@@ -46,14 +52,14 @@ def _holds_html(file: InputFile) -> bool:
 
 def _of_one_split(found: Input, is_merged: bool) -> Input:
     wanted, splits = found.reading.split, find_splits(file.name for file in found.files)
-    listed = ", ".join(f"{split} ({names[0]}{', ...' * (len(names) > 1)})" for split, names in splits.items())
+    named = ", ".join(f"{split} ({names[0]}{', ...' * (len(names) > 1)})" for split, names in splits.items())
     has_chosen = found.pattern != ("**",) or found.reading.include
     if wanted is None and is_merged and not has_chosen and would_leak(splits):
-        raise RefusedError(f"{found.root} has the splits {listed}. Choose one with --split, or pass --split all.")
+        raise RefusedError(f"{found.root} has the splits {named}. Choose one with --split, or pass --split all.")
     if wanted in (None, "all") or (wanted == TRAIN and not splits):
         return found
     if wanted not in splits:
-        raise RefusedError(f"{found.root} has no split {wanted!r}{', only ' * bool(splits)}{listed}. Mend --split.")
+        raise RefusedError(f"{found.root} has no split {wanted!r}{', only ' * bool(splits)}{named}. Mend --split.")
     if others := {file.name for file in found.files}.difference(*splits.values()):
         raise RefusedError(
             f"Cannot tell the split of {found.root / min(others)}. Leave it out with --exclude, or choose the files "

@@ -1,77 +1,115 @@
-"""Write the job script, and submit the chain of arrays."""
+"""Write the job scripts, and submit each array once."""
 
 import os
-import re
 import shlex
 import sys
+import time
 from pathlib import Path
 
-from riffle.engine.call import Call, QueuedPhase
+from riffle.engine.call import Call
 from riffle.engine.executors.slurm import commands
+from riffle.engine.executors.slurm.arrays import Array
+from riffle.engine.executors.slurm.commands import JobId
+from riffle.engine.executors.slurm.requeue import WARNING
 from riffle.engine.executors.slurm.submission import Submission
 from riffle.engine.options import Options
 from riffle.storage.atomic import replace_file
+from riffle.storage.claims import Claim, pause
 
-DEFAULT_TASKS = 8
+# A site sets these for each job. A task that submits an array must pass on the user's, and not its own.
+_OF_THE_NODE = (
+    *("TMPDIR", "TMP", "TEMP", "XDG_RUNTIME_DIR", "OMP_NUM_THREADS"),
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"),
+)
+# For the tasks of the array before to leave the queue, where they count against the user's limit.
+_LEAVING_SECONDS = 60.0
 
-# Python, an interpreter for each worker, and their libraries.
-_BASE_MEGABYTES = 600
-_CPUS = re.compile(r"(?:^| )(?:--cpus-per-task[= ]|-c ?)(\d+)")
 
-
-def submit(call: Call, phases: list[QueuedPhase], options: Options, most_tasks: int | None) -> Submission:
-    """`most_tasks` is the work of the first phase, where that is known."""
-    limit = commands.largest_array()
-    submission, jobs = Submission.new(call.bookkeeping), list[str]()
-    arguments = call.arguments | options.for_slurm_tasks() | {"_planned": call.planned}
-    submission.describe(call.identity(options), call.function, arguments, phases)
+def begin(submission: Submission, call: Call, arrays: list[Array], options: Options, units: int | None) -> None:
+    """Submit the first array, whose first phase has that many units left; with --submit-all, the others too."""
+    submission.describe(
+        arrays,
+        identity=call.identity(options),
+        function=call.function,
+        arguments=call.arguments | options.for_slurm_tasks() | {"_planned": call.planned},
+        output=str(call.output),
+        units=units,
+        variables={name: os.environ.get(name) for name in _OF_THE_NODE},
+    )
+    for number in range(len(arrays)):
+        replace_file(submission.script(number), os.fsencode(_script(submission, number)))
     try:
-        for number, phase in enumerate(phases):
-            tasks = min(filter(None, (options.tasks or DEFAULT_TASKS, limit, None if number else most_tasks)))
-            script = submission.folder / f"{number}.sh"
-            replace_file(script, os.fsencode(_script(submission, number)))
-            ours = [*_placing(submission, number, tasks, jobs), *_resources(phase, options)]
-            jobs.append(commands.submit([*ours, *options.sbatch, str(script)]))
-            submission.note_jobs(jobs)
+        for number, array in enumerate(arrays[1:], 1):  # A slip in --gpu-sbatch must not show only hours later.
+            commands.try_out([*array.sbatch, *_on(array.clusters)], str(submission.script(number)))
+        job = _submit(submission, 0, units)
+        for number in range(1, len(arrays)) if options.submit_all else ():
+            job = _submit(submission, number, None, after=job)
     except BaseException:
-        commands.cancel(jobs)
+        submission.cancel()
         raise
-    return submission
 
 
-def _script(submission: Submission, phase: int) -> str:
+def submit_due(submission: Submission) -> None:
+    """Returns once the array that is due has a job. Of several callers one submits it, and another if that dies."""
+    claim, started = Claim(submission.folder, "submitter"), time.monotonic()
+    while claim.poll() != "ours":
+        pause(time.monotonic() - started)
+    with claim:
+        due = submission.refreshed().due()
+        if due is None or due.array in submission.jobs() or submission.is_cancelled:
+            return
+        is_first = submission.note_first(f"{due.array}.tried")
+        script, clusters = str(submission.script(due.array)), submission.arrays[due.array].clusters
+        if not is_first and (job := commands.find(script, clusters)):
+            submission.note_job(due.array, job)
+        else:
+            _submit(submission, due.array, due.units, patience=_LEAVING_SECONDS)
+    if submission.refreshed().is_cancelled:
+        submission.cancel()
+
+
+def _submit(
+    submission: Submission, number: int, units: int | None, *, after: JobId | None = None, patience: float = 0
+) -> JobId:
+    """If the user's queue has no room for it after `patience` seconds, a narrower array does the same work."""
+    array, deadline = submission.arrays[number], time.monotonic() + patience
+    tasks, clusters = array.width(units), after.cluster if after else array.clusters
+    # The scheduler adds its own reasons to the log, such as a time limit. It cannot spell a path with a backslash.
+    log = str(submission.log(number, "\0")).replace("%", "%%").replace("\0", "%a")
+    words = [
+        f"--output={os.devnull if chr(92) in log else log}",
+        *("--open-mode=append", "--requeue", "--export=ALL", WARNING),
+        # Not afterok: the others finish the work of a task that was lost. The next array checks that they did.
+        *([f"--dependency=afterany:{after.number}"] if after else []),
+        *array.sbatch,
+        *_on(clusters),
+    ]
+    while True:
+        try:
+            script, variables = str(submission.script(number)), submission.call["variables"]
+            job = commands.submit([f"--array=0-{tasks - 1}", *words], script, clusters, variables)
+        except commands.QueueFullError:
+            if time.monotonic() < deadline:
+                time.sleep(patience / 10)
+            elif not (tasks := tasks // 2):
+                raise
+        else:
+            submission.note_job(number, job)
+            return job
+
+
+def _on(clusters: str) -> list[str]:
+    return [f"--clusters={clusters}"] * bool(clusters)
+
+
+def _script(submission: Submission, array: int) -> str:
     """Every path is quoted, and none stands in an #SBATCH line, where quoting does not work."""
-    log = str(submission.log(phase, "")).removesuffix(".log")
-    task = [sys.executable, "-m", "riffle.cli.slurm_task", str(submission.folder), str(phase)]
+    log = str(submission.log(array, "")).removesuffix(".log")
+    task = [sys.executable, "-m", "riffle.cli.slurm_task", str(submission.folder), str(array)]
     return (
         "#!/bin/sh\n"
+        "trap '' USR1\n"  # Until Python handles the warning, it would be fatal.
         f'exec >>{shlex.quote(log)}"$SLURM_ARRAY_TASK_ID".log 2>&1\n'
         f"cd {shlex.quote(str(Path.cwd()))} || exit 1\n"
         f"exec {shlex.join(task)}\n"
     )
-
-
-def _placing(submission: Submission, phase: int, tasks: int, earlier: list[str]) -> list[str]:
-    # The scheduler adds its own reasons to the log, such as a time limit. It cannot spell a path with a backslash.
-    log = str(submission.log(phase, "\0")).replace("%", "%%").replace("\0", "%a")
-    return [
-        f"--job-name=riffle-{submission.phases()[phase].name.replace(': ', '-')}",
-        f"--array=0-{tasks - 1}",
-        f"--output={os.devnull if chr(92) in log else log}",
-        *("--open-mode=append", "--requeue", "--export=ALL"),
-        # Not afterok: the others finish the work of a task that was lost. The next phase checks that they did.
-        *([f"--dependency=afterany:{earlier[-1]}"] if earlier else []),
-    ]
-
-
-def _resources(phase: QueuedPhase, options: Options) -> list[str]:
-    gpus = options.gpus if phase.needs_gpus else 0
-    asked = _CPUS.findall(" ".join(options.sbatch))
-    workers = options.workers or gpus or max(1, int(asked[-1]) // phase.threads if asked else 1)
-    given = {"partition": options.partition, "time": options.time, "account": options.account}
-    words = [f"--{name}={value}" for name, value in given.items() if value is not None]
-    words += [f"--cpus-per-task={workers * phase.threads}"] * (workers * phase.threads > 1)
-    words += [f"--gres=gpu:{gpus}"] * bool(gpus)
-    if not any(word.startswith("--mem") for word in options.sbatch) and commands.counts_memory():
-        words.append(f"--mem={workers * (((options.memory + phase.memory) >> 20) + _BASE_MEGABYTES)}M")
-    return words

@@ -1,0 +1,68 @@
+"""The files of a job's inputs, kept so that processes which run it later need not search for them again."""
+
+import json
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+
+from riffle.formats.files.discovery import Input, InputFile
+from riffle.formats.files.options import Reading
+from riffle.storage.atomic import PendingFile
+from riffle.storage.identity import hash_value
+
+_IN_USE: ContextVar["Listings | None"] = ContextVar("listings", default=None)
+
+
+class Listings:
+    """Within its block, an input that has a listing in `folder` has those files, as they were then."""
+
+    def __init__(self, folder: Path, *, is_shared: bool = False) -> None:
+        """If shared, a new listing is saved at once. Otherwise nothing is written until `save`."""
+        self._folder, self._is_shared = folder, is_shared
+        self._unsaved: dict[Path, Input] = {}
+
+    def __enter__(self) -> "Listings":
+        self._token = _IN_USE.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _IN_USE.reset(self._token)
+
+    def save(self) -> None:
+        while self._unsaved:
+            path, found = self._unsaved.popitem()
+            with PendingFile(path) as file:
+                file.write(_encode(found))
+                file.publish()
+
+    def _get(self, request: list[Any], reading: Reading, search: Callable[[], Input]) -> Input:
+        path = self._folder / f"{hash_value(ascii([*request, reading]))}.json"
+        if not path.exists():
+            self._unsaved[path] = search()
+            if not self._is_shared:
+                return self._unsaved[path]
+            self.save()
+        return _decode(path.read_bytes(), reading)
+
+
+def listed(request: list[Any], reading: Reading, search: Callable[[], Input]) -> Input:
+    """`request` and `reading` are all that decides what `search` looks for."""
+    listings = _IN_USE.get()
+    return listings._get(request, reading, search) if listings else search()
+
+
+def _encode(found: Input) -> bytes:
+    files = [{k: v for k, v in vars(file).items() if k not in ("path", "reading")} for file in found.files]
+    stored = {"root": str(found.root), "pattern": found.pattern, "ignored": found.ignored}
+    return json.dumps(stored | {"keys": list(*files[:1]), "files": [list(own.values()) for own in files]}).encode()
+
+
+def _decode(data: bytes, reading: Reading) -> Input:
+    stored = json.loads(data)
+    root, files = Path(stored["root"]), []
+    for values in stored["files"]:
+        own = dict(zip(stored["keys"], values, strict=True))
+        own["partition"] = tuple(map(tuple, own["partition"]))
+        files.append(InputFile(**own, path=root / own["name"], reading=reading))
+    return Input(root, tuple(stored["pattern"]), files, stored["ignored"], reading)
