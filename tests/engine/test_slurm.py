@@ -214,14 +214,16 @@ tokenizer = "TOKENIZER"
 
 
 def test_a_detached_recipe_goes_from_cpus_to_gpus_and_back_and_gives_the_same_bytes(
-    slurm, corpus, tmp_path, monkeypatch
+    slurm, corpus, out, tmp_path, monkeypatch
 ):
     (tmp_path / "r.toml").write_text(RECIPE.replace("TOKENIZER", str(hub_tokenizer("openai-community/gpt2"))))
     (tmp_path / "where.py").write_text("def gpus(texts):\n    return [len(text) for text in texts]")
-    slurm.run(*RIFFLE, "build", "r.toml", "out", *SUBMIT, "--gpu-sbatch=--comment=gpus", "--detach", cwd=tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    riffle.build(tmp_path / "r.toml", tmp_path / "local", workers=1)
+    with monkeypatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "0")
+        riffle.build(tmp_path / "r.toml", out, workers=1)
+    local = snapshot(out.rename(tmp_path / "local"))  # Megatron's list of prefixes holds the output's path.
+    slurm.run(*RIFFLE, "build", "r.toml", out, *SUBMIT, "--gpu-sbatch=--comment=gpus", "--detach", cwd=tmp_path)
     wait_until(lambda: time.sleep(0.5) or not queue(slurm), seconds=200)
-    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "local") and riffle.status(tmp_path / "out").complete
+    assert snapshot(out) == local and riffle.status(out).complete
     asked = slurm.run("squeue", "-h", "--states=all", "--name=riffle-build,riffle-build-gpu", "-S", "i", "-o", "%k %b")
     assert [("gpus" in line, "gpu:1" in line) for line in asked.stdout.splitlines()] == [(0, 0), (1, 1), (0, 0)]
