@@ -17,6 +17,7 @@ from riffle.steps.shuffle.gather import window_bytes
 from riffle.steps.shuffle.layout import Blocks
 from riffle.steps.shuffle.scatter import run_bytes
 from riffle.steps.shuffle.settings import ShuffleSettings
+from riffle.steps.tokenize.forecast import count_prefixes
 
 ROW_BYTES, MEMORY = 4000, 1 << 30
 PIECE_ROWS = largest_piece() // ROW_BYTES
@@ -70,14 +71,15 @@ def dedup(total: int, likeness: Likeness) -> int:
 
 def table() -> list[str]:
     lines = [
-        "| Corpus | Opens in the shuffle | Its usual read | Opens in exact dedup | In near dedup |",
-        "|---|---|---|---|---|",
+        "| Corpus | Opens in the shuffle | Its usual read | Opens in exact dedup | In near dedup | Megatron prefixes |",
+        "|---|---|---|---|---|---|",
     ]
     for terabytes in (1, 10, 100):
         opens, usual = shuffle(total := terabytes * 10**12)
         exact, near = (dedup(total, Likeness(threshold=threshold)) for threshold in (None, 0.75))
         millions = [f"{count / 1e6:,.1f} million" for count in (opens, exact, near)]
-        lines.append(f"| {' | '.join([f'{terabytes} TB', millions[0], size(usual), *millions[1:]])} |")
+        cells = [f"{terabytes} TB", millions[0], size(usual), *millions[1:], str(count_prefixes(total, ROW_BYTES))]
+        lines.append(f"| {' | '.join(cells)} |")
     return lines
 
 

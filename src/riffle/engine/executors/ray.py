@@ -170,13 +170,13 @@ class RayExecutor(Executor):
     def _poll(self) -> list[tuple[int, str, Any]]:
         """For each task that has ended: its index, then "done", "failed" or "lost", and the result or error."""
         ray, calls = self._ray, {worker.call: worker for worker in self._workers if worker.call is not None}
-        events, has_lost_one = [], False
+        events, has_lost_one = list[tuple[int, str, Any]](), False
         ray.wait(list(calls), timeout=_POLL_SECONDS)
         for call in ray.wait(list(calls), num_returns=len(calls), timeout=0)[0]:
             worker = calls[call]
             index, worker.call, worker.task = worker.task, None, None
             try:
-                outcome = ray.get(call)
+                outcome: tuple[str, Any] = ray.get(call)
             except ray.exceptions.RayError as error:
                 outcome, has_lost_one = ("lost", error), True
                 self._dismiss([worker])
