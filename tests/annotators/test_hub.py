@@ -152,6 +152,18 @@ def test_an_error_of_the_hub_never_changes_the_tokens_around_a_text(hub, status)
     assert ends() == ((3,), "<stop>")
 
 
+def test_a_mirror_may_answer_a_bare_404_for_a_file_that_the_model_lacks(hub, disconnect):
+    del hub.files["tokenizer_config.json"]
+    hub.troubles |= dict.fromkeys(["tokenizer_config.json", "special_tokens_map.json"], itertools.repeat(404))
+    hub.troubles[OLD] = itertools.repeat(403)  # The list of its files, without which nothing is known.
+    with pytest.raises(riffle.RefusedError, match=r"tokenizer_config\.json.*status 404"):
+        ends()
+    del hub.troubles[OLD]
+    pull.pull(profile="lite", tokenizer=MODEL)
+    disconnect()
+    assert ends() == ((), "<|endoftext|>")
+
+
 def test_a_busy_hub_is_asked_again_when_it_says(hub, monkeypatch):
     monkeypatch.setattr(asking, "_PAUSES", (20, 20))
     hub.troubles["tokenizer_config.json"], started = iter([429, 503]), time.monotonic()

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from riffle.annotators.models.asking import ask, cause_of, is_unreachable
+from riffle.annotators.models.asking import ask, cause_of, is_unreachable, status_of
 from riffle.errors import RefusedError
 from riffle.storage.atomic import remove_temporaries, replace_file, temporary_path
 from riffle.storage.cache_folder import cache_folder, can_write
@@ -22,6 +22,7 @@ from riffle.storage.identity import hash_value
 
 _LOCAL_COPY = 'give a local copy, in the profile or as "path" in the lock file'
 _CLAIMS = ".locks"  # The client's tools take any other folder there for a damaged repository.
+_LISTING_SECONDS = 30
 _PLAIN_NAME = re.compile(r"[\w-]+")
 
 
@@ -94,8 +95,9 @@ def _look_up(repository: str, file: str, revision: str, cache: Path) -> tuple[st
     address = huggingface_hub.hf_hub_url(repository, file, revision=revision)
     try:
         facts = ask(lambda: huggingface_hub.get_hf_file_metadata(address, timeout=constants.HF_HUB_ETAG_TIMEOUT))
-    except errors.EntryNotFoundError as error:
-        commit = error.response.headers.get("X-Repo-Commit", "")  # type: ignore[attr-defined]
+    except errors.HfHubHTTPError as error:
+        if (commit := _commit_without(repository, file, revision, error)) is None:
+            raise
         if _PLAIN_NAME.fullmatch(commit):
             with contextlib.suppress(OSError):
                 replace_file(_folder_of(repository, cache) / ".no_exist" / commit / file, b"")
@@ -104,6 +106,22 @@ def _look_up(repository: str, file: str, revision: str, cache: Path) -> tuple[st
     if not _PLAIN_NAME.fullmatch(commit) or not _PLAIN_NAME.fullmatch(content):
         raise ValueError("what answered is no Hub; see to HF_ENDPOINT and any proxy")
     return commit, content
+
+
+def _commit_without(repository: str, file: str, revision: str, error: Exception) -> str | None:
+    """The commit that lacks the file, if that is what the error means."""
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.EntryNotFoundError):
+        return str(error.response.headers.get("X-Repo-Commit", ""))  # type: ignore[attr-defined]
+    if type(error) is errors.HfHubHTTPError and status_of(error) == 404:
+        # A mirror may drop the header that says what was not found. Then the list of files tells.
+        with contextlib.suppress(Exception):
+            about = ask(lambda: huggingface_hub.model_info(repository, revision=revision, timeout=_LISTING_SECONDS))
+            if about.siblings and file not in {own.rfilename for own in about.siblings}:
+                return about.sha
+    return None
 
 
 def _store(repository: str, file: str, revision: str, cache: Path, claim: str, commit: str, content: str) -> Path:
