@@ -201,6 +201,14 @@ def test_with_submit_all_no_task_submits_and_a_lost_array_ends_the_chain(slurm, 
     assert "job 101 (annotate) was cancelled before it wrote a log" in error_of(out)
 
 
+def test_the_traceback_of_a_stopped_task_does_not_hide_why_it_was_stopped(slurm, corpus, out):
+    logs = Path(riffle.shuffle(corpus, out, **DETACH).logs)
+    stack = "Traceback (most recent call last):\n" + '  File "a.py", line 1, in f\n    f()\n' * 9
+    (logs / "0-task-0.log").write_text(f"DUE TO TIME LIMIT\n{stack}riffle.cli.main._Terminated\nriffle: Stopped.\n")
+    slurm.jobs[0].states.clear()
+    assert error_of(out).endswith("DUE TO TIME LIMIT\n  riffle: Stopped.")
+
+
 def test_an_array_that_is_submitted_as_the_user_cancels_is_cancelled_too(slurm, corpus, out, on_gpus):
     riffle.annotate(corpus, out, **on_gpus, detach=True)
     usual = slurm.sbatch

@@ -29,6 +29,8 @@ _HELD = re.compile(r"JobHoldMaxRequeue|.*requeued.held")
 _LASTING_SECONDS = 60.0
 _RESUME = "Finished work is kept; run the same command to resume."
 _LOG_LINES = 8
+# It would push out the lines before it, which tell why the task was stopped.
+_STACK = re.compile(r"^Traceback .*\n(  .*\n)*(.*\._Terminated\n)?", re.MULTILINE)
 
 
 def why_stuck(array: Array, tasks: list[Queued]) -> RiffleError | None:
@@ -142,7 +144,8 @@ def failure_of(submission: Submission, array: int) -> RiffleError:
     logs = sorted(submission.folder.glob(submission.log(array, "[0-9]*").name), key=lambda log: log.stat().st_mtime_ns)
     if not logs:
         return RiffleError(f"{which} was cancelled before it wrote a log to {submission.folder}. {_RESUME}")
-    tail = "".join(f"\n  {line}" for line in logs[-1].read_text(errors="replace").splitlines()[-_LOG_LINES:])
+    lines = _STACK.sub("", logs[-1].read_text(errors="replace")).splitlines()
+    tail = "".join(f"\n  {line}" for line in lines[-_LOG_LINES:])
     return RiffleError(f"{which} was cancelled or killed before it finished. {_RESUME}\nIts log: {logs[-1]}{tail}")
 
 
