@@ -118,10 +118,12 @@ def test_the_bytes_are_the_same_at_any_workers_and_memory_and_after_kills(format
 
 def test_ranks_give_the_same_bytes(corpus):
     Path("r.toml").write_text(RECIPE)
-    command = [*RIFFLE, "build", "r.toml", "out", "--workers", "1"]
-    ranks = [subprocess.Popen(command, env=os.environ | {"RANK": rank, "WORLD_SIZE": "2"}) for rank in "01"]
-    assert [rank.wait(120) for rank in ranks] == [0, 0]
-    riffle.build("r.toml", "alone")
+    command = [*RIFFLE, "build", "r.toml", "out", "--workers", "1", "--json"]
+    variables = (os.environ | {"RANK": rank, "WORLD_SIZE": "2"} for rank in "01")
+    ranks = [subprocess.Popen(command, env=own, stdout=subprocess.PIPE) for own in variables]
+    printed = [rank.communicate(timeout=120)[0] for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert sum(json.loads(own)["units_run"] for own in printed) == riffle.build("r.toml", "alone").units_run
     assert snapshot(Path("out")) == snapshot(Path("alone"))
 
 

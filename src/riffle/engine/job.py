@@ -253,8 +253,7 @@ class Job:
         tasks = [Task(unit.label, unit.size, self._task(phase, unit)) for unit in units]
         watch = ActivityWriter(self._output, self._plan.id, self._units, phase.name, [unit.label for unit in units])
         listed = Work(title, tasks, phase.needs, self._stage.warm_up, str(self._output))
-        led = ((index, task.run(lambda size: None)) for index, task in enumerate(tasks))
-        for index, record in led if phase.is_led else self._executor.run(listed, watch):
+        for index, record in self._executor.run_here(listed) if phase.is_led else self._executor.run(listed, watch):
             work.records[missing[index]] = record
             self._units_run.add((phase.name, units[index].key))
 

@@ -61,6 +61,10 @@ class Executor(ABC):
             self.stop_workers()
             raise failures.as_error()
 
+    def run_here(self, work: Work[Result]) -> Iterator[tuple[int, Result]]:
+        """As `run`, in this process."""
+        return ((index, task.run(lambda size: None)) for index, task in enumerate(work.tasks))
+
     def map(self, work: Work[Result]) -> Iterator[Result]:
         """Yield the results in the order of the tasks, whichever ends first."""
         early: dict[int, Result] = {}

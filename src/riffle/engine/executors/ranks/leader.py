@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from riffle.engine.executors.base import Executor, Failures, Work
+from riffle.engine.executors.base import Executor, Failures, Result, Work
 from riffle.engine.executors.ranks.board import Board, Head
 from riffle.engine.executors.ranks.member import Member
 from riffle.engine.options import Options
@@ -46,6 +46,11 @@ class Leader(Executor):
         super().__init__(options)
         self._board, self._claims, self._member, self._roll = board, claims, member, roll
         self._round = 0
+
+    def run_here(self, work: Work[Result]) -> Iterator[tuple[int, Result]]:
+        for ended in super().run_here(work):
+            self._member.count_unit(work.output)
+            yield ended
 
     def _run(self, work: Work[Any], progress: Progress, failures: Failures) -> Iterator[tuple[int, Any]]:
         self._round += 1

@@ -34,9 +34,13 @@ class Member:
         ended = [event for event in self._pool.poll(seconds) if event[1] != "advance"]
         for index, kind, value in ended:
             board.report(head.round, index, self.name, (kind, value, value.__cause__ if kind == "failed" else None))
-            if head.output and kind == "done":
-                self._ran[head.output] += 1
+            if kind == "done":
+                self.count_unit(head.output)
         return bool(ended)
+
+    def count_unit(self, output: str | None) -> None:
+        if output:
+            self._ran[output] += 1
 
     def _fill(self, board: Board, head: Head) -> None:
         misses = listings = 0
