@@ -286,9 +286,11 @@ def test_parts_with_few_documents_are_joined_and_a_tiny_folder_is_named(words, m
     assert all(blend_with_megatron(out, "969,30,1"))
 
     write_texts(source / "notes/a.jsonl", make_texts(3))
+    write_texts(source / "poems/a.jsonl", make_texts(500))
     assert not main(["tokenize", str(source), str(tmp_path / "tiny"), "--tokenizer", str(words)])
     printed = " ".join(capfd.readouterr().out.split())
     assert "notes/part-000000" in printed and "has only 3 documents" in printed and "--split 100,0,0" in printed
+    assert "not the only small prefix" in printed
     with pytest.raises(TimeoutError):
         blend_with_megatron(tmp_path / "tiny", "969,30,1")
     assert blend_with_megatron(tmp_path / "tiny", "100,0,0")[0]

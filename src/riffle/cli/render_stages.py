@@ -156,9 +156,10 @@ def _tokens(summary: _Summary) -> list[str]:
         )
     if small := summary["small_prefixes"]:
         prefix, documents = min(small.items(), key=lambda pair: pair[1])
+        others = ", and is not the only small prefix" * (len(small) > 1)
         lines += textwrap.wrap(
-            f"{prefix} has only {many(documents, 'document')}. Megatron hangs if a share of --split gets none of them: "
-            "use --split 100,0,0, or --train-data-path with other files to validate on.",
+            f"{prefix} has only {many(documents, 'document')}{others}. Megatron hangs if a share of --split gets none "
+            "of them: use --split 100,0,0, or --train-data-path with other files to validate on.",
             100,
             break_on_hyphens=False,
             break_long_words=False,
