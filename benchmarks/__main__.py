@@ -29,6 +29,7 @@ from benchmarks import (
     report,
     stages,
     tokenize,
+    training,
     whole_job,
 )
 from benchmarks.corpus import Corpus
@@ -46,6 +47,7 @@ BENCHMARKS = (
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls, lazy_datasets.long_chat),
     *(packing.pack, packing.windows, packing.pack_memory),
     *(encoders.encoders, encoders.bfloat16_changes),
+    *(training.trained_quality, training.trained_speed, training.training_memory),
     *(cluster.kills, cluster.workers, cluster.planning),
     *(report.report, report.build_report, party.party_start, party.party_first_record),
 )

@@ -6,6 +6,7 @@ It adds `tests/stored/NUMBER.tar.gz`. The earlier samples stay, and every later 
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -34,6 +35,7 @@ RECIPE = {
     ],
     "output": {"lines_per_shard": 4},
 }
+WORDS = ["one", "considerable", "Größe", "слово", "数学题", "한국어를", "3.14", "so?\n", "ภาษาไทย"]
 ROWS = [{"number": number} for number in range(40)]
 STEPS = """
 def square(row):
@@ -77,6 +79,28 @@ def _leave_a_shuffle_unfinished():
     Path("unfinished/part-000000.jsonl").unlink()
 
 
+def predictions():
+    """Of the stored scorers, on texts in several scripts."""
+    steps = [{"kind": "lite", "column": label, "model": f"{label}.npz"} for label in ("size", "side")]
+    texts = [{"text": " ".join(WORDS[start : start + 3]).upper()} for start in range(len(WORDS))]
+    Path("texts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in texts))
+    riffle.build({"source": {"texts": {"path": "texts.jsonl"}}, "step": steps}, "scored")
+    rows = sorted([row["text"], row["side"], row["size"]] for row in riffle.load("scored"))
+    shutil.rmtree("scored")
+    return rows
+
+
+def _train_scorers():
+    picks = list(itertools.combinations(range(len(WORDS)), 3))
+    with open("labelled.jsonl", "w") as file:
+        for own in picks:
+            labels = {"size": sum(own), "side": "low" if sum(own) < 12 else "high"}
+            print(json.dumps({"text": " ".join(WORDS[n] for n in own), **labels}), file=file)
+    for label in ("size", "side"):
+        riffle.train("labelled.jsonl", f"{label}.npz", label=label)
+    Path("predictions.json").write_text(json.dumps(predictions()))
+
+
 def _write_sample():
     _write_input()
     riffle.run("in", "run", **RUN)
@@ -85,6 +109,7 @@ def _write_sample():
     annotate_files("clean", "toolkit", profile="lite")
     first_pass("passes", "run/quality", 4)
     _leave_a_shuffle_unfinished()
+    _train_scorers()
     sampler = riffle.Sampler(dataset(), seed=3)
     sampler.set_epoch(1)
     facts = {"state": sampler.state_dict(consumed=5), "rest": list(sampler)[5:], "python": sys.version_info[:3]}

@@ -97,6 +97,8 @@ def folder(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "examples/crawl", tmp_path / "crawl")
     chat = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "4"}]
     write_jsonl(tmp_path / "chats.jsonl", [{"messages": chat}])
+    labelled = [{"text": text[:size], "score": size} for text in EXAMPLE_TEXTS for size in (50, 100, 150, 200)]
+    write_jsonl(tmp_path / "labelled.jsonl", labelled)
     write_damaged(tmp_path / "broken.parquet")
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

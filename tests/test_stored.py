@@ -129,3 +129,10 @@ def test_the_signatures_of_a_stored_build_still_serve():
     step = {"kind": "dedup", "near": True, "against": "build"}
     summary = riffle.build({"source": {"new": {"path": "new.jsonl"}}, "step": [step]}, "next")
     assert summary.steps["dedup"]["dropped"] == {"near repeat of an earlier corpus": summary.rows_in}
+
+
+def test_trained_scorers_predict_what_they_did():
+    if not Path("predictions.json").exists():
+        pytest.skip("the first release trained no scorers")
+    stored = json.loads(Path("predictions.json").read_text())
+    assert stored_sample.predictions() == [[*row[:2], pytest.approx(row[2], abs=1e-4)] for row in stored]

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from riffle.commands.run.run import run
     from riffle.commands.shuffle.stage import shuffle
     from riffle.commands.tokenize import tokenize
+    from riffle.commands.train.command import train
     from riffle.dataset.dataset import Dataset
     from riffle.dataset.first import main_process_first
     from riffle.dataset.mixture import concatenate, mix
@@ -63,6 +64,7 @@ __all__ = [
     "sql",
     "status",
     "tokenize",
+    "train",
     "verify",
 ]
 
@@ -86,6 +88,7 @@ _LAZY = {
     "count": "riffle.commands.count",
     "dedup": "riffle.commands.dedup.stage",
     "tokenize": "riffle.commands.tokenize",
+    "train": "riffle.commands.train.command",
     "report": "riffle.inspect.report",
     "run": "riffle.commands.run.run",
     "salvage": "riffle.inspect.salvage",

@@ -1,15 +1,15 @@
-import runpy
 import sys
 
 import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import EXAMPLE_TEXTS, ROOT, read_jsonl
+from helpers import read_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import spearmanr
 
 from riffle.annotators.base import load_starter
-from riffle.annotators.lite.model import LiteModel, model_path
+from riffle.annotators.lite import v1
 from riffle.annotators.profile import load_profile
 from riffle.storage.identity import hash_file
 
@@ -22,34 +22,20 @@ def annotate(texts):
     ]
 
 
-@pytest.fixture(scope="module")
-def training(shared):
-    script = runpy.run_path(str(ROOT / "scripts/train_lite.py"))
-    names = ("fineweb-edu-llama3.jsonl.gz", "fineweb-edu-scored.jsonl.gz")
-    return script, [script["read_pages"](shared / "quality" / name) for name in names]
-
-
-def test_on_unseen_pages_it_ranks_like_the_real_classifier(training):
-    script, pages = training
-    assert script["cross_validate"](*pages) >= 0.78
-
-
-def test_the_shipped_weights_are_those_that_the_script_trains(training):
-    script, pages = training
-    assert annotate(EXAMPLE_TEXTS)[0] == pytest.approx(
-        script["predict"](script["train"](*pages), EXAMPLE_TEXTS), abs=0.01
-    )
+def test_it_ranks_like_the_real_classifier(scored_pages):
+    scores, _ = annotate([row["text"] for row in scored_pages])
+    assert spearmanr(scores, [row["score"] for row in scored_pages]).statistic > 0.9  # It has seen these pages.
 
 
 def test_its_thresholds_spread_other_web_pages_over_the_buckets(shared):
     scores, _ = annotate([row["text"] for row in read_jsonl(shared / "web/c4_demo.jsonl")])
-    quarters = np.searchsorted(LiteModel.load("lite-v1").thresholds, scores) // 5
+    quarters = np.searchsorted(v1.built_in_cuts(), scores) // 5
     assert np.bincount(quarters).min() > 0.1 * len(scores)
 
 
 def test_lite_v1_is_small_and_never_changes():
-    assert model_path("lite-v1").stat().st_size <= 2_000_000
-    assert hash_file(model_path("lite-v1")) == "1132941f62ed419a1b334f7a8ed7f67b"
+    assert v1.PATH.stat().st_size <= 2_000_000
+    assert hash_file(v1.PATH) == "1132941f62ed419a1b334f7a8ed7f67b"
     texts = ["Plants turn light into chemical energy.", "BUY NOW — 50% off!", ""]
     assert annotate(texts)[0] == pytest.approx([1.122972, -0.079571, 0.0], abs=1e-5)
 

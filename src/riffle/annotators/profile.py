@@ -10,8 +10,8 @@ from riffle.annotators.base import Annotator
 from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.annotators.fasttext.annotator import FastTextAnnotator
 from riffle.annotators.language.annotator import LanguageAnnotator
-from riffle.annotators.lite import model as lite_model
 from riffle.annotators.lite.annotator import LiteAnnotator
+from riffle.annotators.lite.v1 import built_in_cuts
 from riffle.annotators.python import PythonAnnotator
 from riffle.annotators.thresholds import Thresholds, checked_thresholds
 from riffle.annotators.tokens.annotator import TokensAnnotator
@@ -55,7 +55,7 @@ def built_in_thresholds() -> dict[str, Thresholds]:
     """The cuts of the quality scores that riffle knows by name."""
     return {
         **{own.column: own.thresholds for own in _read_annotators(_BUILT_IN / "full.toml") if own.thresholds},
-        "lite_edu_score": lite_model.load_thresholds("lite-v1"),
+        "lite_edu_score": built_in_cuts(),
     }
 
 

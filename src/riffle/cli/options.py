@@ -114,6 +114,15 @@ def annotating(parser: argparse.ArgumentParser) -> None:
     _flags(group, Hardware)
 
 
+def training(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help='the file to write, for an annotator of the kind "lite"')
+    group = parser.add_argument_group("training")
+    add = group.add_argument
+    add("--label", metavar="FIELD", required=True, help="what to predict; a.b reaches into an object")
+    add("--predict", choices=["score", "class"], help="default: a score from numbers, classes from strings and ids")
+    text_field(group)
+
+
 def calibrating(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="the JSON file to write, for --thresholds")
     add = parser.add_argument_group("calibrating").add_argument

@@ -100,6 +100,12 @@ def _add_stages(commands: Any) -> None:
         *(options.output, options.annotating),
     )
     stage(
+        "train",
+        "train a fast scorer or classifier on labelled documents",
+        "labelled.jsonl quality.npz --label score",
+        options.training,
+    )
+    stage(
         "calibrate",
         "take quality thresholds from an annotated corpus",
         "annotated/ thresholds.json --weight word_count",

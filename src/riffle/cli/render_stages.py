@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from riffle.cli.render_funnel import describe_funnel
+from riffle.cli.render_training import describe_training
 from riffle.cli.text import align, many, size
 
 _Summary = Mapping[str, Any]
@@ -244,4 +245,5 @@ BY_STAGE = {
     "bucket": _bucket,
     "shuffle": _shuffle,
     "calibrate": _calibrate,
+    "train": describe_training,
 }

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from riffle.annotators.profile import built_in_thresholds
+from riffle.commands.lone_file import call_for, require_place, write_once
 from riffle.commands.peeking import peek_files
-from riffle.engine.call import Call, QueuedPhase
+from riffle.engine.call import QueuedPhase
 from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.job import pause_before
 from riffle.engine.launch import launch
@@ -32,7 +33,6 @@ from riffle.formats.files.pieces import Piece, split
 from riffle.formats.reader import PieceReader, View
 from riffle.steps.bucket import cuts_found, search_for_cuts
 from riffle.steps.ranking import Histogram, Search, sortable
-from riffle.storage.atomic import replace_file
 
 CALIBRATE_PHASES = [QueuedPhase("calibrate", "calibrate")]
 
@@ -53,7 +53,7 @@ def calibrate(
     They are exact quantiles of the finite scores. `scores` names the columns; by default they are the
     quality scores: those that have thresholds already.
     """
-    call = Call.of("calibrate", locals(), Path(file), Path(file).parent / f".riffle-{Path(file).name}")
+    call = call_for("calibrate", locals(), Path(file))
     options = Options.checked(**running)
 
     def lead(executor: Executor) -> Summary:
@@ -76,10 +76,7 @@ def calibrate_input(
     guard: Callable[[], None] = lambda: None,
 ) -> Summary:
     started = time.monotonic()
-    if target.is_dir():
-        raise RefusedError(f"{target} is a folder. Give the name of a JSON file to write.")
-    if source.would_read(target):
-        raise RefusedError(f"{target} lies inside the input, where it would be read as data. Choose another place.")
+    require_place(target, source)
     names = _choose_scores(source, scores, weight, executor)
     pieces = split(source.files)
     summary = partial(Summary.of, "calibrate", source, target, started, weight=weight)
@@ -190,9 +187,4 @@ def _weights(batch: Batch, weight: str) -> NDArray[np.float64]:
 
 def _write(target: Path, thresholds: dict[str, list[float]], update: bool) -> None:
     lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(cuts)}" for name, cuts in thresholds.items())
-    data = f"{{\n{lines}\n}}\n".encode()
-    if target.exists() and target.read_bytes() == data:
-        return
-    if target.exists() and not update:
-        raise RefusedError(f"{target} exists, with other content. Pass --update to replace it, or choose a new name.")
-    replace_file(target, data)
+    write_once(target, f"{{\n{lines}\n}}\n".encode(), replace=update)

@@ -112,6 +112,7 @@ class PieceReader:
         self.is_columnar = self._form.layout in COLUMNAR
         self.has_own_fields = self._form.layout in (*CRAWLS, "text")
         """Whether riffle names the fields, so that every row has the same."""
+        self.has_only_strings = self._form.layout == "table"
         self.place = "row" if self.is_columnar else "record" if self._form.layout in CRAWLS else "line"
         """The word for what `line` counts in the places of its rows."""
         self.is_sequential = not self._form.can_seek
@@ -150,6 +151,11 @@ class PieceReader:
         """The names of classes that the file stores, as a note for another file."""
         notes = PieceReader(self.piece).peek().notes if self.is_columnar else {}
         return {"labels": notes["labels"]} if "labels" in notes else {}
+
+    def footer(self) -> dict[bytes, bytes]:
+        """What any program has noted in a file of Parquet or Arrow."""
+        sources = PieceReader(self.piece)._columnar() if self.is_columnar else ()
+        return {key: value for source in sources for key, value in source.footer.items()}
 
     def _columnar_batches(self, columns: Sequence[str] | None) -> Iterator[Batch]:
         for source in self._columnar():

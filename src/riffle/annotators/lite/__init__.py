@@ -1,1 +1,1 @@
-"""The `lite` kind: a small educational-quality scorer for English that ships with riffle."""
+"""The `lite` kind: linear scorers. One ships with riffle, and `riffle train` makes others."""

@@ -1,6 +1,5 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,42 +10,73 @@ from typing_extensions import Self
 from riffle.annotators.base import Annotator, Scorer, scores, text_buffers
 from riffle.annotators.language.model import VERSION, plainly_foreign
 from riffle.annotators.language.tables import model_file
-from riffle.annotators.lite.model import LiteModel, load_thresholds
+from riffle.annotators.lite import v1
+from riffle.annotators.models.files import ModelFile
+from riffle.annotators.thresholds import Thresholds
+from riffle.errors import RefusedError
 from riffle.formats.batch import Column, named
+from riffle.keys import found
 from riffle.storage.identity import hash_value
 
 
 @dataclass(frozen=True, kw_only=True)
 class LiteAnnotator(Annotator):
-    model: Literal["lite-v1"] = "lite-v1"
-    """A name stands for its weights: a model is never retrained under the same one."""
-    output: Literal["score", "words"] = "score"
+    model: str = v1.NAME
+    """Or a file of `riffle train`."""
+    output: Literal["score", "class", "words"] | None = None
+    """By default, what the model predicts."""
+    weights: ModelFile | None = found()
+    classes: tuple[str, ...] = found(())
 
     def prepared(self, folder: Path) -> Self:
-        return (
-            self if self.thresholds or self.output == "words" else replace(self, thresholds=load_thresholds(self.model))
-        )
+        own, cuts = (self, v1.built_in_cuts()) if self.model == v1.NAME else self._trained(folder)
+        predicts = "class" if own.classes else "score"
+        if self.output not in (None, predicts, "words") or (self.thresholds and own.classes):
+            unfit = "thresholds" if self.thresholds and own.classes else "output"
+            raise RefusedError(f"The model {self.model} predicts a {predicts}. Leave out `{unfit}`.")
+        if self.output == "words":
+            return replace(self, model=v1.NAME)
+        return replace(own, thresholds=self.thresholds or cuts)
+
+    def _trained(self, folder: Path) -> tuple[Self, Thresholds | None]:
+        from riffle.annotators.lite.trained import TrainedModel  # Loads numba.
+
+        named = Path(self.model).expanduser()
+        if not (path := next((path for path in (folder / named, named) if path.is_file()), None)):
+            raise RefusedError(f"The model {folder / named} is no file. Give {v1.NAME}, or one of `riffle train`.")
+        weights, model = ModelFile.at(path), TrainedModel.load(path)
+        return replace(self, weights=weights, classes=model.classes), model.thresholds
+
+    @property
+    def _output(self) -> str:
+        return self.output or ("class" if self.classes else "score")
 
     def describe(self) -> dict[str, Any]:
         test = {"test for other languages": f"version {VERSION}, py3langid's {model_file().describe()}"}
-        return self._of_values | (test if self.english_columns else {})
+        model = self.weights.describe() if self.weights else self.model
+        return {"kind": "lite", "model": model, "output": self._output} | (test if self.english_columns else {})
 
     @property
     def identity(self) -> str:
         """Every page's score is stored. `columns` withholds those of foreign pages."""
-        return hash_value(self._of_values)
-
-    @property
-    def _of_values(self) -> dict[str, Any]:
-        return {"kind": "lite", "model": self.model, "output": self.output}
+        model = self.weights.checksum if self.weights else self.model
+        return hash_value({"kind": "lite", "model": model, "output": self._output})
 
     @property
     def types(self) -> dict[str, pa.DataType]:
-        return {self.column: pa.int64() if self.output == "words" else pa.float32()}
+        return {self.column: pa.int64() if self.output == "words" else pa.string() if self.classes else pa.float32()}
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.classes
 
     @property
     def english_columns(self) -> list[str]:
-        return [self.column] * (self.output == "score")
+        return [self.column] * (self._output == "score" and not self.weights)
+
+    @property
+    def files(self) -> list[ModelFile]:
+        return [self.weights] if self.weights else []
 
     def columns(self, values: pa.Array, texts: pa.Array) -> list[Column]:
         if self.english_columns:
@@ -56,13 +86,18 @@ class LiteAnnotator(Annotator):
     @classmethod
     def load(cls, annotators: Sequence["LiteAnnotator"]) -> Scorer:
         functions = [annotator._function() for annotator in annotators]
-        return lambda texts: [scores(function(*text_buffers(texts))) for function in functions]
+        return lambda texts: [function(texts) for function in functions]
 
-    def _function(self) -> Callable[..., Any]:
+    def _function(self) -> Callable[[pa.Array], pa.Array]:
+        if self.weights:
+            from riffle.annotators.lite.trained import TrainedModel
+
+            return TrainedModel.load(self.weights.path)
         if self.output == "words":
             from riffle.annotators.lite.word_count import count_words
 
-            return count_words
-        from riffle.annotators.lite.features import score
+            return lambda texts: scores(count_words(*text_buffers(texts)))
+        from riffle.annotators.lite.v1_features import score
 
-        return partial(score, LiteModel.load(self.model))
+        model = v1.LiteModel.load()
+        return lambda texts: scores(score(model, *text_buffers(texts)))

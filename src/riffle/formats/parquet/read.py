@@ -46,7 +46,8 @@ class ColumnarPiece(ABC):
             raise bad_input(piece.file.path, "", problem, is_cut=True) from error
         self._taken = self._sample() if piece.share < 1 and self.rows else None
         self.covered = piece.size * sum(self._taken.values()) // self.rows if self._taken else piece.size
-        self.notes = read_notes(stored.metadata or {})
+        self.footer: dict[bytes, bytes] = stored.metadata or {}
+        self.notes = read_notes(self.footer)
         own = [field.with_type(with_leaves(field.type, _workable)) for field in stored]
         self._needs_cast = [field.type for field in own] != stored.types
         self._folders = {key: pa.scalar(value) for key, value in piece.file.partition if key not in stored.names}

@@ -130,7 +130,7 @@ def _count_batch(batch: Batch, columns: _Columns, judging: Judging, tally: Tally
         tally.lengths[name].sketch += Sketch.of(found)
         tally.lengths[name].totals += _count(groups, len(GROUPS), weights[name])
     for name, labels in columns.classes.items():
-        _count_classes(name, labels, values.numbers(batch, name), groups, tally)
+        _count_classes(name, labels, values.class_ids(batch, name, labels), groups, tally)
     return groups, {**{name: scores[name] for name in columns.quality}, **lengths}
 
 

@@ -11,6 +11,7 @@ from riffle.annotators.quality import CATEGORIES
 from riffle.errors import DataError
 from riffle.formats.batch import Batch
 from riffle.formats.columns import fields
+from riffle.formats.columns.schema import is_string
 from riffle.inspect.report.sketch import Counts, Floats
 from riffle.inspect.report.tally import UNSCORED
 
@@ -30,6 +31,16 @@ def _parse_number(text: str) -> float:
         return float(text)
     except ValueError:
         return math.nan
+
+
+def class_ids(batch: Batch, name: str, labels: tuple[str, ...]) -> Floats:
+    """A column holds the ids of its classes, or their names."""
+    column = fields.column(batch, name)[1]
+    if is_string(column.type):
+        ids = pc.index_in(column, pa.array(labels, column.type))
+        if ids.null_count == column.null_count:
+            return ids.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return numbers(batch, name)
 
 
 def word_counts(batch: Batch, text_field: str) -> Floats:

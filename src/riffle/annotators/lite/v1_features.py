@@ -1,9 +1,9 @@
-"""The features of `lite-v1`, for training and for scoring. Changing them makes another model."""
+"""The features of `lite-v1`, and its score. Its weights depend on every value here."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from riffle.annotators.lite.model import LiteModel
+from riffle.annotators.lite.v1 import LiteModel
 from riffle.kernels.jit import inline, kernel
 from riffle.kernels.operations import as_int
 
@@ -88,12 +88,6 @@ def _extract(text: NDArray[np.uint8], terms: NDArray[np.int64], statistics: NDAr
     statistics[5], statistics[6] = capitals * per_byte, digits * per_byte
     statistics[7], statistics[8], statistics[9] = lines * per_word, stops * per_word, words / max(tokens, 1)
     return tokens
-
-
-@kernel
-def extract(text: NDArray[np.uint8], terms: NDArray[np.int64], statistics: NDArray[np.float64]) -> int:
-    """For training."""
-    return _extract(text, terms, statistics)
 
 
 def score(model: LiteModel, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""The file of a lite model. `scripts/train_lite.py` writes it."""
+"""The file of `lite-v1`, the model that ships with riffle."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -7,6 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from riffle.annotators.thresholds import Thresholds
+
+NAME = "lite-v1"
+"""It stands for these weights, which never change."""
+PATH = Path(__file__).with_name(f"{NAME}.npz")
 
 
 @dataclass(frozen=True)
@@ -21,19 +25,12 @@ class LiteModel:
     thresholds: NDArray[np.float64]
 
     @classmethod
-    def load(cls, name: str) -> "LiteModel":
-        with np.load(model_path(name)) as stored:
+    def load(cls) -> "LiteModel":
+        with np.load(PATH) as stored:
             arrays = {field.name: stored[field.name] for field in fields(cls)}
         return cls(**{**arrays, "terms": arrays["terms"].astype(np.float32)})
 
-    def save(self, path: Path) -> None:
-        np.savez_compressed(path, **{**vars(self), "terms": self.terms.astype(np.float16)})
 
-
-def model_path(name: str) -> Path:
-    return Path(__file__).with_name(f"{name}.npz")
-
-
-def load_thresholds(name: str) -> Thresholds:
-    with np.load(model_path(name)) as stored:
+def built_in_cuts() -> Thresholds:
+    with np.load(PATH) as stored:
         return tuple(stored["thresholds"].tolist())

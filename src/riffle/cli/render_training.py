@@ -1,0 +1,55 @@
+"""What `riffle train` prints."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from riffle.cli.text import align, many, shortened, size
+
+_Summary = Mapping[str, Any]
+_LONGEST_NAME = 40
+
+
+def describe_training(summary: _Summary) -> list[str]:
+    what = f"{len(summary['classes'])} classes" if "classes" in summary else "a score"
+    blank = f" Passed over {many(summary['rows_dropped'], 'blank text')}." * bool(summary["rows_dropped"])
+    return [
+        f"Learnt {what} from {summary['label']} in {many(summary['rows_out'], 'row')}, in {summary['seconds']:.1f} s."
+        + blank,
+        "",
+        f"On {many(summary['rows_tried'], 'row')} that were held out"
+        + ", a fifth at a time" * (summary["folds"] > 1)
+        + ":",
+        *(_of_classes(summary) if "classes" in summary else _of_score(summary)),
+        "",
+        *["That is no better than the guess. Check the labels, or add rows."] * (not summary["beats_baseline"]),
+        *["If these whole numbers stand for classes, pass --predict class."] * summary.get("may_be_classes", False),
+        f"Wrote {summary['output']} ({size(summary['bytes_out'])}), trained on all rows. In a recipe or a profile:",
+        '  kind = "lite"',
+        f"  model = {json.dumps(summary['output'], ensure_ascii=False)}",
+        f'  column = "my_{summary["predicts"]}"',
+    ]
+
+
+def _of_score(summary: _Summary) -> list[str]:
+    rows = {"  The model": summary["quality"], "  Always the median": summary["baseline"]}
+    table = [[name, f"{own['spearman']:.3f}", f"{own['mean_error']:.3g}"] for name, own in rows.items()]
+    return align([["", "Spearman", "Mean error"], *table], "<>>")
+
+
+def _of_classes(summary: _Summary) -> list[str]:
+    guess = summary["baseline"]
+    whole = [
+        ["", "Accuracy"],
+        ["  The model", _share(summary["quality"]["accuracy"])],
+        [f"  Always {shortened(guess['class'], _LONGEST_NAME)}", _share(guess["accuracy"])],
+    ]
+    each = [
+        [f"  {shortened(name, _LONGEST_NAME)}", f"{own['rows']:,}", _share(own["recall"]), _share(own["precision"])]
+        for name, own in sorted(summary["classes"].items(), key=lambda item: -item[1]["rows"])
+    ]
+    return [*align(whole, "<>"), "", *align([["  Class", "Rows", "Recall", "Precision"], *each], "<>>>")]
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"

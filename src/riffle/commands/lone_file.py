@@ -1,0 +1,28 @@
+"""For the commands whose result is one file, and that have no output folder."""
+
+from pathlib import Path
+from typing import Any
+
+from riffle.engine.call import Call
+from riffle.errors import RefusedError
+from riffle.formats.files.discovery import Input
+from riffle.storage.atomic import replace_file
+
+
+def call_for(function: str, parameters: dict[str, Any], target: Path) -> Call:
+    return Call.of(function, parameters, target, target.parent / f".riffle-{target.name}")
+
+
+def require_place(target: Path, source: Input) -> None:
+    if target.is_dir():
+        raise RefusedError(f"{target} is a folder. Give the name of a file to write.")
+    if source.would_read(target):
+        raise RefusedError(f"{target} lies inside the input, where it would be read as data. Choose another place.")
+
+
+def write_once(target: Path, data: bytes, *, replace: bool) -> None:
+    if target.exists() and target.stat().st_size == len(data) and target.read_bytes() == data:
+        return
+    if target.exists() and not replace:
+        raise RefusedError(f"{target} exists, with other content. Pass --update to replace it, or choose a new name.")
+    replace_file(target, data)

@@ -1,0 +1,1 @@
+"""`riffle train`: a scorer of the `lite` kind, from labelled documents."""

@@ -1,0 +1,160 @@
+"""Read the labelled rows once, then fit the model on all of them, and others on all but a fold."""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from typing_extensions import Unpack
+
+from riffle.commands.lone_file import call_for, require_place, write_once
+from riffle.commands.peeking import peek_files, require_text_field
+from riffle.commands.train import quality
+from riffle.commands.train.examples import Examples, spill
+from riffle.commands.train.fitting import fit, try_fold
+from riffle.commands.train.labels import MOST_CLASSES, PREDICTIONS, Census
+from riffle.engine.call import QueuedPhase
+from riffle.engine.executors.base import Executor, Task, Work
+from riffle.engine.launch import launch
+from riffle.engine.machine import Needs
+from riffle.engine.options import Options, Running
+from riffle.engine.output import require_finished, require_one_copy
+from riffle.engine.summary import Summary
+from riffle.errors import DataError, RefusedError
+from riffle.formats.columns import fields
+from riffle.formats.files.discovery import Input
+from riffle.formats.files.opening import open_input
+from riffle.formats.files.pieces import PIECE_BYTES, Piece, split
+from riffle.storage.atomic import remove_temporaries, temporary_path
+
+_FEWEST_ROWS = 50
+# Fewer give a figure that is mostly chance, so further folds are tried.
+_ROWS_TO_TRY = 2000
+_USUAL_EPOCHS = 6
+_FITTING_BYTES_OF_A_CLASS = 6 << 20
+
+
+def train(
+    input: str | os.PathLike[str],
+    model: str | os.PathLike[str],
+    *,
+    label: str,
+    predict: Literal["score", "class"] | None = None,
+    text_field: str = "text",
+    **running: Unpack[Running],
+) -> Summary:
+    """Write to `model` a scorer of the kind `lite` that predicts the field `label` from the text.
+
+    Numbers make a score and strings make classes, unless `predict` says otherwise.
+    """
+    call = call_for("train", locals(), Path(model))
+    options, target = Options.checked(**running), Path(model)
+    if predict not in (None, *PREDICTIONS):
+        raise RefusedError(f"--predict must be {' or '.join(PREDICTIONS)}, not {predict!r}.")
+
+    def lead(executor: Executor) -> Summary:
+        started, source = time.monotonic(), open_input(input, options.reading)
+        require_finished(source)
+        require_one_copy(source)
+        require_place(target, source)
+        _require_fields(source, text_field, label, executor)
+        summary, bundles = partial(Summary.of, "train", source, target, started, label=label), _bundles(source)
+        if executor.options.dry_run:
+            due = {"next_phase": "train", "units_to_run": len(bundles), "not_yet_planned": [], "changes": []}
+            return summary(dry_run=True, up_to_date=False, **due)
+        with _temporary_folder(options.scratch or target.parent) as folder:
+            reads = [
+                _task(pieces, partial(spill, pieces, label, text_field, predict, folder / str(number)))
+                for number, pieces in enumerate(bundles)
+            ]
+            spills, census = [], Census(label)
+            for spilled in executor.map(Work("read", reads, output=str(target))):
+                census.add(spilled.census)
+                spills.append(spilled)
+            rows = sum((own.counts for own in spills), Counter[str]())
+            folds = np.sum([own.folds for own in spills], axis=0)
+            _require_enough(source, census, rows, folds)
+            data, results = _fit_and_try(Examples.of(spills, census), folds, executor, target)
+        write_once(target, data, replace=options.update)
+        units = len(reads) + results["folds"] + 1
+        return summary(units_run=units, rows_in=rows.total(), **rows, **results, bytes_out=len(data))
+
+    return launch(call, options, [QueuedPhase("train", "train")], lead)
+
+
+def _require_fields(source: Input, text_field: str, label: str, executor: Executor) -> None:
+    schemas = {file.path: peeked.schema for file, peeked in peek_files(source.files, executor, skip_unreadable=True)}
+    names = {path: fields.names_within(schema) for path, schema in schemas.items()}
+    require_text_field(text_field, names)
+    present = list(dict.fromkeys(name for own in names.values() for name in own))
+    # Rows without a label may be skipped, and then those with one can begin anywhere.
+    if present and not executor.options.reading.skip and not any(fields.has_field(s, label) for s in schemas.values()):
+        raise RefusedError(
+            f"--label names {label!r}, which the first rows of {source.root} lack. "
+            f"The fields are {fields.list_names(present)}."
+        )
+
+
+def _bundles(source: Input) -> list[list[Piece]]:
+    pieces = split(source.files)
+    starts = accumulate((piece.size for piece in pieces), initial=0)
+    return [list(own) for _, own in groupby(pieces, lambda _: next(starts) // PIECE_BYTES)]
+
+
+def _task(pieces: list[Piece], run: Any) -> Task[Any]:
+    return Task(pieces[0].label, sum(piece.size for piece in pieces), run)
+
+
+@contextlib.contextmanager
+def _temporary_folder(parent: Path) -> Iterator[Path]:
+    remove_temporaries(parent.glob(".*"))
+    (folder := temporary_path(parent.absolute())).mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _require_enough(source: Input, census: Census, rows: Counter[str], folds: NDArray[np.int64]) -> None:
+    if rows["rows_out"] < _FEWEST_ROWS or not folds.all():
+        raise DataError(
+            f"{source.root} has too few rows to train on: {rows['rows_out']:,} of {rows.total():,} have a text and the "
+            f"label {census.name!r}. It takes {_FEWEST_ROWS} different texts, and a useful model takes thousands."
+        )
+    if len(found := census.classes or census.numbers) == 1:
+        raise DataError(
+            f"The label {census.name!r} is {next(iter(found))!r} in every row of {source.root}, so there is nothing "
+            "to learn. Add rows with other labels, or choose another --label."
+        )
+
+
+def _fit_and_try(
+    examples: Examples, folds: NDArray[np.int64], executor: Executor, target: Path
+) -> tuple[bytes, dict[str, Any]]:
+    census, size = examples.census, examples.size * _USUAL_EPOCHS
+    tried = min(int(np.searchsorted(np.cumsum(folds), _ROWS_TO_TRY)) + 1, len(folds))
+    fits = [Task[Any]("the model", size, partial(fit, examples, None))]
+    fits += [Task(f"fold {fold + 1}", size, partial(try_fold, examples, fold)) for fold in range(tried)]
+    needs = Needs(memory=_FITTING_BYTES_OF_A_CLASS * len(census.classes))
+    model, *trials = executor.map(Work("train", fits, needs, output=str(target)))
+    labels, predictions = map(np.concatenate, zip(*trials, strict=True))
+    results: dict[str, Any] = {
+        "predicts": "class" if census.classes else "score",
+        "folds": tried,
+        "rows_tried": len(labels),
+    }
+    if census.classes:
+        return model.to_bytes(), results | quality.of_classes(labels, predictions, census.classes)
+    model = dataclasses.replace(model, thresholds=quality.thresholds_of(predictions))
+    may_be_ids = 6 < len(census.numbers) <= MOST_CLASSES and all(number.is_integer() for number in census.numbers)
+    results |= {"thresholds": list(model.thresholds), "may_be_classes": may_be_ids}
+    return model.to_bytes(), results | quality.of_score(labels, predictions)

@@ -1,0 +1,161 @@
+"""Labelled texts as terms, on disk in small blocks, so that they can be read in any order with little memory."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from riffle.annotators.lite.terms import STATISTICS, Terms
+from riffle.commands.train.labels import Census, LabelReader, names_an_id
+from riffle.engine.executors.base import Advance
+from riffle.formats.batch import Batch
+from riffle.formats.columns import fields
+from riffle.formats.columns.hashes import wide_hashes
+from riffle.formats.columns.names import holders, spellings
+from riffle.formats.files.pieces import Piece
+from riffle.formats.reader import PieceReader, View
+from riffle.inspect.labels import class_label_features, labels_for
+
+FOLDS = 5
+
+_ROWS_IN_A_BLOCK = 32
+_BLOCKS_AT_ONCE = 64
+_SCHEMA = pa.schema(
+    {
+        "terms": pa.large_list(pa.uint32()),
+        "statistics": pa.list_(pa.float32(), STATISTICS),
+        "label": pa.string(),
+        "fold": pa.uint8(),
+    }
+)
+
+
+@dataclass(frozen=True)
+class Spilled:
+    path: Path
+    blocks: NDArray[np.int64]
+    """Where each begins and ends in the file."""
+    census: Census
+    counts: Counter[str]
+    folds: NDArray[np.int64]
+    """The rows of each."""
+
+
+def spill(
+    pieces: list[Piece], label: str, text_field: str, predict: str | None, path: Path, advance: Advance
+) -> Spilled:
+    census, counts, folds, ends = Census(label), Counter[str](), np.zeros(FOLDS, np.int64), [0]
+    with open(path, "wb") as file:
+        for block in _blocks(
+            rows for piece in pieces for rows in _read(piece, text_field, predict, census, counts, advance)
+        ):
+            ends.append(ends[-1] + file.write(block.serialize()))
+            folds += np.bincount(block["fold"], minlength=FOLDS)
+    return Spilled(path, np.column_stack([ends[:-1], ends[1:]]).astype(np.int64), census, counts, folds)
+
+
+def _blocks(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """They do not depend on how a format batches its rows."""
+    left = pa.RecordBatch.from_pylist([], _SCHEMA)
+    for batch in batches:
+        left = pa.concat_batches([left, batch])
+        while len(left) >= _ROWS_IN_A_BLOCK:
+            yield left[:_ROWS_IN_A_BLOCK]
+            left = left[_ROWS_IN_A_BLOCK:]
+    yield from [left] * bool(len(left))
+
+
+def _read(
+    piece: Piece, text_field: str, predict: str | None, census: Census, counts: Counter[str], advance: Advance
+) -> Iterator[pa.RecordBatch]:
+    reader = PieceReader(piece, advance, lambda error: counts.update(rows_rejected=error.rows))
+    stored = class_label_features(reader.footer()) | labels_for(reader.labels().get("labels"))
+    names = next((stored[name] for name in spellings(census.name, stored)), ())
+    reading = LabelReader(predict or ("class" if names_an_id(census.name) else None), names, reader.has_only_strings)
+    for batch in reader.batches(View(text_field, columns=holders(text_field, census.name))):
+        terms, labels = Terms.of(batch.texts), _labels(batch, reading, census.name, piece.file.reading.skip)
+        is_labelled = np.array([label is not None for label in labels])
+        kept = np.flatnonzero(is_labelled & ~terms.is_blank)
+        counts.update(rows_out=len(kept), rows_rejected=int((~is_labelled).sum()))
+        counts.update(rows_dropped=int(is_labelled.sum()) - len(kept))
+        census.add(_census(census.name, batch, {row: labels[row] for row in kept.tolist()}))
+        counted = pa.LargeListArray.from_arrays(terms.offsets, terms.counted)
+        # By what the model sees, so that no copy of a held-out text is learnt from.
+        seen = [None, pa.py_buffer(terms.offsets * terms.counted.itemsize), pa.py_buffer(terms.counted)]
+        folds = wide_hashes(pa.Array.from_buffers(pa.large_binary(), len(batch), seen))[:, 0] % FOLDS
+        statistics = pa.FixedSizeListArray.from_arrays(terms.statistics.ravel(), STATISTICS)
+        columns = [counted, statistics, pa.array(map(str, labels)), pa.array(folds, pa.uint8())]
+        yield pa.record_batch(columns, schema=_SCHEMA).take(kept)
+
+
+def _census(name: str, batch: Batch, labels: dict[int, Any]) -> Census:
+    firsts = {type(label): (row, label) for row, label in reversed(labels.items())}
+    return Census(
+        name,
+        Counter(label for label in labels.values() if isinstance(label, str)),
+        {label for label in labels.values() if isinstance(label, float)},
+        {kind: (label, str(batch.error(row, "")).removesuffix(": .")) for kind, (row, label) in firsts.items()},
+    )
+
+
+def _labels(batch: Batch, reading: LabelReader, name: str, skips: bool) -> list[float | str | None]:
+    labels = list[float | str | None]()
+    for row, value in enumerate(fields.values(batch, name)):
+        try:
+            labels.append(reading.label(value))
+        except ValueError as problem:
+            if not skips:
+                remedy = "Fix that row, or pass --on-error skip"
+                raise batch.error(row, f"the label {name!r} {problem}. {remedy}") from None
+            labels.append(None)
+    return labels
+
+
+@dataclass(frozen=True)
+class Chunk:
+    terms: Terms
+    labels: NDArray[np.float64] | NDArray[np.int64]
+    folds: NDArray[np.uint8]
+    blocks: list[tuple[int, int]]
+    """The place of each one's first row, were all blocks full, and its rows."""
+    size: int
+
+
+@dataclass(frozen=True)
+class Examples:
+    paths: list[Path]
+    blocks: NDArray[np.int64]
+    """Each one's file, start and end."""
+    census: Census
+
+    @classmethod
+    def of(cls, spills: Sequence[Spilled], census: Census) -> "Examples":
+        blocks = [np.insert(own.blocks, 0, number, axis=1) for number, own in enumerate(spills)]
+        return cls([own.path for own in spills], np.concatenate(blocks), census)
+
+    @property
+    def size(self) -> int:
+        return int((self.blocks[:, 2] - self.blocks[:, 1]).sum())
+
+    def chunks(self, draw: np.random.RandomState) -> Iterator[Chunk]:
+        """All rows, each chunk from blocks all over the input."""
+        order = draw.permutation(len(self.blocks))
+        for start in range(0, len(order), _BLOCKS_AT_ONCE):
+            numbers = np.sort(order[start : start + _BLOCKS_AT_ONCE]).tolist()
+            blocks = [self._block(*self.blocks[number]) for number in numbers]
+            rows = pa.concat_batches(blocks)
+            statistics = rows["statistics"].values.to_numpy().reshape(-1, STATISTICS)
+            # Kernels are compiled for arrays that can be written.
+            terms = Terms(rows["terms"].values.to_numpy().copy(), rows["terms"].offsets.to_numpy().copy(), statistics)
+            places = [(number * _ROWS_IN_A_BLOCK, len(block)) for number, block in zip(numbers, blocks, strict=True)]
+            yield Chunk(terms, self.census.decode(rows["label"]), rows["fold"].to_numpy(), places, rows.nbytes)
+
+    def _block(self, file: int, start: int, end: int) -> pa.RecordBatch:
+        with pa.OSFile(os.fsencode(self.paths[file])) as opened:
+            return pa.ipc.read_record_batch(pa.py_buffer(opened.read_at(end - start, start)), _SCHEMA)
