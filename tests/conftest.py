@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -21,6 +22,8 @@ os.environ.pop("PRETRAINING_MODEL_MANIFEST", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell has its background jobs ignore Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# As the command does. With torch and transformers loaded, each search for garbage takes most of a second.
+gc.set_threshold(100_000)
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 

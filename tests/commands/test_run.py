@@ -112,7 +112,7 @@ def test_each_command_takes_the_options_of_its_function():
     for name, parser in build_parser()._subparsers._group_actions[0].choices.items():
         if name in ("cache", "models", "inspect"):
             continue
-        flags = {action.dest for action in parser._actions} - {"help", "json", "debug"}
+        flags = {action.dest for action in parser._actions} - {"help", "json", "as_csv", "debug"}
         parameters = set(inspect.signature(getattr(riffle, name)).parameters)
         parameters |= set(Running.__annotations__) if "running" in parameters else set()
         parameters |= set(ReadingKeywords.__annotations__) if parameters & {"reads", "reading"} else set()
