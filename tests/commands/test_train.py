@@ -1,4 +1,5 @@
 import csv
+import gzip
 import json
 import pickle
 import random
@@ -19,6 +20,7 @@ import riffle
 from riffle.annotators.lite.linear import descend
 from riffle.annotators.lite.terms import BUCKET_BITS, COUNT_BITS, Terms
 from riffle.annotators.lite.trained import TrainedModel
+from riffle.cli.render_training import describe_training
 from riffle.commands.train import quality
 
 pytestmark = pytest.mark.xdist_group("train")
@@ -116,6 +118,84 @@ def test_true_and_false_are_classes_or_a_score():
     assert [score > 0.5 for score in predict(rows)] == [row["good"] for row in rows]
 
 
+def test_true_and_false_in_a_table_make_a_score_with_the_auc_of_scikit_learn():
+    from sklearn.metrics import roc_auc_score
+
+    Path("in.csv").write_text("text,y\n" + "".join(f"{r['text']},{str(r['score'] > 4).upper()}\n" for r in pages()))
+    assert "AUC" in "".join(describe_training(riffle.train("in.csv", "model.npz", label="y", predict="score")))
+    labels, scores = np.random.default_rng(0).integers([[2], [9]], size=(2, 99))
+    assert quality.of_score(labels, scores)["quality"]["auc"] == pytest.approx(roc_auc_score(labels, scores))
+
+
+def test_names_that_look_the_same_are_one_class_also_as_bytes():
+    names = [name.encode() for name in ("Café noir", "Cafe\u0301 noir", "Café\xa0 noir", "Tea")]
+    rows = [row | {"y": names[number % 4]} for number, row in enumerate(pages())]
+    write_parquet(Path("in.parquet"), pa.Table.from_pylist(rows))
+    assert list(riffle.train("in.parquet", "model.npz", label="y").classes) == ["Café noir", "Tea"]
+
+
+def test_an_id_is_not_one_class_with_its_name_and_another_without():
+    rows = [{"text": row["text"], "topic_id": number % 2} for number, row in enumerate(pages())]
+    footer = {"huggingface": json.dumps({"info": {"features": {"topic_id": {"names": ["no", "yes"]}}}})}
+    write_jsonl(Path("in/a.jsonl"), rows)
+    write_parquet(Path("in/b.parquet"), pa.Table.from_pylist(rows, metadata=footer))
+    with pytest.raises(riffle.DataError, match=r"bare number at in/a.jsonl, line 1, but .* 'no' at in/b.parquet"):
+        riffle.train("in", "model.npz", label="topic_id")
+
+
+def test_numbers_in_strings_and_a_rare_class_get_advice():
+    rows = [row | {"y": "0" if number % 20 else "1"} for number, row in enumerate(pages())]
+    shown = "".join(describe_training(trained(rows, "y")))
+    assert "stored as strings" in shown and "a rare class" in shown
+    assert "--predict" not in "".join(describe_training(trained(rows, "topic")))
+
+
+def test_finding_a_part_of_a_rare_class_beats_the_guess():
+    labels = (np.arange(2000) < 40).astype(int)
+    assert quality.of_classes(labels, labels * (np.arange(2000) < 10), "ab")["beats_baseline"]
+    assert not quality.of_classes(labels, np.roll(labels, 20), "ab")["beats_baseline"]
+
+
+def test_a_second_input_in_the_place_of_the_model_is_refused_before_any_work():
+    with pytest.raises(riffle.RefusedError, match="is no model"):
+        riffle.train(*(write_jsonl(Path(f"{name}.jsonl"), pages()) for name in "ab"), label="topic", dry_run=True)
+
+
+def test_files_that_were_cut_or_repaired_are_named():
+    data = write_jsonl(Path("in/a.jsonl"), [*pages(), {"text": "a", "score": 1, "x": float("nan")}]).read_bytes()
+    Path("in/b.jsonl.gz").write_bytes(gzip.compress(data)[:-500])
+    Path("in/c.csv").write_text("My labels\n\ntext,score\nsome words,1\nother words,2\n")
+    summary = riffle.train("in", "model.npz", label="score", on_error="skip")
+    assert summary.files_cut == ["b.jsonl.gz"] and summary.repairs["title_lines"] == 1
+
+
+def test_models_that_share_a_column_keep_their_own_thresholds_and_classes():
+    rows = [row | {"high": row["score"] + 100, "other": row["topic"][::-1], "n": n} for n, row in enumerate(pages())]
+    halves = {"n % 2 = 0": ("score", "topic"), "n % 2 = 1": ("high", "other")}
+    steps = [
+        {"kind": "lite", "name": label, "column": column, "model": trained(rows, label, label).output, "only": only}
+        for only, labels in halves.items()
+        for column, label in zip("xy", labels, strict=True)
+    ]
+    recipe = {"source": {"a": {"path": "in.jsonl"}}}
+    with pytest.raises(riffle.RefusedError, match="different thresholds fill 'x'"):
+        riffle.build(recipe | {"step": [*steps, {"kind": "bucket"}]}, "out")
+    riffle.build(recipe | {"step": [*steps, *({"kind": "bucket", "only": only} for only in halves)]}, "out")
+    means = riffle.sql("out", "select avg(final_bucket) as mean from data group by n % 2")["mean"].to_pylist()
+    assert means == pytest.approx([9.5, 9.5], abs=3)
+    assert all(name in Path("out/report.html").read_text() for name in ("Cooking", "gnikooC"))
+
+
+def test_a_stop_promises_no_resuming_and_leaves_nothing():
+    write_jsonl(Path("in.jsonl"), pages(20_000))
+    words = ["train", "in.jsonl", "model.npz", "--label", "topic", "--workers", "1"]
+    with subprocess.Popen([*RIFFLE, *words], stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: list(Path().glob(".riffle-*/0")))
+        process.terminate()
+        assert process.communicate()[1] == "riffle: Stopped.\n"
+    assert [path.name for path in Path().iterdir()] == ["in.jsonl"]
+
+
 def test_labels_far_from_zero_are_learnt_as_well():
     near = trained(pages(), "score").quality["spearman"]
     far = trained([row | {"score": 1e4 + row["score"]} for row in pages()], "score").quality["spearman"]
@@ -134,7 +214,7 @@ def test_copies_of_a_text_do_not_make_chance_look_learnt():
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        (pages(49), "too few rows to train on: 49 of 49"),
+        (pages(49), "in.jsonl has too few rows to train on: 49 of 49"),
         (pages(2) * 40, "50 different texts"),
         ([row | {"score": 2} for row in pages()], "is 2.0 in every row"),
         ([row | {"score": "Good"} for row in pages()] + [{"text": "a", "score": "good"}], "is 'Good' in every row"),

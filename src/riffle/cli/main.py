@@ -62,7 +62,8 @@ def guarded(command: Callable[[], int], words: list[str]) -> int:
         return 128 + signal.SIGPIPE
     except KeyboardInterrupt as stop:
         status = 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
-        return _fail(words, "Stopped. Finished work is kept; run the same command to resume.", status)
+        resumes = words[:1] != ["train"]
+        return _fail(words, "Stopped." + " Finished work is kept; run the same command to resume." * resumes, status)
     except (RiffleError, OSError) as error:
         return _fail(words, str(error), _REFUSED if isinstance(error, RefusedError) else _FAILED)
     except Exception as error:

@@ -193,7 +193,7 @@ def running(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--memory", metavar="SIZE", help="the data that one worker may hold (default: 1GB)")
     group.add_argument("--executor", choices=["local", "slurm", "ray"], help="where the work runs (default: local)")
     group.add_argument(
-        "--scratch", metavar="FOLDER", help="for temporary files, seen by all nodes (default: in OUTPUT)"
+        "--scratch", metavar="FOLDER", help="for temporary files, seen by all nodes (default: at the output)"
     )
     group.add_argument("--update", action="store_true", help="accept changed settings or inputs; redo what they affect")
     group.add_argument("--dry-run", action="store_true", help="check everything and show the work, but do none")

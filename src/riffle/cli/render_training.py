@@ -1,13 +1,14 @@
 """What `riffle train` prints."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from riffle.cli.text import align, many, shortened, size
 
 _Summary = Mapping[str, Any]
 _LONGEST_NAME = 40
+_DOMINANT_SHARE = 0.8
 
 
 def describe_training(summary: _Summary) -> list[str]:
@@ -22,8 +23,7 @@ def describe_training(summary: _Summary) -> list[str]:
         + ":",
         *(_of_classes(summary) if "classes" in summary else _of_score(summary)),
         "",
-        *["That is no better than the guess. Check the labels, or add rows."] * (not summary["beats_baseline"]),
-        *["If these whole numbers stand for classes, pass --predict class."] * summary.get("may_be_classes", False),
+        *_advice(summary),
         f"Wrote {summary['output']} ({size(summary['bytes_out'])}), trained on all rows. In a recipe or a profile:",
         '  kind = "lite"',
         f"  model = {json.dumps(summary['output'], ensure_ascii=False)}",
@@ -31,10 +31,24 @@ def describe_training(summary: _Summary) -> list[str]:
     ]
 
 
+def _advice(summary: _Summary) -> Iterator[str]:
+    if not summary["beats_baseline"]:
+        yield "That is no better than the guess. Check the labels, or add rows."
+    if summary.get("may_be_classes"):
+        yield "If these whole numbers stand for classes, pass --predict class."
+    if summary.get("may_be_score"):
+        yield "These numbers are stored as strings, so they became classes. For a score, pass --predict score."
+    is_missed = any(own["rows"] and own["recall"] < 0.5 for own in summary.get("classes", {}).values())
+    if is_missed and summary["baseline"]["accuracy"] > _DOMINANT_SHARE:
+        yield "It misses most rows of a rare class. To rank by one, label it true or false and pass --predict score."
+
+
 def _of_score(summary: _Summary) -> list[str]:
     rows = {"  The model": summary["quality"], "  Always the median": summary["baseline"]}
-    table = [[name, f"{own['spearman']:.3f}", f"{own['mean_error']:.3g}"] for name, own in rows.items()]
-    return align([["", "Spearman", "Mean error"], *table], "<>>")
+    figures = {"auc": ("AUC", ".3f"), "spearman": ("Spearman", ".3f"), "mean_error": ("Mean error", ".3g")}
+    shown = {key: figure for key, figure in figures.items() if key in summary["quality"]}
+    table = [[name, *(format(own[key], style) for key, (_, style) in shown.items())] for name, own in rows.items()]
+    return align([["", *(title for title, _ in shown.values())], *table], "<" + ">" * len(shown))
 
 
 def _of_classes(summary: _Summary) -> list[str]:

@@ -80,6 +80,14 @@ class Upstream:
     def notes(self, key: str) -> dict[str, Any]:
         return {column: note for step in self.steps for column, note in step.notes().get(key, {}).items()}
 
+    def labels(self) -> dict[str, tuple[str, ...]]:
+        """Steps that share a column each bring their classes."""
+        found: dict[str, tuple[str, ...]] = {}
+        for step in self.steps:
+            for column, names in step.notes().get("labels", {}).items():
+                found[column] = (*names, *(name for name in found.get(column, ()) if name not in names))
+        return found
+
 
 @dataclass(frozen=True, kw_only=True)
 class Step:

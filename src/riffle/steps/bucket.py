@@ -72,7 +72,21 @@ class Bucket(Step):
             return Calibrate(name=self.name, only=self.only, scores=tuple(scores), weight=weight, per=self.per)
         added = {column for step in upstream.steps for column in step.adds}
         known = {score: cuts for score, cuts in built_in_thresholds().items() if score in added} | own | given
+        for score in scores:
+            known |= {} if score in given else self._of_shared_column(score, upstream)
         return Sort(name=self.name, only=self.only, thresholds={score: known.get(score, ()) for score in scores})
+
+    def _of_shared_column(self, score: str, upstream: Upstream) -> dict[str, Thresholds]:
+        """Where several models fill it, the cuts of one do not hold for the rows of another."""
+        filling = [step for step in upstream.steps if step.only and score in step.adds]
+        steps = [step for step in filling if step.only == self.only] or filling
+        found = {cuts for step in steps if (cuts := step.notes().get("thresholds", {}).get(score))}
+        if len(found) > 1:
+            raise RefusedError(
+                f"Models with different thresholds fill {score!r}. Give `thresholds` or calibrate = true, or have a "
+                "`bucket` step for each model, with the same `only`."
+            )
+        return {score: found.pop()} if found else {}
 
     def _given(self, upstream: Upstream) -> dict[str, Thresholds]:
         if isinstance(self.thresholds, str):

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import shutil
 import time
+import zipfile
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
@@ -19,9 +20,9 @@ from typing_extensions import Unpack
 from riffle.commands.lone_file import call_for, require_place, write_once
 from riffle.commands.peeking import peek_files, require_text_field
 from riffle.commands.train import quality
-from riffle.commands.train.examples import Examples, spill
+from riffle.commands.train.examples import Account, Examples, spill
 from riffle.commands.train.fitting import fit, try_fold
-from riffle.commands.train.labels import MOST_CLASSES, PREDICTIONS, Census
+from riffle.commands.train.labels import MOST_CLASSES, PREDICTIONS, Census, names_an_id, reads_as_number
 from riffle.engine.call import QueuedPhase
 from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.launch import launch
@@ -66,7 +67,9 @@ def train(
         require_finished(source)
         require_one_copy(source)
         require_place(target, source)
-        _require_fields(source, text_field, label, executor)
+        if target.exists() and not options.update and not zipfile.is_zipfile(target):
+            raise RefusedError(f"{target} exists, and is no model. MODEL is the file to write: choose a new name.")
+        _require_fields(source, os.fspath(input), text_field, label, executor)
         summary, bundles = partial(Summary.of, "train", source, target, started, label=label), _bundles(source)
         if executor.options.dry_run:
             due = {"next_phase": "train", "units_to_run": len(bundles), "not_yet_planned": [], "changes": []}
@@ -80,18 +83,22 @@ def train(
             for spilled in executor.map(Work("read", reads, output=str(target))):
                 census.add(spilled.census)
                 spills.append(spilled)
-            rows = sum((own.counts for own in spills), Counter[str]())
+            rows = sum((own.account.rows for own in spills), Counter[str]())
             folds = np.sum([own.folds for own in spills], axis=0)
-            _require_enough(source, census, rows, folds)
+            _require_enough(os.fspath(input), census, rows, folds)
             data, results = _fit_and_try(Examples.of(spills, census), folds, executor, target)
+        if census.classes:
+            is_chosen = predict or names_an_id(label) or census.firsts.keys() != {str}
+            results["may_be_score"] = not is_chosen and all(map(reads_as_number, census.classes))
         write_once(target, data, replace=options.update)
+        results |= Account.notes([own.account for own in spills])
         units = len(reads) + results["folds"] + 1
         return summary(units_run=units, rows_in=rows.total(), **rows, **results, bytes_out=len(data))
 
     return launch(call, options, [QueuedPhase("train", "train")], lead)
 
 
-def _require_fields(source: Input, text_field: str, label: str, executor: Executor) -> None:
+def _require_fields(source: Input, named: str, text_field: str, label: str, executor: Executor) -> None:
     schemas = {file.path: peeked.schema for file, peeked in peek_files(source.files, executor, skip_unreadable=True)}
     names = {path: fields.names_within(schema) for path, schema in schemas.items()}
     require_text_field(text_field, names)
@@ -99,7 +106,7 @@ def _require_fields(source: Input, text_field: str, label: str, executor: Execut
     # Rows without a label may be skipped, and then those with one can begin anywhere.
     if present and not executor.options.reading.skip and not any(fields.has_field(s, label) for s in schemas.values()):
         raise RefusedError(
-            f"--label names {label!r}, which the first rows of {source.root} lack. "
+            f"--label names {label!r}, which the first rows of {named} lack. "
             f"The fields are {fields.list_names(present)}."
         )
 
@@ -124,15 +131,15 @@ def _temporary_folder(parent: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _require_enough(source: Input, census: Census, rows: Counter[str], folds: NDArray[np.int64]) -> None:
+def _require_enough(named: str, census: Census, rows: Counter[str], folds: NDArray[np.int64]) -> None:
     if rows["rows_out"] < _FEWEST_ROWS or not folds.all():
         raise DataError(
-            f"{source.root} has too few rows to train on: {rows['rows_out']:,} of {rows.total():,} have a text and the "
+            f"{named} has too few rows to train on: {rows['rows_out']:,} of {rows.total():,} have a text and the "
             f"label {census.name!r}. It takes {_FEWEST_ROWS} different texts, and a useful model takes thousands."
         )
     if len(found := census.classes or census.numbers) == 1:
         raise DataError(
-            f"The label {census.name!r} is {next(iter(found))!r} in every row of {source.root}, so there is nothing "
+            f"The label {census.name!r} is {next(iter(found))!r} in every row of {named}, so there is nothing "
             "to learn. Add rows with other labels, or choose another --label."
         )
 

@@ -3,7 +3,8 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 from riffle.annotators.lite.terms import STATISTICS, Terms
 from riffle.commands.train.labels import Census, LabelReader, names_an_id
 from riffle.engine.executors.base import Advance
+from riffle.engine.summary import BAD_FILES
+from riffle.formats.bad_input import BadInputError
 from riffle.formats.batch import Batch
 from riffle.formats.columns import fields
 from riffle.formats.columns.hashes import wide_hashes
@@ -36,13 +39,33 @@ _SCHEMA = pa.schema(
 )
 
 
+@dataclass
+class Account:
+    """Of what became of the rows and files that were read."""
+
+    rows: Counter[str] = field(default_factory=Counter)
+    repairs: Counter[str] = field(default_factory=Counter)
+    files_cut: list[str] = field(default_factory=list)
+    files_rejected: list[str] = field(default_factory=list)
+
+    def reject(self, file: str, error: BadInputError) -> None:
+        self.rows.update(rows_rejected=error.rows)
+        self.files_cut += [file] * error.is_cut
+        self.files_rejected += [file] * error.is_whole_file
+
+    @staticmethod
+    def notes(accounts: Sequence["Account"]) -> dict[str, Any]:
+        files = {key: sorted({name for own in accounts for name in getattr(own, key)}) for key in BAD_FILES}
+        return {"repairs": dict(sum((own.repairs for own in accounts), Counter[str]())), **files}
+
+
 @dataclass(frozen=True)
 class Spilled:
     path: Path
     blocks: NDArray[np.int64]
     """Where each begins and ends in the file."""
     census: Census
-    counts: Counter[str]
+    account: Account
     folds: NDArray[np.int64]
     """The rows of each."""
 
@@ -50,14 +73,14 @@ class Spilled:
 def spill(
     pieces: list[Piece], label: str, text_field: str, predict: str | None, path: Path, advance: Advance
 ) -> Spilled:
-    census, counts, folds, ends = Census(label), Counter[str](), np.zeros(FOLDS, np.int64), [0]
+    census, account, folds, ends = Census(label), Account(), np.zeros(FOLDS, np.int64), [0]
     with open(path, "wb") as file:
         for block in _blocks(
-            rows for piece in pieces for rows in _read(piece, text_field, predict, census, counts, advance)
+            rows for piece in pieces for rows in _read(piece, text_field, predict, census, account, advance)
         ):
             ends.append(ends[-1] + file.write(block.serialize()))
             folds += np.bincount(block["fold"], minlength=FOLDS)
-    return Spilled(path, np.column_stack([ends[:-1], ends[1:]]).astype(np.int64), census, counts, folds)
+    return Spilled(path, np.column_stack([ends[:-1], ends[1:]]).astype(np.int64), census, account, folds)
 
 
 def _blocks(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -72,9 +95,9 @@ def _blocks(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
 
 
 def _read(
-    piece: Piece, text_field: str, predict: str | None, census: Census, counts: Counter[str], advance: Advance
+    piece: Piece, text_field: str, predict: str | None, census: Census, account: Account, advance: Advance
 ) -> Iterator[pa.RecordBatch]:
-    reader = PieceReader(piece, advance, lambda error: counts.update(rows_rejected=error.rows))
+    reader = PieceReader(piece, advance, partial(account.reject, piece.file.name))
     stored = class_label_features(reader.footer()) | labels_for(reader.labels().get("labels"))
     names = next((stored[name] for name in spellings(census.name, stored)), ())
     reading = LabelReader(predict or ("class" if names_an_id(census.name) else None), names, reader.has_only_strings)
@@ -82,8 +105,8 @@ def _read(
         terms, labels = Terms.of(batch.texts), _labels(batch, reading, census.name, piece.file.reading.skip)
         is_labelled = np.array([label is not None for label in labels])
         kept = np.flatnonzero(is_labelled & ~terms.is_blank)
-        counts.update(rows_out=len(kept), rows_rejected=int((~is_labelled).sum()))
-        counts.update(rows_dropped=int(is_labelled.sum()) - len(kept))
+        account.rows.update(rows_out=len(kept), rows_rejected=int((~is_labelled).sum()))
+        account.rows.update(rows_dropped=int(is_labelled.sum()) - len(kept))
         census.add(_census(census.name, batch, {row: labels[row] for row in kept.tolist()}))
         counted = pa.LargeListArray.from_arrays(terms.offsets, terms.counted)
         # By what the model sees, so that no copy of a held-out text is learnt from.
@@ -92,6 +115,7 @@ def _read(
         statistics = pa.FixedSizeListArray.from_arrays(terms.statistics.ravel(), STATISTICS)
         columns = [counted, statistics, pa.array(map(str, labels)), pa.array(folds, pa.uint8())]
         yield pa.record_batch(columns, schema=_SCHEMA).take(kept)
+    account.repairs.update(reader.repairs)
 
 
 def _census(name: str, batch: Batch, labels: dict[int, Any]) -> Census:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,15 @@ _LARGEST_SCORE = 1e30
 # A comma before three digits may separate thousands.
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+|0,\d+|\d+,(?!\d{3}$)\d+)([eE][-+]?\d+)?", re.ASCII)
 _ID = re.compile(r"(^|[\W_])(?i:id)$|[a-z]I[dD]$")
+_TRUTHS = {"true": 1.0, "false": 0.0}
+
+
+class StoredName(str):
+    """The name that a file stores for a class id."""
+
+
+class BareId(str):
+    """A class id without a stored name."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +45,14 @@ class LabelReader:
         """Raises ValueError with what is wrong."""
         if isinstance(value, list | dict):
             raise ValueError("is not one number or name")
+        value = value.decode(errors="replace") if isinstance(value, bytes) else value
         if value is None or not str(value).strip() or (isinstance(value, float) and math.isnan(value)):
             raise ValueError("is missing or empty")
-        text = str(int(value) if isinstance(value, bool) and self.predict == "score" else value).strip()
+        text = _tidy(str(value))
+        if self.predict == "score" and text.lower() in _TRUTHS:
+            return _TRUTHS[text.lower()]
         may_be_number = not isinstance(value, str) or self.has_only_strings or self.predict == "score"
-        if not may_be_number or not (isinstance(value, float) or _NUMBER.fullmatch(text)):
+        if not may_be_number or not (isinstance(value, float) or reads_as_number(text)):
             if self.predict == "score":
                 raise ValueError(f"is no number, but {text[:40]!r}")
             return text.lower() if isinstance(value, bool) else text
@@ -51,7 +64,18 @@ class LabelReader:
             return text
         if self.names and not 0 <= number < len(self.names):
             raise ValueError(f"is {text}, which stands for none of the file's {len(self.names)} classes")
-        return self.names[int(number)] if self.names else str(int(number)) if "." in text else text
+        if self.names:
+            return StoredName(_tidy(self.names[int(number)]))
+        return BareId(text if text.lstrip("-").isdigit() else int(number))
+
+
+def _tidy(name: str) -> str:
+    """Names that look the same are the same."""
+    return unicodedata.normalize("NFC", " ".join(name.split()))
+
+
+def reads_as_number(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text))
 
 
 def names_an_id(label: str) -> bool:
@@ -68,13 +92,19 @@ class Census:
     numbers: set[float] = field(default_factory=set)
     """Only enough to tell whether there are few."""
     firsts: dict[type, tuple[float | str, str]] = field(default_factory=dict)
-    """The first number and the first name, each with its place."""
+    """The first label of each kind, with its place."""
 
     def add(self, other: "Census") -> None:
         self.spellings.update(other.spellings)
         self.numbers |= other.numbers if len(self.numbers) <= MOST_CLASSES else set()
         self.firsts = other.firsts | self.firsts
-        if len(self.firsts) > 1:
+        if StoredName in self.firsts and (bare := self.firsts.get(BareId) or self.firsts.get(float)):
+            name, there = self.firsts[StoredName]
+            raise DataError(
+                f"The label {self.name!r} is a bare number at {bare[1]}, but stands for the class {name!r} at {there}. "
+                "Give the classes their names in every file, or in none."
+            )
+        if float in self.firsts and str in self.firsts:
             (number, here), (name, there) = self.firsts[float], self.firsts[str]
             raise DataError(
                 f"The label {self.name!r} is the number {number:g} at {here}, but {str(name)[:40]!r} at {there}. "
