@@ -80,12 +80,12 @@ class Upstream:
     def notes(self, key: str) -> dict[str, Any]:
         return {column: note for step in self.steps for column, note in step.notes().get(key, {}).items()}
 
-    def labels(self) -> dict[str, tuple[str, ...]]:
+    def labels(self) -> dict[str, list[str]]:
         """Steps that share a column each bring their classes."""
-        found: dict[str, tuple[str, ...]] = {}
+        found: dict[str, list[str]] = {}
         for step in self.steps:
             for column, names in step.notes().get("labels", {}).items():
-                found[column] = (*names, *(name for name in found.get(column, ()) if name not in names))
+                found[column] = [*names, *(name for name in found.get(column, ()) if name not in names)]
         return found
 
 
