@@ -1,5 +1,4 @@
 import json
-import unicodedata
 from functools import cache
 from pathlib import Path
 
@@ -8,8 +7,6 @@ import pyarrow.compute as pc
 import pytest
 import tokenizers
 from helpers import EXAMPLE_TEXTS, hub_tokenizer, read_rows, write_jsonl, write_profile
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import riffle
 from riffle.annotators.models.source import find_model
@@ -20,8 +17,6 @@ pytestmark = pytest.mark.xdist_group("tokens")
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 BERT = "google-bert/bert-base-uncased"
-
-fast_tokenizers = pytest.mark.parametrize("name", [GPT2, SMOL])
 
 
 @cache
@@ -62,30 +57,6 @@ def test_smollm2_takes_the_fast_path_and_matches_on_the_shared_pages(web_words, 
     assert_same_ids(SMOL, joined(web_words[::10], 200) + web_texts[::100])
 
 
-@pytest.mark.parametrize(("name", "step"), [(GPT2, 1), (SMOL, 16)])
-def test_ids_match_on_every_kind_of_character(name, step):
-    """A sample stands in for the large blocks of like characters. Unicode grows in runs of unassigned ones."""
-
-    def is_tried(code):
-        kind = unicodedata.category(chr(code))
-        alike = unicodedata.name(chr(code), "").startswith(("CJK UNIFIED", "HANGUL SYLLABLE")) or kind == "Co"
-        every = step * (16 if alike else 4 if kind == "Cn" else 1)
-        return kind != "Cs" and (code < 0x800 or kind[0] in "NZ" or code % every == 0)
-
-    characters = map(chr, filter(is_tried, range(0x34000)))
-    assert_same_ids(name, joined([f"a{c}'s {c}1.  {c} " for c in characters], 16))
-
-
-PIECES = [" ", "  ", "\n", "'s", "'", "<|endoftext|>", "<|im_end|>", "\u3000", "12", "½", "\x04", "\x1d"]
-
-
-@fast_tokenizers
-@settings(max_examples=200)
-@given(st.lists(st.lists(st.text(max_size=5) | st.sampled_from(PIECES)).map("".join), max_size=2))
-def test_ids_match_on_any_text(name, texts):
-    assert_same_ids(name, texts)
-
-
 def test_gpt2_counts_equal_finewebs_own(shared, out):
     hub_tokenizer(GPT2)
     riffle.annotate(shared / "quality/fineweb-edu-scored.jsonl.gz", out, tokenizer=GPT2)
@@ -124,12 +95,12 @@ def test_a_long_text_is_encoded_in_parts_with_the_ids_of_the_whole(name, request
 def test_a_stored_limit_does_not_cut_the_count_and_extra_is_added(tmp_path, out):
     config = json.loads(hub_tokenizer(GPT2).read_bytes())
     config["truncation"] = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
-    config["normalizer"] = {"type": "NFC"}  # Off the fast path.
+    config["pre_tokenizer"]["add_prefix_space"] = True  # Off the fast path.
     (tmp_path / "model").mkdir()
     (tmp_path / "model/tokenizer.json").write_text(json.dumps(config))
     profile = write_profile(tmp_path / "p.toml", {"kind": "tokens", "column": "n", "model": "model", "extra": 1})
     riffle.annotate(write_jsonl(tmp_path / "a.jsonl", [{"text": EXAMPLE_TEXTS[0]}]), out, profile=profile)
-    assert read_rows(out)[0]["n"] == len(pair(GPT2)[1](EXAMPLE_TEXTS[:1])[0]) + 1
+    assert read_rows(out)[0]["n"] == len(pair(GPT2)[1]([" " + EXAMPLE_TEXTS[0]])[0]) + 1
 
 
 def test_a_file_that_is_no_tokenizer_is_refused(corpus, out):

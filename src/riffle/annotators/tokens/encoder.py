@@ -1,19 +1,16 @@
-"""Encode with gigatoken where it is known to give the ids of `tokenizers`, and with that elsewhere."""
+"""Encode on the fast path where it is known to give the ids of `tokenizers`, and with that elsewhere."""
 
 import re
-import sys
 from collections.abc import Collection
 from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from riffle.annotators.base import text_buffers
 from riffle.annotators.models.files import ModelFile
-from riffle.annotators.tokens.characters import have_other_characters
-from riffle.annotators.tokens.encoded import Encoded, Ids
-from riffle.annotators.tokens.fast import FastTokenizer, load_fast
+from riffle.annotators.tokens.encoded import UNFIT, Encoded, EncodeTexts, Ids
+from riffle.annotators.tokens.fast.tokenizer import load_fast
 from riffle.annotators.tokens.long_texts import LONG_BYTES, parts_of
 from riffle.annotators.tokens.reference import load_batch_encoder, load_reference, token_ids, vocabulary_size
 
@@ -45,13 +42,9 @@ class TokenEncoder:
         self._plain = {token_ids(model)[token]: token for token in plain}
         self._is_plain = np.zeros(vocabulary_size(model) if plain else 0, np.bool_)
         self._is_plain[list(self._plain)] = True
-        self._fast = load_fast(model)
-        if self._fast:
-            added = [f"a{token} {token}\n{token}b" for token in self._fast.added_tokens if token not in plain]
-            self._fast = self._fast if all(self._agree(self._fast, _PROBES + added)) else None
-        # The two libraries may know different versions of Unicode, and so disagree on what is a letter.
-        self._agreed = np.zeros(sys.maxunicode + 1, np.bool_)
-        self._tried: set[str] = set()
+        self._fast = load_fast(model, spells_special=bool(plain))
+        if self._fast and not self._agrees(self._fast):
+            self._fast = None
 
     @property
     def is_fast(self) -> bool:
@@ -60,8 +53,8 @@ class TokenEncoder:
     def encode(self, texts: pa.Array) -> Encoded:
         """`texts` are large strings without nulls."""
         if len(texts) > _TEXTS_AT_ONCE:
-            some = [self.encode(texts[at : at + _TEXTS_AT_ONCE]) for at in range(0, len(texts), _TEXTS_AT_ONCE)]
-            return Encoded(np.concatenate([one.ids for one in some]), np.concatenate([one.lengths for one in some]))
+            starts = range(0, len(texts), _TEXTS_AT_ONCE)
+            return Encoded.joined([self.encode(texts[at : at + _TEXTS_AT_ONCE]) for at in starts])
         is_long = np.diff(text_buffers(texts)[1]) > LONG_BYTES
         if not is_long.any():
             return self._encode_whole(texts)
@@ -77,37 +70,29 @@ class TokenEncoder:
     def _encode_whole(self, texts: pa.Array) -> Encoded:
         if self._fast is None:
             return Encoded.of([self._encode_slowly(text) for text in texts.to_pylist()])
-        encoded, is_unfit = self._fast.encode(texts)
-        # An unfit text may have ids beyond the vocabulary.
-        if self._plain and len(spelled := np.flatnonzero(self._is_plain.take(encoded.ids, mode="clip"))):
-            is_unfit[np.searchsorted(np.cumsum(encoded.lengths), spelled, side="right")] = True
-        rows = np.union1d(np.flatnonzero(is_unfit), self._disputed(self._fast, texts)).tolist()
+        encoded = self._fast(texts)
+        rows = set(encoded.rows_where(encoded.ids == UNFIT))
+        if self._plain and (doubtful := encoded.rows_where(self._is_plain.take(encoded.ids, mode="clip"))):
+            ids = encoded.by_text()
+            rows |= {row for row in doubtful if row not in rows and self._spelled(texts[row].as_py(), ids[row])}
         return encoded.replacing({row: self._encode_slowly(texts[row].as_py()) for row in rows})
 
     def _encode_slowly(self, text: str) -> Ids:
         ids = np.array(self._batch([text])[0] if self._batch else self._reference_ids(text), np.uint32)
-        # A vocabulary may have the token as an ordinary piece too. The unknown token also comes without being spelled.
-        left = [self._plain[id] for id in set(ids[self._is_plain[ids]].tolist())] if self._plain else []
-        if spelled := [re.escape(token) for token in left if token in text and len(token) > 1]:
-            cuts = [0, *(found.start() + 1 for found in re.finditer("|".join(spelled), text)), len(text)]
+        if spelled := "|".join(map(re.escape, self._spelled(text, ids))):
+            cuts = [0, *(found.start() + 1 for found in re.finditer(spelled, text)), len(text)]
             return np.concatenate([self._encode_slowly(text[start:end]) for start, end in pairwise(cuts)])
         return ids
+
+    def _spelled(self, text: str, ids: Ids) -> list[str]:
+        """A vocabulary may have a plain token as an ordinary piece too. The unknown token also comes unspelled."""
+        left = [self._plain[id] for id in set(ids[self._is_plain[ids]].tolist())] if self._plain else []
+        return [token for token in left if token in text and len(token) > 1]
 
     def _reference_ids(self, text: str) -> list[int]:
         return list(self._reference(text, False).ids)
 
-    def _disputed(self, fast: FastTokenizer, texts: pa.Array) -> NDArray[np.intp]:
-        """The texts with a character that the libraries split differently. Each is tried when first met."""
-        rows = np.flatnonzero(have_other_characters(*text_buffers(texts), self._agreed))
-        if not len(rows):
-            return rows
-        doubtful = texts.take(rows)
-        new = list(set().union(*doubtful.to_pylist()) - self._tried)
-        self._agreed[[ord(c) for c in new]] = self._agree(fast, [f"a{c}'s {c}1. {c} 1{c}'s  {c}" for c in new])
-        self._tried.update(new)
-        return rows[have_other_characters(*text_buffers(doubtful), self._agreed)]
-
-    def _agree(self, fast: FastTokenizer, texts: list[str]) -> list[bool]:
-        encoded, is_unfit = fast.encode(pa.array(texts, pa.large_string()))
-        found = zip(texts, encoded.by_text(), is_unfit.tolist(), strict=True)
-        return [not unfit and ids.tolist() == self._reference_ids(text) for text, ids, unfit in found]
+    def _agrees(self, fast: EncodeTexts) -> bool:
+        """A guard against a release of either library that the tests have not seen."""
+        found = zip(_PROBES, fast(pa.array(_PROBES, pa.large_string())).by_text(), strict=True)
+        return all(UNFIT in ids or ids.tolist() == self._reference_ids(text) for text, ids in found)

@@ -1,0 +1,139 @@
+"""Split texts into words as BERT and SentencePiece do, and encode each distinct word of a batch once."""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from riffle.annotators.base import text_buffers
+from riffle.annotators.tokens.encoded import Encoded, EncodeTexts, Ids
+from riffle.annotators.tokens.fast.characters import CharacterTable, read_code
+from riffle.annotators.tokens.fast.config import Config, NotCoveredError, Settings, in_order, require
+from riffle.annotators.tokens.fast.normalizers import prepend
+from riffle.annotators.tokens.fast.spans import Bytes, Places, as_texts
+from riffle.annotators.tokens.reference import load_probe
+from riffle.kernels.jit import kernel
+from riffle.kernels.operations import as_int
+
+EncodeWords = Callable[[Bytes, Places], tuple[Ids, Places]]
+"""From the bytes of words and their offsets, to their ids and the offsets of those."""
+
+_SPACE = "▁"
+_SPACE_CODE = ord(_SPACE)
+_SPACE_BYTES = tuple(_SPACE.encode())
+# Gemma's normalizer leaves no space for its pre-tokenizer to split at.
+_REPLACES_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+
+_DROPPED, _ALONE, _OPENS, _HOLDS_NEXT = 1, 2, 4, 8
+
+
+def prefixes_only_the_start(config: Config) -> bool:
+    """Whether what follows an added token is split otherwise than a text's start."""
+    return any(settings.get("prepend_scheme") == "first" for settings in in_order(config.pre_tokenizer))
+
+
+def by_words(config: Config, ids: Mapping[str, int], encode_words: EncodeWords) -> EncodeTexts:
+    dropping, metaspace = _read_splitting(config)
+    scheme = metaspace and metaspace.get(
+        "prepend_scheme", "always" if metaspace.get("add_prefix_space", True) else "never"
+    )
+    is_split = bool(dropping) if metaspace is None else metaspace.get("split", True)
+    require(not (dropping and metaspace) or (is_split and scheme == "always"))
+    require(scheme != "first" or not in_order(config.normalizer))
+    holding = () if is_split else _holding_a_space(config, ids)
+    characters = CharacterTable(_classifier(dropping, opens=bool(metaspace) or not dropping, holding=holding))
+
+    def encode(texts: pa.Array) -> Encoded:
+        if metaspace and not dropping:
+            texts = pc.replace_substring(texts, " ", _SPACE)
+            texts = texts if scheme == "never" else prepend(_SPACE, texts, pc.invert(pc.starts_with(texts, _SPACE)))
+        characters.learn(texts)
+        data, offsets, edges = _split(*text_buffers(texts), characters.classes, bool(dropping and metaspace))
+        words = as_texts(data, offsets).dictionary_encode()
+        known = encode_words(*text_buffers(words.dictionary))
+        return Encoded(*_expand(*known, words.indices.to_numpy().astype(np.int64), edges))
+
+    return encode
+
+
+def _read_splitting(config: Config) -> tuple[Settings | None, Settings | None]:
+    """The pre-tokenizer that drops white space, and the one that marks it."""
+    match in_order(config.pre_tokenizer):
+        case []:
+            return None, None
+        case [{"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}]:
+            require(in_order(config.normalizer)[-1:] == [_REPLACES_SPACES])
+            return None, None
+        case [{"type": "BertPreTokenizer" | "WhitespaceSplit"} as dropping]:
+            return dropping, None
+        case [{"type": "Metaspace", "replacement": "▁"} as metaspace]:
+            return None, metaspace
+        case [{"type": "WhitespaceSplit"} as dropping, {"type": "Metaspace", "replacement": "▁"} as metaspace]:
+            return dropping, metaspace
+    raise NotCoveredError
+
+
+def _holding_a_space(config: Config, ids: Mapping[str, int]) -> set[str]:
+    """The characters that some token has before a space. After any other, BPE cannot merge across a word's start."""
+    require(config.model.kind == "BPE" and not config.model.ignore_merges and _SPACE in ids)
+    tokens = [token for token in ids if _SPACE in token[1:]]
+    require(not any(re.search(f"<0x..>{_SPACE}", token) for token in tokens))
+    return {before for token in tokens for before in re.findall(f"(?s).(?={_SPACE})", token)}
+
+
+def _classifier(dropping: Settings | None, opens: bool, holding: Collection[str]) -> Callable[[list[str]], list[int]]:
+    words = dropping and load_probe({"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}, pre_tokenizer=dropping)
+
+    def classify(character: str) -> int:
+        own = (0, _DROPPED, _ALONE)[len(words(f"a{character}a")) - 1] if words else 0
+        return own | _OPENS * (opens and character == _SPACE) | _HOLDS_NEXT * (character in holding)
+
+    return lambda new: list(map(classify, new))
+
+
+@kernel
+def _split(data: Bytes, offsets: Places, classes: NDArray[np.uint8], marks: bool) -> tuple[Bytes, Places, Places]:
+    """The words, their offsets, and the number of words before each text. With `marks`, each begins with a ▁."""
+    most = offsets[-1] - offsets[0]
+    words, starts = np.empty(4 * most, np.uint8), np.empty(most + 1, np.int64)
+    edges = np.zeros(len(offsets), np.int64)
+    base, size, count = as_int(data.ctypes.data), 0, 0
+    for row in range(len(offsets) - 1):
+        at, end, last = offsets[row], offsets[row + 1], np.uint8(_DROPPED)
+        while at < end:
+            code, width = read_code(base + at)
+            own = classes[code]
+            if not own & _DROPPED:
+                if last & (_DROPPED | _ALONE) or own & _ALONE or (own & _OPENS and not last & _HOLDS_NEXT):
+                    starts[count], count = size, count + 1
+                    if marks and code != _SPACE_CODE:
+                        words[size], words[size + 1], words[size + 2] = _SPACE_BYTES
+                        size += 3
+                words[size] = data[at]
+                for later in range(1, width):
+                    words[size + later] = data[at + later]
+                size += width
+            at, last = at + width, own
+        edges[row + 1] = count
+    starts[count] = size
+    return words[:size], starts[: count + 1], edges
+
+
+@kernel
+def _expand(known: Ids, offsets: Places, words: NDArray[np.int64], edges: Places) -> tuple[Ids, NDArray[np.int64]]:
+    """The ids of the texts, and how many each has."""
+    size = 0
+    for word in words:
+        size += offsets[word + 1] - offsets[word]
+    ids, lengths = np.empty(size, np.uint32), np.empty(len(edges) - 1, np.int64)
+    size = 0
+    for row in range(len(lengths)):
+        before = size
+        for index in range(edges[row], edges[row + 1]):
+            for at in range(offsets[words[index]], offsets[words[index] + 1]):
+                ids[size], size = known[at], size + 1
+        lengths[row] = size - before
+    return ids, lengths
