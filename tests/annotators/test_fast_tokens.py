@@ -17,6 +17,7 @@ from helpers import read_jsonl, read_rows
 from riffle.annotators.models.source import find_model
 from riffle.annotators.tokens import encoder
 from riffle.annotators.tokens.encoded import UNFIT
+from riffle.annotators.tokens.fast import word_cache
 from riffle.annotators.tokens.fast.tokenizer import load_fast
 
 ALL = bool(os.environ.get("RIFFLE_TEST_ALL"))
@@ -232,6 +233,13 @@ def test_a_tokenizer_takes_the_fast_path_only_if_that_gives_its_ids(name, tmp_pa
     ours = encoder.TokenEncoder(pair.model)
     assert [ids.tolist() for ids in ours.encode(pa.array(texts, pa.large_string())).by_text()] == pair.right(texts)
     assert ours.is_fast == (name in COVERED)
+
+
+def test_a_full_cache_of_words_starts_afresh(tmp_path, monkeypatch):
+    monkeypatch.setattr(word_cache, "_MOST_WORDS", 300)
+    monkeypatch.setattr(word_cache, "_WORDS_AT_ONCE", 70)
+    pair = Pair(unigram(SCORES), tmp_path)
+    pair.check(load_fast(pair.model, spells_special=False), hostile(1000), 1)
 
 
 def test_a_special_token_as_plain_text_still_hides_those_within_it(tmp_path):

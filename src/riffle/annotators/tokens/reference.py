@@ -103,7 +103,13 @@ def token_ids(model: ModelFile) -> dict[str, int]:
     """Of the vocabulary and the added tokens. The library numbers the latter itself, whatever the file says."""
     ids = model_ids(model)
     added = (token.content for token in _stored(model).added_tokens or () if token.content and token.content not in ids)
-    return ids | {token: _load(model).token_to_id(token) for token in added}
+    return ids | {token: _added_id(model, token) for token in added}
+
+
+def _added_id(model: ModelFile, token: str) -> int:
+    """Version 1 finds a normalized token only by encoding it."""
+    found = _load(model).token_to_id(token)
+    return max(load_reference(model)(token, False).ids, default=0) if found is None else found
 
 
 @lru_cache(maxsize=1)

@@ -9,7 +9,7 @@ from riffle.annotators.tokens.encoded import UNFIT, Ids
 from riffle.annotators.tokens.fast.config import ModelConfig, require
 from riffle.annotators.tokens.fast.spans import Bytes, Places
 from riffle.annotators.tokens.fast.tables import ROOT, Table, build_trie, longest_token
-from riffle.annotators.tokens.fast.words import EncodeWords
+from riffle.annotators.tokens.fast.word_cache import EncodeWords
 from riffle.kernels.jit import kernel
 
 

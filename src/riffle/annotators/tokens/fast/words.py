@@ -1,4 +1,4 @@
-"""Split texts into words as BERT and SentencePiece do, and encode each distinct word of a batch once."""
+"""Split texts into words as BERT and SentencePiece do."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -9,17 +9,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from riffle.annotators.base import text_buffers
-from riffle.annotators.tokens.encoded import Encoded, EncodeTexts, Ids
+from riffle.annotators.tokens.encoded import Encoded, EncodeTexts
 from riffle.annotators.tokens.fast.characters import CharacterTable, read_code
 from riffle.annotators.tokens.fast.config import Config, NotCoveredError, Settings, in_order, require
 from riffle.annotators.tokens.fast.normalizers import prepend
-from riffle.annotators.tokens.fast.spans import Bytes, Places, as_texts
+from riffle.annotators.tokens.fast.spans import Bytes, Places
+from riffle.annotators.tokens.fast.word_cache import SLACK, EncodeWords, WordCache
 from riffle.annotators.tokens.reference import load_probe
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import as_int
-
-EncodeWords = Callable[[Bytes, Places], tuple[Ids, Places]]
-"""From the bytes of words and their offsets, to their ids and the offsets of those."""
 
 _SPACE = "▁"
 _SPACE_CODE = ord(_SPACE)
@@ -45,16 +43,14 @@ def by_words(config: Config, ids: Mapping[str, int], encode_words: EncodeWords) 
     require(scheme != "first" or not in_order(config.normalizer))
     holding = () if is_split else _holding_a_space(config, ids)
     characters = CharacterTable(_classifier(dropping, opens=bool(metaspace) or not dropping, holding=holding))
+    cache = WordCache(encode_words)
 
     def encode(texts: pa.Array) -> Encoded:
         if metaspace and not dropping:
             texts = pc.replace_substring(texts, " ", _SPACE)
             texts = texts if scheme == "never" else prepend(_SPACE, texts, pc.invert(pc.starts_with(texts, _SPACE)))
         characters.learn(texts)
-        data, offsets, edges = _split(*text_buffers(texts), characters.classes, bool(dropping and metaspace))
-        words = as_texts(data, offsets).dictionary_encode()
-        known = encode_words(*text_buffers(words.dictionary))
-        return Encoded(*_expand(*known, words.indices.to_numpy().astype(np.int64), edges))
+        return cache.encode(*_split(*text_buffers(texts), characters.classes, bool(dropping and metaspace)))
 
     return encode
 
@@ -98,7 +94,7 @@ def _classifier(dropping: Settings | None, opens: bool, holding: Collection[str]
 def _split(data: Bytes, offsets: Places, classes: NDArray[np.uint8], marks: bool) -> tuple[Bytes, Places, Places]:
     """The words, their offsets, and the number of words before each text. With `marks`, each begins with a ▁."""
     most = offsets[-1] - offsets[0]
-    words, starts = np.empty(4 * most, np.uint8), np.empty(most + 1, np.int64)
+    words, starts = np.empty(4 * most + SLACK, np.uint8), np.empty(most + 1, np.int64)
     edges = np.zeros(len(offsets), np.int64)
     base, size, count = as_int(data.ctypes.data), 0, 0
     for row in range(len(offsets) - 1):
@@ -119,21 +115,4 @@ def _split(data: Bytes, offsets: Places, classes: NDArray[np.uint8], marks: bool
             at, last = at + width, own
         edges[row + 1] = count
     starts[count] = size
-    return words[:size], starts[: count + 1], edges
-
-
-@kernel
-def _expand(known: Ids, offsets: Places, words: NDArray[np.int64], edges: Places) -> tuple[Ids, NDArray[np.int64]]:
-    """The ids of the texts, and how many each has."""
-    size = 0
-    for word in words:
-        size += offsets[word + 1] - offsets[word]
-    ids, lengths = np.empty(size, np.uint32), np.empty(len(edges) - 1, np.int64)
-    size = 0
-    for row in range(len(lengths)):
-        before = size
-        for index in range(edges[row], edges[row + 1]):
-            for at in range(offsets[words[index]], offsets[words[index] + 1]):
-                ids[size], size = known[at], size + 1
-        lengths[row] = size - before
-    return ids, lengths
+    return words, starts[: count + 1], edges
