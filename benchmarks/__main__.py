@@ -43,7 +43,7 @@ BENCHMARKS = (
     *(experiments.reuse, experiments.sample, experiments.redraw),
     *(whole_job.whole_run, whole_job.ten_times, whole_job.start_up),
     *(stages.fasttext_scoring, stages.annotate, stages.shuffle, stages.shuffle_memory, stages.awkward_memory),
-    *(dedup.dedup, dedup.dedup_memory, tokenize.tokenize),
+    *(dedup.dedup, dedup.dedup_memory, tokenize.tokenize, tokenize.tokenize_kinds, tokenize.encode_kinds),
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls, lazy_datasets.long_chat),
     *(packing.pack, packing.windows, packing.pack_memory),
     *(encoders.encoders, encoders.bfloat16_changes),

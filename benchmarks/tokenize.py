@@ -1,43 +1,93 @@
-"""`tokenize` beside datatrove's DocumentTokenizer. Both write `.ds` files, and the tests show them to be equal."""
+"""`tokenize` beside datatrove's DocumentTokenizer, and its encoders beside `tokenizers`."""
 
 import dataclasses
 import json
+import operator
+import os
+import statistics
+import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 import riffle
 from benchmarks.corpus import FILES, Corpus
-from benchmarks.measure import Row, median_seconds, ratio
+from benchmarks.measure import Row, median_seconds, rates, ratio
+from benchmarks.tokenizer_files import ENDS, tokenizer_file
 from riffle.annotators.models.source import find_model
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-TARGET = 8
+TARGET, TARGET_OF_OTHER_KINDS, TARGET_OF_ENCODING = 8, 5, 10
 
 # The peer takes about a minute for this on two cores.
 _MOST_GIGABYTES = 0.125
+# Before version 1, `tokenizers` takes a minute for all pages, and its small cache of words is soon full.
+_PEER_STEP = 8
 
 
 def tokenize(corpus: Corpus, rounds: int) -> Iterator[Row]:
-    once = corpus.once("seen-once", lambda folder: _write_distinct_pages(corpus.data, folder))
+    gpt2, smol = (find_model(model, "tokenizer.json", Path()).path for model in (GPT2, SMOL))
     repeated = dataclasses.replace(corpus, gigabytes=min(corpus.gigabytes, _MOST_GIGABYTES)).jsonl()
-    yield _compare("GPT-2", GPT2, repeated, "of repeated pages", corpus, rounds)
-    yield _compare("GPT-2", GPT2, once, "seen once", corpus, rounds)
-    *cells, result, _ = _compare("SmolLM2", SMOL, once, "seen once", corpus, rounds)
-    yield *cells, result.replace(f"target {TARGET}", "no target"), True
+    yield _compare(f"GPT-2, {_size(repeated)} of repeated pages", gpt2, repeated, corpus, rounds)
+    once = _seen_once(corpus)
+    yield _compare(f"GPT-2, {_size(once)} seen once", gpt2, once, corpus, rounds)
+    yield _compare(f"SmolLM2, {_size(once)} seen once", smol, once, corpus, rounds, target=TARGET_OF_OTHER_KINDS)
 
 
-def _compare(title: str, model: str, source: Path, kind: str, corpus: Corpus, rounds: int) -> Row:
-    output, tokenizer = corpus.work / "out", find_model(model, "tokenizer.json", Path()).path
-    ours = [sys.executable, "-m", "riffle", "tokenize", source, output, "--tokenizer", tokenizer, "--format=datatrove"]
-    theirs = [sys.executable, "-m", "benchmarks.tokenize_peer", source, output, tokenizer]
+def tokenize_kinds(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    once = _seen_once(corpus)
+    for kind in ("Llama 3", "Mistral 7B", "XLM-RoBERTa", "BERT"):
+        title, tokenizer = f"{kind}, {_size(once)} seen once", tokenizer_file(kind, corpus)
+        yield _compare(title, tokenizer, once, corpus, rounds, ENDS[kind], TARGET_OF_OTHER_KINDS)
+
+
+def encode_kinds(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    once, newer = _seen_once(corpus), corpus.once("tokenizers-1", _install_version_1)
+    for kind in ENDS:
+        run = partial(_encode, tokenizer_file(kind, corpus), once)
+        runs = [(run("riffle"), run("tokenizers", _PEER_STEP), run("tokenizers", 1, newer)) for _ in range(rounds)]
+        (_, _, ids), (old, _, old_ids), (new, _, new_ids) = runs[0]
+        if ids[::_PEER_STEP] != old_ids:
+            raise SystemExit(f"{kind}: the ids differ from those of tokenizers {old}")
+        print(f"  {kind}: tokenizers {new} has other ids for {sum(map(operator.ne, ids, new_ids))} pages", flush=True)
+        ours, theirs, newest = (statistics.median(one[side][1] for one in runs) for side in range(3))
+        title = f"Encoding, {kind}, {_size(once)} seen once"
+        work, own, peer, result, met = rates(title, ours, f"tokenizers {old}", theirs, TARGET_OF_ENCODING)
+        yield work, own, f"{peer}; {new}: {newest / 1e6:.3g} MB/s", f"{result}; {ours / newest:.2g} times", met
+
+
+def _compare(
+    title: str, tokenizer: Path, source: Path, corpus: Corpus, rounds: int, eos: str = "<|endoftext|>", target=TARGET
+) -> Row:
+    output, options = corpus.work / "out", ["--tokenizer", tokenizer, "--format=datatrove", "--eos", eos, "--no-bos"]
+    ours = [sys.executable, "-m", "riffle", "tokenize", source, output, *options]
+    theirs = [sys.executable, "-m", "benchmarks.tokenize_peer", source, output, tokenizer, eos]
     median_seconds({"riffle, filling its cache": ours}, output, 1)
     seconds = median_seconds({"riffle": ours, "datatrove": theirs}, output, rounds)
-    work = f"`tokenize`, {title}, {sum(file.stat().st_size for file in source.iterdir()) / 1e6:.0f} MB {kind}"
-    return ratio(
-        work, seconds["riffle"], f"datatrove, tokenizers {version('tokenizers')}", seconds["datatrove"], TARGET
-    )
+    peer = f"datatrove, tokenizers {version('tokenizers')}"
+    return ratio(f"`tokenize`, {title}", seconds["riffle"], peer, seconds["datatrove"], target)
+
+
+def _encode(tokenizer: Path, source: Path, side: str, step: int = 1, packages: Path | None = None) -> list:
+    command = [sys.executable, "-m", "benchmarks.encode_side", side, tokenizer, source, str(step)]
+    environment = os.environ | {"PYTHONPATH": str(packages)} if packages else None
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def _install_version_1(folder: Path) -> None:
+    """Apart, since transformers does not accept it."""
+    options = ["--quiet", "--no-deps", "--target", folder]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, "tokenizers>=1,<2"], check=True)
+
+
+def _size(folder: Path) -> str:
+    return f"{sum(file.stat().st_size for file in folder.iterdir()) / 1e6:.0f} MB"
+
+
+def _seen_once(corpus: Corpus) -> Path:
+    return corpus.once("seen-once", partial(_write_distinct_pages, corpus.data))
 
 
 def _write_distinct_pages(data: Path, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""datatrove's DocumentTokenizer as a command: python -m benchmarks.tokenize_peer INPUT OUTPUT TOKENIZER."""
+"""datatrove's DocumentTokenizer as a command: python -m benchmarks.tokenize_peer INPUT OUTPUT TOKENIZER EOS."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import sys
 _BATCH_DOCUMENTS = 1000
 
 
-def main(source: str, output: str, tokenizer: str) -> None:
+def main(source: str, output: str, tokenizer: str, eos: str) -> None:
     """One process a core, and no shuffle. Threads in one process, or other batch sizes, are no faster."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     from datatrove.executor import LocalPipelineExecutor
@@ -14,7 +14,7 @@ def main(source: str, output: str, tokenizer: str) -> None:
     from datatrove.pipeline.tokens import DocumentTokenizer
 
     step = DocumentTokenizer(
-        f"{output}/tokens", tokenizer, eos_token="<|endoftext|>", shuffle_documents=False, batch_size=_BATCH_DOCUMENTS
+        f"{output}/tokens", tokenizer, eos_token=eos, shuffle_documents=False, batch_size=_BATCH_DOCUMENTS
     )
     cores = len(os.sched_getaffinity(0))
     pipeline = [JsonlReader(source), step]

@@ -33,7 +33,7 @@ PIECES = [
     # Marks that compose or change places, of old and new versions of Unicode, and what they may lean on.
     *"\u0301\u0323\u0338\u0345\u0344\u1df6\u0897\u302e\U0001d165\U0001d16d\U00011935\U00011930\U00016d67",
     *("é", "Å", "ạ", "ﬁ", "´", "™", "ª", "क", "\u094d", "\u0958", "ि", "ำ", "\u0600", "\u0d4e", "\u200d", "\u200b"),
-    *("👩", "\U0001f3fd", "\ufe0f", "🇩", "\U0001fae9", "\U000323b0", "\u0295", "\ufffd", "\ue000", "\ufeff"),
+    *("👩", "\U0001f3fd", "\ufe0f", "🇩", "\U0001fae9", "\U000323b0", "\u0295Aa", "\ufffd", "\ue000", "\ufeff"),
     *("▁", "> </", "<0x41>", "<|endoftext|>", "<|im_end|>", "<|im_", "<think>", "<s>", "</s>", "<unk>", "[SEP]"),
     *("[UNK]", "<mask>"),
 ]
@@ -72,7 +72,7 @@ def characters():
     """Each in the company of letters, digits and marks. A sample stands in for large blocks of like characters."""
     codes = [code for code in range(sys.maxunicode + 1 if ALL else 0x20000) if not 0xD800 <= code < 0xE000]
     codes = codes if ALL else [*range(0x180), *random.Random(0).sample(codes, 300)]
-    return [f"a{c}'s {c}1.  {c}\u0323A{unicodedata.normalize('NFD', c)}" for c in map(chr, codes)]
+    return [f"a{c}'s {c}1.  {c}\u0323Aa{unicodedata.normalize('NFD', c)}" for c in map(chr, codes)]
 
 
 @pytest.fixture(scope="module")

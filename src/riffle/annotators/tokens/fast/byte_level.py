@@ -20,7 +20,7 @@ _RARE_TOKENS_BEFORE_RELOAD = 10_000_000
 _TEXTS_AT_ONCE = 1 << 14
 # Between these, a character shows whether it is a capital, a small letter, a mark, a number, punctuation or a space.
 _NEIGHBOURS = "aA1.' \t"
-_CONTEXT = "a{0}A 1{0} ..{0}. a'{0}a \t{0}\n"
+_CONTEXT = "a{0} {0}Aa 1{0} ..{0}. a'{0}a \t{0}\n"
 
 
 def byte_letters() -> list[str]:
