@@ -54,14 +54,16 @@ class Pair:
     def right(self, texts, **spelling):
         if hasattr(self._oracle, "encode_batch_fast"):
             self._oracle.encode_special_tokens = spelling.pop("encode_special_tokens", False)
-        return [list(self._oracle.encode(text, add_special_tokens=False, **spelling).ids) for text in texts]
+        encode = getattr(self._oracle, "encode_batch_fast", self._oracle.encode_batch)
+        return [list(one.ids) for one in encode(texts, add_special_tokens=False, **spelling)]
 
     def check(self, fast, texts, share, **spelling):
         """At least that `share` of the texts must be encoded by the fast path itself."""
         left = 0
         for start in range(0, len(texts), 1000):
-            found = fast(pa.array(texts, pa.large_string())[start : start + 1000]).by_text()
-            own = [(text, ids.tolist()) for text, ids in zip(texts[start:], found, strict=False) if UNFIT not in ids]
+            some = texts[start : start + 1000]
+            found = fast(pa.array(["an offset", *some], pa.large_string())[1:]).by_text()
+            own = [(text, ids.tolist()) for text, ids in zip(some, found, strict=True) if UNFIT not in ids]
             right = self.right([text for text, _ in own], **spelling)
             assert [text for (text, ids), expected in zip(own, right, strict=True) if ids != expected] == []
             left += len(found) - len(own)
