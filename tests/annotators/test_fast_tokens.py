@@ -213,6 +213,7 @@ NOT_COVERED = {
     "a suffix": lambda: small(model={"end_of_word_suffix": "e"}),
     "a merge listed twice": lambda: small(model={"merges": [*reversed_merges(), reversed_merges()[0]]}),
     "whole texts looked up": lambda: pieces(model={"ignore_merges": True}),
+    "a byte that merges": lambda: pieces(model=kinds.bpe(["<unk>", *"▁a", "<0x0A>", "<0x0A>a"], byte_fallback=True)),
     "a space before only the first, normalized": lambda: pieces(
         pre_tokenizer=kinds.metaspace("first", True), normalizer=kinds.NFC
     ),

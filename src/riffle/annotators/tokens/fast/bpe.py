@@ -22,10 +22,9 @@ _LOW_HALF = 0xFFFFFFFF
 
 def load_bpe(model: ModelConfig, ids: Mapping[str, int]) -> EncodeWords:
     require(model.is_plain_bpe and not model.ignore_merges)
-    pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.read_merges()]
-    require(all(len(pair) == 2 and "".join(pair) in ids for pair in pairs))
-    keys = [ids[left] << 32 | ids[right] for left, right in pairs]
-    merges = _table(keys, [rank << 32 | ids[left + right] for rank, (left, right) in enumerate(pairs)])
+    pairs = model.read_merges()
+    keys = [ids[pair.left] << 32 | ids[pair.right] for pair in pairs]
+    merges = _table(keys, [rank << 32 | ids[pair.left + pair.right] for rank, pair in enumerate(pairs)])
     letters = {ord(token): id for token, id in ids.items() if len(token) == 1}
     of_bytes = [ids.get(f"<0x{byte:02X}>", -1) if model.byte_fallback else -1 for byte in range(256)]
     return partial(_encode, _table(list(letters), list(letters.values())), np.array(of_bytes, np.int64), merges)

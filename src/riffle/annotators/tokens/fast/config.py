@@ -27,6 +27,13 @@ class AddedToken(msgspec.Struct, forbid_unknown_fields=True):
     rstrip: bool
 
 
+class Merge(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """As tuples, so many would keep the garbage collector busy."""
+
+    left: str
+    right: str
+
+
 class ModelConfig(msgspec.Struct, forbid_unknown_fields=True):
     vocab: msgspec.Raw
     merges: msgspec.Raw = msgspec.Raw()
@@ -51,9 +58,14 @@ class ModelConfig(msgspec.Struct, forbid_unknown_fields=True):
     def is_plain_bpe(self) -> bool:
         return self.kind == "BPE" and not (self.dropout or self.continuing_subword_prefix or self.end_of_word_suffix)
 
-    def read_merges(self) -> list[str | tuple[str, str]]:
-        """An old file has each pair as one string, with a space in it."""
-        return msgspec.json.decode(self.merges, type=list[str | tuple[str, str]])
+    def read_merges(self) -> list[Merge]:
+        try:
+            return msgspec.json.decode(self.merges, type=list[Merge])
+        except msgspec.ValidationError:
+            # An old file has each pair as one string, with a space in it.
+            lines = msgspec.json.decode(self.merges, type=list[str])
+        require(all(line.count(" ") == 1 and not line.startswith("#version") for line in lines))
+        return [Merge(*line.split(" ")) for line in lines]
 
 
 class Config(msgspec.Struct, forbid_unknown_fields=True):

@@ -1,7 +1,7 @@
 """Split texts into words as BERT and SentencePiece do."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +22,7 @@ from riffle.kernels.operations import as_int
 _SPACE = "▁"
 _SPACE_CODE = ord(_SPACE)
 _SPACE_BYTES = tuple(_SPACE.encode())
+_BYTE_TOKEN = "<0x[0-9A-F]{2}>"
 # Gemma's normalizer leaves no space for its pre-tokenizer to split at.
 _REPLACES_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 
@@ -41,8 +42,8 @@ def by_words(config: Config, ids: Mapping[str, int], encode_words: EncodeWords) 
     is_split = bool(dropping) if metaspace is None else metaspace.get("split", True)
     require(not (dropping and metaspace) or (is_split and scheme == "always"))
     require(scheme != "first" or not in_order(config.normalizer))
-    holding = () if is_split else _holding_a_space(config, ids)
-    characters = CharacterTable(_classifier(dropping, opens=bool(metaspace) or not dropping, holding=holding))
+    classify = _by_splitting(dropping, bool(metaspace)) if is_split else _by_merges(config, ids)
+    characters = CharacterTable(lambda new: list(map(classify, new)))
     cache = WordCache(encode_words)
 
     def encode(texts: pa.Array) -> Encoded:
@@ -72,22 +73,24 @@ def _read_splitting(config: Config) -> tuple[Settings | None, Settings | None]:
     raise NotCoveredError
 
 
-def _holding_a_space(config: Config, ids: Mapping[str, int]) -> set[str]:
-    """The characters that some token has before a space. After any other, BPE cannot merge across a word's start."""
+def _by_merges(config: Config, ids: Mapping[str, int]) -> Callable[[str], int]:
+    """For a tokenizer that takes a text as one word: it is cut where BPE has no token that could reach across."""
     require(config.model.kind == "BPE" and not config.model.ignore_merges and _SPACE in ids)
-    tokens = [token for token in ids if _SPACE in token[1:]]
-    require(not any(re.search(f"<0x..>{_SPACE}", token) for token in tokens))
-    return {before for token in tokens for before in re.findall(f"(?s).(?={_SPACE})", token)}
+    merged = [token for token in ids if len(token) > 1 and not re.fullmatch(_BYTE_TOKEN, token)]
+    require(not re.search(_BYTE_TOKEN, "\0".join(merged)))
+    merging = set("".join(merged))
+    holding = {before for t in merged if _SPACE in t[1:] for before in re.findall(f"(?s).(?={_SPACE})", t)}
+    return lambda c: _ALONE * (c not in merging) | _OPENS * (c == _SPACE) | _HOLDS_NEXT * (c in holding)
 
 
-def _classifier(dropping: Settings | None, opens: bool, holding: Collection[str]) -> Callable[[list[str]], list[int]]:
+def _by_splitting(dropping: Settings | None, marks_spaces: bool) -> Callable[[str], int]:
     words = dropping and load_probe({"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}, pre_tokenizer=dropping)
 
     def classify(character: str) -> int:
         own = (0, _DROPPED, _ALONE)[len(words(f"a{character}a")) - 1] if words else 0
-        return own | _OPENS * (opens and character == _SPACE) | _HOLDS_NEXT * (character in holding)
+        return own | _OPENS * (marks_spaces and character == _SPACE)
 
-    return lambda new: list(map(classify, new))
+    return classify
 
 
 @kernel
