@@ -1,4 +1,4 @@
-"""The fast path beside `tokenizers`. RIFFLE_TEST_ALL=1 takes every page and code point, for about an hour."""
+"""The fast path beside `tokenizers`. RIFFLE_TEST_ALL=1 takes every page and code point, for about two hours."""
 
 import json
 import os
