@@ -46,7 +46,7 @@ BENCHMARKS = (
     *(dedup.dedup, dedup.dedup_memory, tokenize.tokenize, tokenize.tokenize_kinds, tokenize.encode_kinds),
     *(lazy_datasets.first_batch_and_reads, lazy_datasets.first_epoch, lazy_datasets.calls, lazy_datasets.long_chat),
     *(packing.pack, packing.windows, packing.pack_memory),
-    *(encoders.encoders, encoders.bfloat16_changes),
+    *(encoders.encoders, encoders.gte, encoders.modernbert, encoders.precisions, encoders.feeding),
     *(training.trained_quality, training.trained_speed, training.training_memory),
     *(cluster.kills, cluster.workers, cluster.planning),
     *(report.report, report.build_report, party.party_start, party.party_first_record),

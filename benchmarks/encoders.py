@@ -1,34 +1,56 @@
 """The encoders beside transformers: full-size models on real pages, from text to logits."""
 
+import contextlib
 import dataclasses
 import json
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.corpus import Corpus
-from benchmarks.measure import Row, ratio
+from benchmarks.measure import Row, processor_seconds, ratio
+from benchmarks.stages import RIFFLE
 from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.annotators.encoder.device import Device, choose_device
 from riffle.annotators.encoder.prefixes import PrefixTokenizer
 from riffle.annotators.models.source import find_model
 
-LIMITS = {"BERT": 512, "GTE": 8192}
+TOKENIZERS = {
+    "BERT": "google-bert/bert-base-uncased",
+    "XLM-RoBERTa": "FacebookAI/xlm-roberta-base",
+    "ModernBERT": "answerdotai/ModernBERT-base",
+}
+TRAINED = {
+    "MiniLM": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "DistilBERT": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+}
 # A CPU scores about one page a second.
 PAGES = {"cpu": 32, "cuda": 2048}
+TARGETS = {"cpu": 1.4, "cuda": 2}
 BATCH_SIZES = {"cpu": (1, 2, 4, 8), "cuda": (8, 16, 32, 64, 128, 256)}
 
 
-def checkpoint(corpus: Corpus, name: str) -> Path:
-    from tests.checkpoints import FULL, write_bert, write_gte
+def _file(model: str, name: str = "tokenizer.json") -> Path:
+    return find_model(model, name, Path()).path
 
-    wordpiece = find_model("google-bert/bert-base-uncased", "tokenizer.json", Path()).path
-    return corpus.once(name.lower(), lambda path: (write_bert if name == "BERT" else write_gte)(path, wordpiece, FULL))
+
+def checkpoint(corpus: Corpus, name: str) -> Path:
+    from tests.checkpoints import FULL, write_bert, write_gte, write_on_real_body
+
+    def write(folder: Path) -> None:
+        if name == "ModernBERT":
+            files = "config.json", "tokenizer.json", "model.safetensors"
+            write_on_real_body(folder, {file: _file(TOKENIZERS[name], file) for file in files})
+        else:
+            (write_bert if name == "BERT" else write_gte)(folder, _file(TOKENIZERS["BERT"]), FULL)
+
+    return corpus.once(name.lower(), write)
 
 
 def _pages(corpus: Corpus, count: int) -> list[str]:
@@ -36,10 +58,12 @@ def _pages(corpus: Corpus, count: int) -> list[str]:
 
 
 class _Ours:
-    def __init__(self, folder: Path, device: Device) -> None:
+    def __init__(self, model: Path | str, device: Device, limit: int | None = None) -> None:
         from riffle.annotators.encoder.runner import load_batcher
 
-        annotator = EncoderAnnotator(column="value", model=str(folder)).prepared(Path())
+        self.annotator = annotator = EncoderAnnotator(column="value", model=str(model), max_tokens=limit).prepared(
+            Path()
+        )
         self._batcher = load_batcher(dataclasses.replace(annotator, device=device))
         self._tokenizer, self._limit = PrefixTokenizer(annotator.tokenizer), annotator.token_limit
 
@@ -50,15 +74,17 @@ class _Ours:
         return self._batcher.logits(self.documents(texts))
 
 
-def _transformers(folder: Path, limit: int, device: Device) -> Callable[..., np.ndarray]:
+def _transformers(annotator: EncoderAnnotator, device: Device) -> Callable[..., np.ndarray]:
     import torch
     import transformers
 
     from tests.checkpoints import load_oracle
 
     transformers.utils.logging.disable_progress_bar()
+    folder, limit = annotator.config.path.parent, annotator.token_limit
     model = load_oracle(folder, dtype=getattr(torch, device.dtype), attn_implementation="sdpa").to(device.kind)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"), pad_token="[PAD]")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(annotator.tokenizer.path))
+    tokenizer.pad_token_id = model.config.pad_token_id
 
     @torch.inference_mode()
     def score(texts: list[str], size: int, padding: str = "longest") -> np.ndarray:
@@ -84,14 +110,19 @@ def _peak_operations(device: Device) -> float:
     """The best rate of any large product, by torch's own routine or by the one that riffle uses."""
     import torch
 
-    from riffle.annotators.encoder.linear import Linear
+    from riffle.annotators.encoder.linear import linear
+    from riffle.annotators.encoder.threads import HAS_THREADS, in_parallel
 
     rates = []
     for size in (1024, 2048) if device.kind == "cpu" else (4096, 8192):
         a, b = torch.randn(2, size, size, device=device.kind, dtype=getattr(torch, device.dtype))
-        for multiply in (b.matmul, Linear(b, None)):
+        for multiply in (b.matmul, linear(b, None)):
             seconds = min(_timed(lambda a=a, multiply=multiply: multiply(a)[0, 0].item())[0] for _ in range(12))
             rates.append(2 * size**3 / seconds)
+    if device.kind == "cpu" and HAS_THREADS:  # Or one on each thread.
+        count = torch.get_num_threads()
+        seconds = min(_timed(in_parallel, lambda _: multiply(a), count)[0] for _ in range(12))
+        rates.append(count * 2 * size**3 / seconds)
     return max(rates)
 
 
@@ -102,79 +133,123 @@ def _operations(config: dict[str, Any], lengths: list[int]) -> float:
     return (layers - 1) * layer + 4 * sum(lengths) * width**2
 
 
-def encoders(corpus: Corpus, rounds: int) -> Iterator[Row]:
+def _race(corpus: Corpus, name: str, rounds: int) -> tuple[Row, float, _Ours, Callable[..., np.ndarray], list[str]]:
+    """With riffle's seconds, the two sides and the pages."""
     device = choose_device(corpus.device, corpus.dtype)
-    texts, where = _pages(corpus, PAGES[device.kind]), f"{device.kind}, {device.dtype}"
-    for name, limit in LIMITS.items():
-        folder = checkpoint(corpus, name)
-        ours, theirs = _Ours(folder, device), _transformers(folder, limit, device)
-        ours(texts[:2]), theirs(texts[:2], 2)
-        trials = {size: _timed(theirs, texts, size)[0] for size in BATCH_SIZES[device.kind]}
-        size = min(trials, key=trials.__getitem__)
-        print(f"  {name}, by batch size:", ", ".join(f"{n}: {seconds:.1f} s" for n, seconds in trials.items()))
-        turns = [(_timed(ours, texts), _timed(theirs, texts, size)) for _ in range(rounds)]
-        mine, peer = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
-        difference = np.abs(turns[0][0][1] - turns[0][1][1]).max()
-        print(f"  largest difference of a logit: {difference:.1e}")
-        if difference > (1e-4 if device.dtype == "float32" else 0.2):
-            raise SystemExit("The logits differ, so their speed means nothing.")
-        yield ratio(
-            f"{name}, {len(texts):,} pages ({where})", mine, f"transformers, sorted batches of {size}", peer, 1.25
+    ours = _Ours(checkpoint(corpus, name), device)
+    theirs = _transformers(ours.annotator, device)
+    texts = _pages(corpus, PAGES[device.kind] // (1 if name == "BERT" else 2))
+    ours(texts[:2]), theirs(texts[:2], 2)
+    trials: dict[int, float] = {}
+    for size in BATCH_SIZES[device.kind]:
+        trials[size] = _timed(theirs, texts, size)[0]
+        if trials[size] > 1.25 * min(trials.values()):  # Larger ones only pad more.
+            break
+    size = min(trials, key=trials.__getitem__)
+    print(f"  {name}, by batch size:", ", ".join(f"{n}: {seconds:.1f} s" for n, seconds in trials.items()))
+    turns = [(_timed(ours, texts), _timed(theirs, texts, size)) for _ in range(rounds)]
+    print("  in turns:", ", ".join(f"{mine:.2f} and {peer:.2f} s" for (mine, _), (peer, _) in turns))
+    mine, peer = (statistics.median(turn[side][0] for turn in turns) for side in (0, 1))
+    difference = np.abs(turns[0][0][1] - turns[0][1][1]).max()
+    print(f"  largest difference of a logit: {difference:.1e}")
+    if difference > (1e-4 if device.dtype == "float32" else 0.2):
+        raise SystemExit("The logits differ, so their speed means nothing.")
+    work = f"{name}, {len(texts):,} pages ({device.kind}, {device.dtype})"
+    row = ratio(work, mine, f"transformers, sorted batches of {size}", peer, TARGETS[device.kind])
+    return row, mine, ours, theirs, texts
+
+
+def encoders(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    row, seconds, ours, _, texts = _race(corpus, "BERT", rounds)
+    yield row
+    config = json.loads(ours.annotator.config.path.read_text())
+    rate = _operations(config, list(map(len, ours.documents(texts)))) / seconds
+    peak = _peak_operations(choose_device(corpus.device, corpus.dtype))
+    figures = f"{rate / 1e9:,.0f} GFLOP/s", f"matrix products alone: {peak / 1e9:,.0f} GFLOP/s"
+    yield "The same, against the peak", *figures, f"{rate / peak:.0%} (target 85%)", rate >= 0.85 * peak
+
+
+def gte(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    row, seconds, _, theirs, texts = _race(corpus, "GTE", rounds)
+    yield row
+    # Padded, every page costs the same, so a few stand for all.
+    few = max(1, len(texts) // 32)
+    padded = _timed(theirs, texts[:few], min(few, 8), "max_length")[0] * len(texts) / few
+    yield ratio("The same", seconds, f"transformers, padded to 8,192 (from {few} timed)", padded, 25)
+
+
+def modernbert(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    yield _race(corpus, "ModernBERT", rounds)[0]
+
+
+def feeding(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    """The most pages that one core could hand a GPU: the whole command, with a model that costs next to nothing."""
+    import tokenizers
+
+    from tests.checkpoints import write_bert
+
+    size = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    lines, few, output = corpus.lines.splitlines(keepends=True), 1000, corpus.work / "out"
+    sources = [
+        corpus.once(f"first-{count}.jsonl", lambda path, count=count: path.write_bytes(b"".join(lines[:count])))
+        for count in (few, len(lines))
+    ]
+    annotate = "env", "OMP_NUM_THREADS=1", "RAYON_NUM_THREADS=1", *RIFFLE, "annotate"
+    for name, model in TOKENIZERS.items():
+        write = partial(write_bert, tokenizer=_file(model), size=size | {"vocab_size": 1 << 18})
+        folder, profile = corpus.once(f"idle-{name}", write), corpus.work / "idle.toml"
+        profile.write_text(f'[[annotator]]\nkind = "encoder"\ncolumn = "score"\nmodel = "{folder.name}"\n')
+        options = "--profile", profile, "--workers", 1, "--device", "cpu"
+        start_up, whole = (
+            processor_seconds([*annotate, source, output, *options], output, rounds) for source in sources
         )
-        if name == "GTE":
-            # Padded, every page costs the same, so a few stand for all.
-            few = max(1, len(texts) // 32)
-            padded = _timed(theirs, texts[:few], min(few, 8), "max_length")[0] * len(texts) / few
-            yield ratio("The same", mine, f"transformers, padded to 8,192 (from {few} timed)", padded, 25)
-        else:
-            config = json.loads((folder / "config.json").read_text())
-            rate, peak = _operations(config, list(map(len, ours.documents(texts)))) / mine, _peak_operations(device)
-            figures = f"{rate / 1e9:,.0f} GFLOP/s", f"matrix products alone: {peak / 1e9:,.0f} GFLOP/s"
-            yield "The same, against the peak", *figures, f"{rate / peak:.0%} (target 65%)", rate >= 0.65 * peak
+        theirs = tokenizers.Tokenizer.from_file(str(_file(model)))
+        theirs.enable_truncation(512)
+        texts, started = _pages(corpus, few), time.process_time()
+        theirs.encode_batch_fast(texts)
+        peer = f"`tokenizers` alone: {few / (time.process_time() - started):,.0f}"
+        rate = (len(lines) - few) / (whole - start_up)
+        yield f"Pages a second that one core feeds {name}", f"{rate:,.0f}", peer, "no target", True
 
 
-def bfloat16_changes(corpus: Corpus, rounds: int) -> Iterator[Row]:
-    """On real BERT weights, under heads that are fitted here to the topics and lite scores of the pages."""
-    import torch
-    from safetensors.torch import load_file, save_file
-
+def precisions(corpus: Corpus, rounds: int) -> Iterator[Row]:
+    """On trained classifiers, the share of pages that get another bucket than from transformers in float32."""
     kind = choose_device(corpus.device, "auto").kind
-
-    def build(folder: Path) -> None:
-        """Its classifier is the identity, so it gives the pooled vector."""
-        folder.mkdir()
-        repository = "google-bert/bert-base-uncased"
-        files = {
-            n: find_model(repository, n, Path()).path for n in ("model.safetensors", "config.json", "tokenizer.json")
-        }
-        body = {name: t for name, t in load_file(files["model.safetensors"]).items() if name.startswith("bert.")}
-        head = {"classifier.weight": torch.eye(768), "classifier.bias": torch.zeros(768)}
-        save_file(body | head, folder / "model.safetensors")
-        config = json.loads(files["config.json"].read_text()) | {"architectures": None, "max_position_embeddings": 512}
-        (folder / "config.json").write_text(json.dumps(config))
-        (folder / "tokenizer.json").symlink_to(files["tokenizer.json"])
-
-    folder = corpus.once("bert-pooled", build)
-    # Short pages, since a CPU without instructions for bfloat16 is very slow in it.
-    rows = random.Random(0).sample(corpus.rows, 10 * PAGES[kind] if kind == "cpu" else 8000)
-    texts = [row["text"][: 300 if kind == "cpu" else None] for row in rows]
-    exact, rounded = (_Ours(folder, Device(kind, dtype))(texts) for dtype in ("float32", "bfloat16"))
-    centre = exact.mean(axis=0)
-    exact, rounded = exact - centre, rounded - centre
-    targets = np.column_stack([np.eye(24)[[row["meta"]["topic_id"] for row in rows]], _lite_scores(texts)])
-    head = np.linalg.solve(exact.T @ exact + 10 * np.eye(768), exact.T @ (targets - targets.mean(axis=0)))
-    exact, rounded = exact @ head, rounded @ head
-    cuts = np.quantile(exact[:, -1], np.arange(1, 20) / 20)
-    classes = np.mean(exact[:, :-1].argmax(axis=1) != rounded[:, :-1].argmax(axis=1))
-    buckets = np.mean(np.searchsorted(cuts, exact[:, -1]) != np.searchsorted(cuts, rounded[:, -1]))
-    result = f"{classes:.1%} of classes, {buckets:.1%} of buckets"
-    yield f"What bfloat16 changes, {len(texts):,} pages ({kind})", result, "float32", "no target", True
+    texts, limit = (_pages(corpus, 1000), 128) if kind == "cpu" else (_pages(corpus, 8000), 512)
+    for name, model in TRAINED.items():
+        expected = None
+        for dtype in ("float32", "float16", "bfloat16"):
+            with _summing_in_float32() if kind == "cpu" else contextlib.nullcontext():
+                ours = _Ours(model, Device(kind, dtype), limit)
+                found = _scores(ours(texts))
+            if expected is None:
+                expected = _scores(_transformers(ours.annotator, Device(kind))(texts, 8))
+            moved, is_default = _moved(expected, found), dtype != "bfloat16"
+            work = f"Buckets that {dtype} moves, {name}, {len(texts):,} pages ({kind})"
+            target = "target 2% at most" if is_default else "no target"
+            yield work, f"{moved:.1%}", "transformers in float32", target, moved <= 0.02 or not is_default
 
 
-def _lite_scores(texts: list[str]) -> np.ndarray:
-    import pyarrow as pa
+def _summing_in_float32() -> Any:
+    """As hardware for half precision does. A CPU without it would take an hour in transformers' own products."""
+    import torch
 
-    from riffle.annotators.base import load_starter
-    from riffle.annotators.profile import load_profile
+    class Widened(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function: Any, types: Any, given: Any = (), named: Any = None) -> Any:
+            if function is not torch.nn.functional.linear:
+                return function(*given, **named or {})
+            return function(*(part if part is None else part.float() for part in given)).to(given[0].dtype)
 
-    return load_starter(load_profile("lite", None))(pa.array(texts, pa.large_string()), {})()[0].to_numpy()
+    return Widened()
+
+
+def _scores(logits: np.ndarray) -> np.ndarray:
+    """In the order of the score, or of the second label's probability."""
+    return logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+
+
+def _moved(expected: np.ndarray, found: np.ndarray) -> float:
+    """Few pages lie near any one set of 19 cuts, so this is the mean of many, shifted by up to half a bucket."""
+    shifts = np.random.default_rng(0).uniform(-0.5, 0.5, (1000, 1))
+    sets = np.quantile(expected, (np.arange(1, 20) + shifts) / 20)
+    return float(np.mean([np.searchsorted(cuts, expected) != np.searchsorted(cuts, found) for cuts in sets]))

@@ -1,11 +1,12 @@
 """Classifiers with random weights, laid out as the real ones are, and transformers as their oracle."""
 
+import copy
 import json
 import shutil
 from unittest import SkipTest
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 TINY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 FULL = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
@@ -20,6 +21,54 @@ def write_bert(folder, tokenizer, size=TINY, labels=1, seed=0, **changes):
     with torch.device("meta"):
         shapes = {k: v.shape for k, v in transformers.BertForSequenceClassification(config).state_dict().items()}
     return _write(folder, tokenizer, json.loads(config.to_json_string(use_diff=False)) | changes, shapes, seed)
+
+
+def write_roberta(folder, tokenizer, size=TINY, kind="xlm-roberta", **changes):
+    """As a classifier on xlm-roberta-base."""
+    config = {"max_position_embeddings": 514, "type_vocab_size": 1, "pad_token_id": 1, "layer_norm_eps": 1e-5}
+    return _write_as_named(folder, tokenizer, {"model_type": kind, "vocab_size": 50368} | config | size | changes)
+
+
+def write_modernbert(folder, tokenizer, size=TINY | {"num_hidden_layers": 4}, **changes):
+    """As a classifier on ModernBERT-base, whose config is that of transformers 4."""
+    config = {
+        **{"model_type": "modernbert", "vocab_size": 50368, "max_position_embeddings": 8192, "local_attention": 128},
+        **{"global_attn_every_n_layers": 3, "global_rope_theta": 160000.0, "local_rope_theta": 10000.0},
+        **{"classifier_pooling": "mean", "position_embedding_type": "absolute"},
+    }
+    return _write_as_named(folder, tokenizer, config | size | changes)
+
+
+def _write_as_named(folder, tokenizer, config):
+    """transformers names the weights."""
+    import transformers
+
+    config = config | {"id2label": {"0": "low", "1": "middle", "2": "high"}}
+    with torch.device("meta"):
+        known = transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        model = transformers.AutoModelForSequenceClassification.from_config(known)
+    return _write(folder, tokenizer, config, {name: t.shape for name, t in model.state_dict().items()}, 0)
+
+
+def write_on_real_body(folder, files, **changes):
+    """A masked language model's `files`, with a random head where it has none that a classifier could use."""
+    config = json.loads(files["config.json"].read_text()) | {"architectures": None} | changes
+    width, generator = config["hidden_size"], torch.Generator().manual_seed(0)
+    heads = (
+        {"classifier": 2}
+        if "roberta" not in config["model_type"]
+        else {"classifier.dense": width, "classifier.out_proj": 2}
+    )
+    tensors = load_file(files["model.safetensors"])
+    tensors = {name: t for name, t in tensors.items() if not name.startswith(("cls.", "lm_head.", "decoder."))}
+    for name, rows in heads.items():
+        tensors[f"{name}.weight"] = torch.randn(rows, width, generator=generator) / width**0.5
+        tensors[f"{name}.bias"] = torch.randn(rows, generator=generator)
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    shutil.copy(files["tokenizer.json"], folder)
+    return folder
 
 
 def write_gte(folder, tokenizer, size=TINY, names=TOPICS, seed=0, **changes):

@@ -4,23 +4,44 @@ import dataclasses
 import json
 import random
 import shutil
+from importlib.metadata import version
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import tokenizers
 import torch
-from checkpoints import load_oracle, oracle_logits, write_bert, write_gte
-from helpers import EXAMPLE_TEXTS, SHARED, hub_file, hub_tokenizer, read_jsonl, write_profile
+from checkpoints import (
+    load_oracle,
+    oracle_logits,
+    write_bert,
+    write_gte,
+    write_modernbert,
+    write_on_real_body,
+    write_roberta,
+)
+from helpers import (
+    EXAMPLE_TEXTS,
+    SHARED,
+    cli,
+    hub_file,
+    hub_tokenizer,
+    read_jsonl,
+    read_rows,
+    write_jsonl,
+    write_profile,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import riffle
 from riffle.annotators.base import load_starter
-from riffle.annotators.encoder import network, prefixes
+from riffle.annotators.encoder import attention, linear, network, prefixes
 from riffle.annotators.encoder.device import Device, choose_device
 from riffle.annotators.encoder.runner import Batcher, load_batcher
+from riffle.annotators.encoder.threads import in_parallel
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.profile import load_profile
 
@@ -35,7 +56,12 @@ def wordpiece():
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, wordpiece):
     folder = tmp_path_factory.mktemp("models")
-    return {"bert": write_bert(folder / "bert", wordpiece), "gte": write_gte(folder / "gte", wordpiece)}
+    return {
+        "bert": write_bert(folder / "bert", wordpiece),
+        "gte": write_gte(folder / "gte", wordpiece),
+        "xlm-roberta": write_roberta(folder / "xlm-roberta", wordpiece),
+        "modernbert": write_modernbert(folder / "modernbert", wordpiece, max_position_embeddings=1024),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +86,7 @@ def logits(annotator, texts, kind="cpu", dtype="float32"):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize(("name", "limit"), [("bert", 512), ("gte", 8192)])
+@pytest.mark.parametrize(("name", "limit"), [("bert", 512), ("gte", 8192), ("xlm-roberta", 512), ("modernbert", 1024)])
 def test_logits_equal_those_of_transformers(models, pages, tmp_path, name, limit, device):
     annotator = encoder(models[name], tmp_path)
     assert annotator.architecture and len(documents(annotator, pages)[-1]) == limit
@@ -91,23 +117,110 @@ def test_the_test_weights_expose_a_wrong_rotary_table_or_gate_order(models, page
     assert np.abs(logits(encoder(swapped, tmp_path), pages[:5]) - right).max() > 0.01
 
 
-def test_the_real_bert_weights_give_the_logits_of_transformers(wordpiece, pages, tmp_path):
-    folder = tmp_path / "bert"
-    folder.mkdir()
-    tensors = load_file(hub_file("google-bert/bert-base-uncased", "model.safetensors"))
-    head = {f"classifier.{part}": tensors[f"cls.seq_relationship.{part}"] for part in ("weight", "bias")}
-    save_file({k: v for k, v in tensors.items() if k.startswith("bert.")} | head, folder / "model.safetensors")
-    config = json.loads(hub_file("google-bert/bert-base-uncased", "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["BertForSequenceClassification"]}))
-    shutil.copy(wordpiece, folder)
-    texts = [pages[0][:1000], "", pages[-1]]
-    found = logits(encoder(folder, tmp_path), texts)
-    np.testing.assert_allclose(found, oracle_logits(folder, texts, 512), atol=1e-4, rtol=0)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"classifier_pooling": "cls"},
+        {"classifier_pooling": "cls", "global_attn_every_n_layers": 2, "local_attention": 7},
+        {"global_rope_theta": 50.0, "local_rope_theta": 3.0, "norm_eps": 0.1},
+        dict.fromkeys(["norm_bias", "attention_bias", "mlp_bias", "classifier_bias"], True),
+        pytest.param(
+            {
+                "layer_types": ["sliding_attention", "full_attention", "full_attention", "sliding_attention"],
+                "rope_parameters": {
+                    "full_attention": {"rope_type": "default", "rope_theta": 50.0},
+                    "sliding_attention": {"rope_type": "default", "rope_theta": 3.0},
+                },
+            },
+            marks=pytest.mark.skipif(version("transformers").startswith("4."), reason="needs transformers 5"),
+        ),
+    ],
+)
+def test_modernbert_follows_its_config(wordpiece, pages, tmp_path, changes):
+    folder = write_modernbert(tmp_path / "model", wordpiece, **changes)
+    annotator = encoder(folder, tmp_path, max_tokens=200)
+    assert annotator.architecture
+    np.testing.assert_allclose(logits(annotator, pages[-8:]), oracle_logits(folder, pages[-8:], 200), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "limit"),
+    [
+        ({"kind": "roberta"}, 512),
+        ({"kind": "camembert", "max_position_embeddings": 64}, 62),
+        ({"pad_token_id": 3, "type_vocab_size": 2}, 510),
+    ],
+)
+def test_robertas_positions_begin_after_its_padding_token_and_skip_it(pages, tmp_path, changes, limit):
+    folder = write_roberta(tmp_path / "model", hub_tokenizer("FacebookAI/roberta-base"), **changes)
+    annotator, texts = encoder(folder, tmp_path), ["A page may spell <pad> or <unk>, and go on.", *pages[-4:]]
+    assert annotator.architecture and annotator.token_limit == limit
+    np.testing.assert_allclose(logits(annotator, texts), oracle_logits(folder, texts, limit), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("write", "changes"),
+    [
+        (write_roberta, {"hidden_act": "relu"}),
+        (write_roberta, {"is_decoder": True}),
+        (write_modernbert, {"classifier_activation": "silu"}),
+        (write_modernbert, {"hidden_activation": "gelu_new"}),
+        (write_modernbert, {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        (write_modernbert, {"sliding_window": 4}),
+    ],
+)
+def test_a_config_beyond_riffles_own_pass_goes_through_transformers(wordpiece, pages, tmp_path, write, changes):
+    folder = write(tmp_path / "model", wordpiece, **changes)
+    annotator = encoder(folder, tmp_path, max_tokens=100)
+    assert annotator.architecture is None
+    np.testing.assert_allclose(logits(annotator, pages[-6:]), oracle_logits(folder, pages[-6:], 100), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("model", ["FacebookAI/xlm-roberta-base", "answerdotai/ModernBERT-base"])
+def test_real_weights_give_the_logits_of_transformers(pages, tmp_path, model):
+    files = {name: hub_file(model, name) for name in ("config.json", "tokenizer.json", "model.safetensors")}
+    folder = write_on_real_body(tmp_path / "model", files)
+    annotator, texts = encoder(folder, tmp_path, max_tokens=150), [pages[-1][:2000], "", "你好, Grüße <pad> [PAD] мир"]
+    assert annotator.architecture
+    np.testing.assert_allclose(logits(annotator, texts), oracle_logits(folder, texts, 150), atol=1e-4, rtol=0)
     shutil.rmtree(folder)
 
 
+def test_annotate_gives_what_transformers_does_with_trained_classifiers(pages, tmp_path, out):
+    import transformers
+
+    ranker, sentiment = (
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    )
+    for model in (ranker, sentiment):
+        hub_file(model, "model.safetensors")
+    profile = write_profile(
+        tmp_path / "profile.toml",
+        {"kind": "encoder", "column": "rank", "model": ranker},
+        {"kind": "encoder", "column": "mood", "model": sentiment, "max_tokens": 48},
+        {"kind": "encoder", "column": "joy", "model": sentiment, "max_tokens": 48, "label": "POSITIVE"},
+    )
+    texts = ["A wonderful, moving film.", "A dull and clumsy mess.", *pages[:2], *pages[-4:]]
+    write_jsonl(tmp_path / "in/a.jsonl", [{"text": text} for text in texts])
+    cli("annotate", tmp_path / "in", out, "--profile", profile, "--dtype", "float32")
+    found = pa.Table.from_pylist(read_rows(out)).to_pydict()
+
+    def expected(model, limit):
+        classify = transformers.pipeline(
+            "text-classification", model, function_to_apply="none", top_k=None, device="cpu"
+        )
+        answers = classify(texts, truncation=True, max_length=limit)
+        return torch.tensor([[one["score"] for one in sorted(own, key=itemgetter("label"))] for own in answers])
+
+    np.testing.assert_allclose(found["rank"], expected(ranker, 512)[:, 0], atol=1e-4, rtol=0)
+    moods = expected(sentiment, 48).softmax(1)
+    assert found["mood"] == moods.argmax(1).tolist() and found["mood"][:2] == [1, 0]
+    np.testing.assert_allclose(found["joy"], moods[:, 1], atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-@pytest.mark.parametrize("name", ["bert", "gte"])
+@pytest.mark.parametrize("name", ["bert", "gte", "modernbert"])
 def test_a_result_does_not_depend_on_the_neighbours(models, pages, tmp_path, name, device):
     annotator = encoder(models[name], tmp_path, max_tokens=300)
     model = network.Network([annotator.weights[0].path], annotator.architecture, Device(device))
@@ -159,7 +272,15 @@ def test_a_real_gpu_that_runs_out_of_memory_goes_on(models, pages, tmp_path):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-@pytest.fixture(scope="module", params=["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "answerdotai/ModernBERT-base",
+    ],
+)
 def both_tokenizers(request):
     path = hub_tokenizer(request.param)
     return prefixes.PrefixTokenizer(ModelFile.at(path)), tokenizers.Tokenizer.from_file(str(path))
@@ -178,6 +299,9 @@ BITS = [
     "'s",
     "[SEP]",
     "<mask>",
+    "[MASK]",
+    "▁",
+    " a ",
     "</s>",
     "Σ",
     "x" * 120,
@@ -197,11 +321,18 @@ def test_a_prefix_gives_the_ids_of_the_whole_text(both_tokenizers, bits, limit):
 
 def test_long_real_pages_are_tokenized_only_in_part(both_tokenizers, web_texts, monkeypatch):
     ours, theirs = both_tokenizers
-    texts, seen, encode = sorted(web_texts, key=len)[-60:], [], ours._encode
+    texts, seen, encode = sorted(web_texts, key=len)[-400::10], [], ours._encode
     monkeypatch.setattr(ours, "_encode", lambda batch: (seen.extend(batch), encode(batch))[1])
     theirs.enable_truncation(512)
     assert [ours.framed(ids, 512).tolist() for ids in ours.starts(texts, 512)] == [theirs.encode(t).ids for t in texts]
-    assert sum(map(len, seen)) < 60 * 5000
+    assert sum(map(len, seen)) < 40 * 5000 < sum(map(len, texts)) / 2
+
+
+def test_many_texts_in_many_languages_get_the_ids_of_tokenizers(both_tokenizers, shared):
+    ours, theirs = both_tokenizers
+    texts = [row["text"] for row in read_jsonl(shared / "sentences-75-languages.jsonl.gz")[::25]]
+    theirs.enable_truncation(12)
+    assert [ours.framed(ids, 12).tolist() for ids in ours.starts(texts, 12)] == [theirs.encode(t).ids for t in texts]
 
 
 def test_models_with_one_tokenizer_and_template_share_the_tokenizing(models, pages, tmp_path, monkeypatch):
@@ -219,12 +350,12 @@ def test_models_with_one_tokenizer_and_template_share_the_tokenizing(models, pag
     np.testing.assert_allclose(short, oracle_logits(models["bert"], pages, 512)[:, 0], atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["distilbert", "roberta", "gpt2", "convbert"])
+@pytest.mark.parametrize("kind", ["distilbert", "mpnet", "gpt2", "convbert"])
 def test_other_classifiers_run_through_transformers(wordpiece, pages, tmp_path, kind):
     import transformers
 
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.3}
-    positions = {"max_position_embeddings": 130 if kind == "roberta" else 128}
+    positions = {"max_position_embeddings": 130 if kind == "mpnet" else 128}
     config = transformers.AutoConfig.for_model(kind, num_labels=3, **sizes, **positions)
     torch.manual_seed(0)
     transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / kind)
@@ -241,6 +372,15 @@ def test_shards_and_a_bare_vocabulary_are_read(models, wordpiece, pages, tmp_pat
     (tmp_path / "old/vocab.txt").write_text("\n".join(sorted(vocabulary, key=vocabulary.get)))
     found = logits(encoder(tmp_path / "old", tmp_path), pages)
     np.testing.assert_allclose(found, oracle_logits(models["bert"], pages, 512), atol=1e-4)
+
+
+def test_the_old_names_of_norms_are_read(models, pages, tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if "LayerNorm" in name]:
+            tensors[name.replace("weight", "gamma").replace("bias", "beta")] = tensors.pop(name)
+
+    found = logits(encoder(altered(models["bert"], tmp_path, weights=rename), tmp_path), pages[:2])
+    np.testing.assert_allclose(found, oracle_logits(models["bert"], pages[:2], 512), atol=1e-4)
 
 
 def altered(folder, tmp_path, config=(), weights=lambda tensors: None):
@@ -264,6 +404,7 @@ def altered(folder, tmp_path, config=(), weights=lambda tensors: None):
         ("bert", {"intermediate_size": 64}, "has the shape"),
         ("bert", {"num_attention_heads": 5}, "num_attention_heads"),
         ("bert", {"model_type": "homemade"}, "runs no code"),
+        ("xlm-roberta", {"num_hidden_layers": 3}, "lacks the weight roberta.encoder.layer.2"),
         ("gte", {"rope_scaling": {"type": "ntk", "factor": 2.0, "mixed_b": 0.6}}, "mixed_b"),
         ("gte", {"rope_scaling": {"type": "yarn", "factor": 2.0}}, "rope_scaling.type"),
         ("gte", {"layer_norm_type": "rms_norm"}, "layer_norm_type"),
@@ -328,10 +469,38 @@ def test_cuda_without_a_gpu_is_refused():
 
 @pytest.mark.parametrize("only_first", [False, True])
 def test_attention_in_blocks_equals_torchs_own(only_first):
-    from riffle.annotators.encoder.attention import Packing, attend_in_blocks, attend_one_by_one
-
-    asked = Packing.of([1, 70, 400, 1900], torch.device("cpu"))
-    asking = Packing.of([1] * 4, torch.device("cpu")) if only_first else asked
+    asked = attention.Packing.of([1, 70, 400, 1900], torch.device("cpu"))
+    asking = attention.Packing.of([1] * 4, torch.device("cpu")) if only_first else asked
     queries, keys, values = torch.randn(3, asked.bounds[-1], 5, 8, generator=torch.Generator().manual_seed(0))
     inputs = queries[: asking.bounds[-1]], keys, values, asking, asked
-    torch.testing.assert_close(attend_in_blocks(*inputs), attend_one_by_one(*inputs))
+    torch.testing.assert_close(attention.attend_in_blocks(*inputs), attention.attend_one_by_one(*inputs))
+
+
+@pytest.mark.parametrize(("width", "spread"), [(64, 1), (12, 6)])
+def test_the_attention_kernel_equals_torchs_own(width, spread):
+    packing = attention.Packing.of([1, 70, 64, 2, 333, 63], torch.device("cpu"))
+    parts = spread * torch.randn(3, packing.bounds[-1], 3, width, generator=torch.Generator().manual_seed(0))
+    parts[1:, 72] = torch.nan  # It must spoil its own document, and no other.
+    found = attention.attend_with_kernel(*parts, packing, packing)
+    expected = attention.attend_one_by_one(*parts.double(), packing, packing)
+    assert found.isnan().any(dim=(1, 2)).sum() == 64
+    torch.testing.assert_close(found, expected.float(), atol=5e-6 * spread**2, rtol=0, equal_nan=True)
+
+
+def test_an_error_on_torchs_threads_reaches_the_caller():
+    with pytest.raises(ZeroDivisionError):
+        in_parallel(lambda number: 1 / (number - 3), 8)
+
+
+@pytest.mark.parametrize("flags", [{"GenuineIntel"}, {"AuthenticAMD"}])
+@pytest.mark.parametrize("shape", [(3, 32), (770, 384), (96, 1536)])
+def test_a_prepared_weight_serves_any_number_of_rows_on_all_threads_or_one(monkeypatch, flags, shape):
+    monkeypatch.setattr(linear, "cpu_flags", lambda: flags)
+    torch.manual_seed(0)
+    weight, bias = torch.randn(shape) / shape[1] ** 0.5, torch.randn(shape[0])
+    layer = linear.linear(weight, bias)
+    for rows in (1, 2, 7, 100, 2048, 2501):
+        x = torch.randn(rows, shape[1])
+        found = [layer(x)]
+        in_parallel(lambda _, x=x, found=found: found.append(layer(x)), 2)
+        torch.testing.assert_close(found, [x @ weight.T + bias] * 3, atol=5e-5, rtol=0)

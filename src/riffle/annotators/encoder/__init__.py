@@ -1,1 +1,1 @@
-"""Transformer classifiers. Only `network`, `attention`, `others` and `runner` import torch."""
+"""Transformer classifiers. torch is imported only by `runner` and what that runs."""

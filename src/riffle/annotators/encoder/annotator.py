@@ -10,9 +10,10 @@ import pyarrow as pa
 from typing_extensions import Self
 
 from riffle.annotators.base import ModelAnnotator, Starter
-from riffle.annotators.encoder.architecture import Architecture, own_architecture
+from riffle.annotators.encoder.architecture import Architecture
 from riffle.annotators.encoder.checkpoint import fetch_checkpoint, read_json, tensor_shapes, tokenizer_file
 from riffle.annotators.encoder.device import Device
+from riffle.annotators.encoder.families import own_architecture
 from riffle.annotators.encoder.template import Template
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.models.source import ModelSource, open_model
@@ -72,7 +73,7 @@ class EncoderAnnotator(ModelAnnotator):
             raise RefusedError(
                 f"{tokenizer.path} has more tokens than the model {source.name}. Give it its own tokenizer."
             )
-        classes = _class_names(config, shapes["classifier.weight"][0] if architecture else None, paths.config)
+        classes = _class_names(config, architecture.outputs(shapes) if architecture else None, paths.config)
         return replace(
             self,
             config=source.identified(paths.config),
@@ -80,7 +81,7 @@ class EncoderAnnotator(ModelAnnotator):
             tokenizer=tokenizer,
             architecture=architecture,
             parameters=max(1, sum(s[0] * s[1] for name, s in shapes.items() if len(s) == 2 and "embed" not in name)),
-            token_limit=_checked_limit(self.max_tokens, _positions(config), tokenizer, self.column),
+            token_limit=_checked_limit(self.max_tokens, _positions(config, architecture), tokenizer, self.column),
             output=_checked_output(self.output, self.label, classes, self.thresholds, self.column),
             classes=classes,
         )
@@ -149,10 +150,12 @@ def _class_names(config: dict[str, Any], outputs: int | None, path: Path) -> tup
     return tuple(str(names[number]) for number in numbers)
 
 
-def _positions(config: dict[str, Any]) -> int:
+def _positions(config: dict[str, Any], architecture: Architecture | None) -> int:
     positions = config.get("max_position_embeddings") or config.get("n_positions") or 512
     # RoBERTa and its kin list two positions that no token can have, as in 514.
-    return positions - 2 if positions % 8 == 2 and config.get("model_type") not in ("bert", "new") else positions
+    if positions % 8 == 2 and config.get("model_type") not in ("bert", "new"):
+        positions -= 2
+    return min(positions, architecture.most_tokens) if architecture else positions
 
 
 def _checked_limit(max_tokens: int | None, positions: int, tokenizer: ModelFile, column: str) -> int:

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from riffle.annotators.encoder.device import cpu_flags
+from riffle.annotators.encoder.threads import HAS_THREADS, in_parallel
 
 _SCORES_IN_BLOCK = 1 << 19
 _FEWEST_ROWS = 64
+_NEARBY_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,33 @@ def attend_in_blocks(queries: Tensor, keys: Tensor, values: Tensor, asking: Pack
     return out
 
 
+def attend_with_kernel(queries: Tensor, keys: Tensor, values: Tensor, asking: Packing, asked: Packing) -> Tensor:
+    from riffle.annotators.encoder.attention_kernel import attend_with_head
+
+    if asking is not asked:  # One query would fill a 64th of a vector.
+        return attend_one_by_one(queries, keys, values, asking, asked)
+    out = queries.new_empty(queries.shape)
+    q, k, v, bounds, target = (part.contiguous().numpy() for part in (queries, keys, values, asked.offsets, out))
+    in_parallel(lambda head: attend_with_head(q, k, v, bounds, head, target), queries.shape[1])
+    return out
+
+
+def attend_nearby(queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, reach: int) -> Tensor:
+    """Each token sees `reach` others on each side. A block of the stream is scored only against the keys around it."""
+    tokens, rows = len(queries), _NEARBY_ROWS
+    spare = -tokens % rows
+
+    def in_blocks(x: Tensor, margin: int) -> Tensor:
+        return functional.pad(x, (0, 0, 0, 0, margin, spare + margin)).unfold(0, rows + 2 * margin, rows).mT
+
+    places = torch.arange(-reach, tokens + spare + reach, dtype=torch.int32, device=queries.device)
+    owners = torch.bucketize(places, packing.offsets, right=True).unfold(0, rows + 2 * reach, rows)
+    is_near = (places[: rows + 2 * reach] - places[reach : reach + rows, None]).abs() <= reach
+    is_seen = (owners[:, reach : reach + rows, None] == owners[:, None]) & is_near
+    blocks = in_blocks(queries, 0), in_blocks(keys, reach), in_blocks(values, reach)
+    return functional.scaled_dot_product_attention(*blocks, is_seen[:, None]).transpose(1, 2).flatten(0, 1)[:tokens]
+
+
 def attend_with_flash(queries: Tensor, keys: Tensor, values: Tensor, asking: Packing, asked: Packing) -> Tensor:
     from torch.nn.attention.varlen import varlen_attn
 
@@ -73,6 +102,8 @@ def choose_attention(device: torch.device, dtype: torch.dtype, heads: int, width
         and cpu_flags() & {"avx512_bf16", "amx_bf16"} == {"avx512_bf16"}
     ):
         return attend_in_blocks
+    if device.type == "cpu" and dtype == torch.float32 and HAS_THREADS and "avx512f" in cpu_flags() and width % 4 == 0:
+        return attend_with_kernel
     if device.type != "cuda" or dtype == torch.float32:
         return attend_one_by_one
     packing = Packing.of([5, 130, 1], device)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import get_args, get_type_hints
 
@@ -37,7 +38,7 @@ def choose_device(device: str, dtype: str, gpus_elsewhere: bool | None = None) -
         if gpus_elsewhere is not None:
             cause = "the workers would have none. Ask for them with --gpus, or add them to the cluster"
         raise RefusedError(f"--device cuda needs a GPU, but {cause}; or pass --device cpu.")
-    if dtype == "auto":  # bfloat16 would move a tenth of the pages to another bucket.
+    if dtype == "auto":  # bfloat16 would move several times as many pages to another bucket.
         dtype = "float16" if has_gpus else "float32"
     return Device("cuda" if has_gpus else "cpu", dtype)
 
@@ -54,6 +55,7 @@ def visible_gpus() -> tuple[str, ...]:
     return tuple(name.strip() for name in named.split(",")[:count]) if named else tuple(map(str, range(count)))
 
 
+@cache
 def cpu_flags(description: Path = _CPU_DESCRIPTION) -> set[str]:
     with contextlib.suppress(OSError):
         return set(description.read_text().split())

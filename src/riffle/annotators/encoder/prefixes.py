@@ -1,24 +1,30 @@
 """Tokenize only the start of a long text, with the ids that all of it would give."""
 
 import re
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.annotators.encoder.checkpoint import read_json
 from riffle.annotators.models.files import ModelFile
+from riffle.annotators.tokens.encoder import TokenEncoder
 from riffle.annotators.tokens.reference import load_batch_encoder, special_ids
 
 Ids = NDArray[np.int64]
 
 # A little above English prose, so that few texts need a second try.
 _CHARACTERS_PER_TOKEN = 5.5
+# Fewer, as a CPU scores in a minute, do not repay the loading of the fast path.
+_MANY_TEXTS = 256
 
 
 class PrefixTokenizer:
     def __init__(self, model: ModelFile) -> None:
-        self._encode = load_batch_encoder(model)
+        self._model, self._reference = model, load_batch_encoder(model)
         self._before, self._after = (np.array(ids, np.int64) for ids in special_ids(model))
         self._boundary = _boundary(read_json(model.path))
 
@@ -38,6 +44,15 @@ class PrefixTokenizer:
         """With the special tokens, and at most `tokens` in all."""
         return np.concatenate((self._before, ids[: tokens - len(self._before) - len(self._after)], self._after))
 
+    @cached_property
+    def _encoder(self) -> TokenEncoder:
+        return TokenEncoder(self._model)
+
+    def _encode(self, texts: list[str]) -> Sequence[Any]:
+        if len(texts) >= _MANY_TEXTS and self._encoder.is_fast:
+            return self._encoder.encode(pa.array(texts, pa.large_string())).by_text()
+        return self._reference(texts)
+
     def _prefix(self, text: str, length: int) -> str:
         boundary = self._boundary and self._boundary.search(text, length)
         return text[: boundary.start()] if boundary else text
@@ -45,17 +60,35 @@ class PrefixTokenizer:
 
 def _boundary(tokenizer: dict[str, Any]) -> re.Pattern[str] | None:
     """Matches where no token can reach across, whatever follows. None for a tokenizer where that is not known."""
-    normalizer, splitter = tokenizer.get("normalizer") or {}, tokenizer.get("pre_tokenizer") or {}
-    kinds = normalizer.get("type"), splitter.get("type")
-    if kinds in (("BertNormalizer", "BertPreTokenizer"), (None, "BertPreTokenizer")):
-        pattern = "[ \n\u4e00-\u9fff]" if normalizer.get("handle_chinese_chars") else "[ \n]"
-    elif kinds == (None, "ByteLevel") and splitter.get("use_regex", True):
-        pattern = r"(?<=\S) "
+    normalizers, splitters = _steps(tokenizer, "normalizer"), _steps(tokenizer, "pre_tokenizer")
+    normalizing, splitting = ([step.get("type") for step in steps] for steps in (normalizers, splitters))
+    if normalizing in ([], ["BertNormalizer"]) and splitting == ["BertPreTokenizer"]:
+        pattern = "[ \n\u4e00-\u9fff]" if normalizers and normalizers[0].get("handle_chinese_chars") else "[ \n]"
+        spanning = rf"{pattern}|\s"
+    elif normalizing in ([], ["NFC"]) and splitting == ["ByteLevel"] and splitters[0].get("use_regex", True):
+        pattern = spanning = r"(?<=\S) "
+    elif (
+        splitting in (["Metaspace"], ["WhitespaceSplit", "Metaspace"])
+        and splitters[-1].get("split", True)
+        and all(map(_keeps_words_apart, normalizers))
+    ):
+        pattern, spanning = r"(?<=\w) (?=\w)", rf"\s|{re.escape(splitters[-1]['replacement'])}"
     else:
         return None
     added = tokenizer.get("added_tokens") or ()
     spans = any(
-        token.get("rstrip") or token.get("single_word") or re.search(rf"{pattern}|\s", token["content"])
-        for token in added
+        token.get("rstrip") or token.get("single_word") or re.search(spanning, token["content"]) for token in added
     )
     return None if spans else re.compile(pattern)
+
+
+def _steps(tokenizer: dict[str, Any], part: str) -> list[dict[str, Any]]:
+    whole = tokenizer.get(part)
+    return whole.get(f"{part.replace('_', '')}s", [whole]) if whole else []
+
+
+def _keeps_words_apart(normalizer: dict[str, Any]) -> bool:
+    """Those that transformers makes of a SentencePiece model."""
+    if normalizer.get("type") == "Replace":
+        return normalizer["pattern"] == {"Regex": " {2,}"} and normalizer["content"] in (" ", "▁")
+    return normalizer.get("type") in ("Precompiled", "Strip")

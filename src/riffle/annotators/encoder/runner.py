@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 
 from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.annotators.encoder.checkpoint import read_json
+from riffle.annotators.encoder.device import Device
 from riffle.annotators.encoder.network import Network
 from riffle.annotators.encoder.others import TransformersNetwork
 from riffle.annotators.encoder.prefixes import Ids, PrefixTokenizer
 from riffle.annotators.encoder.template import Template
+from riffle.annotators.encoder.threads import HAS_THREADS, SideBySide
 from riffle.annotators.models.files import as_planned
 from riffle.errors import RiffleError
 from riffle.storage.identity import hash_value
@@ -76,6 +78,8 @@ def load_batcher(annotator: EncoderAnnotator) -> Batcher:
     classifier: Classifier
     if annotator.architecture:
         classifier = Network([file.path for file in annotator.weights], annotator.architecture, annotator.device)
+        if annotator.device == Device("cpu", "float32") and HAS_THREADS:
+            classifier = SideBySide(classifier.logits)
     else:
         classifier = TransformersNetwork(annotator.config.path.parent, annotator.device)
     return Batcher(classifier, len(annotator.classes), _TOKEN_BUDGET[annotator.device.kind])
