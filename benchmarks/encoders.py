@@ -166,7 +166,7 @@ def encoders(corpus: Corpus, rounds: int) -> Iterator[Row]:
     rate = _operations(config, list(map(len, ours.documents(texts)))) / seconds
     peak = _peak_operations(choose_device(corpus.device, corpus.dtype))
     figures = f"{rate / 1e9:,.0f} GFLOP/s", f"matrix products alone: {peak / 1e9:,.0f} GFLOP/s"
-    yield "The same, against the peak", *figures, f"{rate / peak:.0%} (target 85%)", rate >= 0.85 * peak
+    yield "The same, against the peak", *figures, f"{rate / peak:.1%} (target 85%)", rate >= 0.85 * peak
 
 
 def gte(corpus: Corpus, rounds: int) -> Iterator[Row]:

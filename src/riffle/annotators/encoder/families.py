@@ -51,7 +51,8 @@ class _Config(msgspec.Struct, kw_only=True):
             "width": self.hidden_size,
             "inner_width": self.intermediate_size,
         }
-        return Architecture(heads=self.num_attention_heads, **sizes | {"norm_epsilon": self.layer_norm_eps} | others)
+        sizes |= {"heads": self.num_attention_heads, "norm_epsilon": self.layer_norm_eps}
+        return Architecture(**sizes | others)
 
 
 def _bert_names(prefix: str) -> Names:
