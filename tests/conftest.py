@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 from pathlib import Path
 
 import hypothesis
@@ -59,6 +60,17 @@ def corpus(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture(autouse=True)
+def without_leftover_threads():
+    """An encoder that was loaded here keeps one. Beside it no later worker is forked, and each takes a second."""
+    yield
+    if any(thread.name.startswith("ThreadPoolExecutor") for thread in threading.enumerate()):
+        from riffle.annotators.base import load_starter
+
+        load_starter.cache_clear()
+        gc.collect()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Reading and writing test data with the standard library and Arrow alone, never with riffle."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -14,6 +15,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared/data"
+EXHAUSTIVE = bool(os.environ.get("RIFFLE_TEST_ALL"))
+"""Takes hours, for more seeds, faults and pages than CI has time for."""
 RIFFLE = [sys.executable, "-m", "riffle"]
 EXAMPLE_TEXTS = [
     json.loads(line)["text"]
@@ -44,6 +47,10 @@ repeat = { High = 3, Low = 0.5 }
 holdout = 0.05
 lines_per_shard = 50
 """
+
+
+def seeds(count):
+    return range(count * (4 if EXHAUSTIVE else 1))
 
 
 def make_rows(count, rng, repeats=1):

@@ -1,7 +1,6 @@
 """The fast path beside `tokenizers`. RIFFLE_TEST_ALL=1 takes every page and code point, for about two hours."""
 
 import json
-import os
 import random
 import sys
 import unicodedata
@@ -12,7 +11,7 @@ import pyarrow as pa
 import pytest
 import tokenizer_kinds as kinds
 import tokenizers
-from helpers import read_jsonl, read_rows
+from helpers import EXHAUSTIVE, read_jsonl, read_rows
 
 from riffle.annotators.models.source import find_model
 from riffle.annotators.tokens import encoder
@@ -20,9 +19,7 @@ from riffle.annotators.tokens.encoded import UNFIT
 from riffle.annotators.tokens.fast import word_cache
 from riffle.annotators.tokens.fast.tokenizer import load_fast
 
-ALL = bool(os.environ.get("RIFFLE_TEST_ALL"))
-
-pytestmark = [pytest.mark.xdist_group("fast tokens"), *[pytest.mark.timeout(0)] * ALL]
+pytestmark = [pytest.mark.xdist_group("fast tokens"), *[pytest.mark.timeout(0)] * EXHAUSTIVE]
 
 PIECES = [
     *"aAsSeEdtx019.,'/>#-_^",
@@ -72,15 +69,15 @@ class Pair:
 
 def characters():
     """Each in the company of letters, digits and marks. A sample stands in for large blocks of like characters."""
-    codes = [code for code in range(sys.maxunicode + 1 if ALL else 0x20000) if not 0xD800 <= code < 0xE000]
-    codes = codes if ALL else [*range(0x180), *random.Random(0).sample(codes, 300)]
+    codes = [code for code in range(sys.maxunicode + 1 if EXHAUSTIVE else 0x20000) if not 0xD800 <= code < 0xE000]
+    codes = codes if EXHAUSTIVE else [*range(0x180), *random.Random(0).sample(codes, 300)]
     return [f"a{c}'s {c}1.  {c}\u0323Aa{unicodedata.normalize('NFD', c)}" for c in map(chr, codes)]
 
 
 @pytest.fixture(scope="module")
 def real_texts(shared):
     sentences = [row["text"] for row in read_jsonl(shared / "sentences-75-languages.jsonl.gz")]
-    if ALL:
+    if EXHAUSTIVE:
         return [*(row["text"] for name in ("web", "quality") for row in read_rows(shared / name)), *sentences]
     return [*(row["text"][:2000] for row in read_jsonl(shared / "web/c4_demo.jsonl")[:20]), *sentences[::60]]
 
@@ -91,9 +88,9 @@ def trained(kind, texts):
     )
     if not hasattr(tokenizer, "train_from_iterator"):
         return kinds.llama_model(3, 8000)
-    alphabet, size = list(kinds.spelled(bytes(range(256)))), 30_000 if ALL else 1000
+    alphabet, size = list(kinds.spelled(bytes(range(256)))), 30_000 if EXHAUSTIVE else 1000
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=size, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator(texts[:: 10 if ALL else 2], trainer)
+    tokenizer.train_from_iterator(texts[:: 10 if EXHAUSTIVE else 2], trainer)
     return json.loads(tokenizer.to_str())["model"]
 
 
@@ -104,14 +101,14 @@ def real(kind, texts):
         return kinds.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     is_llama = kind.startswith("Llama")
     return kinds.byte_level(
-        kind, kinds.llama_model(kind[-1], None if ALL else 8000) if is_llama else trained(kind, texts)
+        kind, kinds.llama_model(kind[-1], None if EXHAUSTIVE else 8000) if is_llama else trained(kind, texts)
     )
 
 
 QUICK = ["Llama 3", "Qwen 2", "DeepSeek V3", "Llama 2", "Mistral 7B", "Gemma", "T5", "T5, converted now", "BERT"]
 
 
-@pytest.fixture(scope="module", params=[*kinds.BYTE_LEVEL_KINDS, *kinds.OTHER_KINDS] if ALL else QUICK)
+@pytest.fixture(scope="module", params=[*kinds.BYTE_LEVEL_KINDS, *kinds.OTHER_KINDS] if EXHAUSTIVE else QUICK)
 def kind(request, real_texts, tmp_path_factory):
     pair = Pair(real(request.param, real_texts), tmp_path_factory.mktemp("kind"))
     return pair, load_fast(pair.model, spells_special=False)
@@ -122,11 +119,11 @@ def test_ids_match_on_real_text(kind, real_texts):
 
 
 def test_ids_match_on_hostile_text(kind):
-    kind[0].check(kind[1], hostile(50_000 if ALL else 1000), 0.6)
+    kind[0].check(kind[1], hostile(50_000 if EXHAUSTIVE else 1000), 0.6)
 
 
 def test_ids_match_on_each_character(kind):
-    kind[0].check(kind[1], characters(), 0.1 if ALL else 0.9)
+    kind[0].check(kind[1], characters(), 0.1 if EXHAUSTIVE else 0.9)
 
 
 @cache
@@ -141,7 +138,7 @@ def every_pair():
 @pytest.mark.parametrize("name", kinds.BYTE_LEVEL_KINDS)
 def test_words_are_split_as_by_the_pattern(name, tmp_path):
     pair = Pair(kinds.byte_level(name, every_pair()), tmp_path)
-    pair.check(load_fast(pair.model, spells_special=False), hostile(50_000 if ALL else 1500), 0.6)
+    pair.check(load_fast(pair.model, spells_special=False), hostile(50_000 if EXHAUSTIVE else 1500), 0.6)
 
 
 def small(**changes):
@@ -232,7 +229,7 @@ def loaded(config, folder):
 
 @pytest.mark.parametrize("name", [*COVERED, *NOT_COVERED])
 def test_a_tokenizer_takes_the_fast_path_only_if_that_gives_its_ids(name, tmp_path):
-    pair, texts = loaded((COVERED | NOT_COVERED)[name](), tmp_path), hostile(5000 if ALL else 300)
+    pair, texts = loaded((COVERED | NOT_COVERED)[name](), tmp_path), hostile(5000 if EXHAUSTIVE else 300)
     ours = encoder.TokenEncoder(pair.model)
     assert [ids.tolist() for ids in ours.encode(pa.array(texts, pa.large_string())).by_text()] == pair.right(texts)
     assert ours.is_fast == (name in COVERED)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from helpers import write_jsonl, write_parquet
+from helpers import EXHAUSTIVE, write_jsonl, write_parquet
 
 import riffle
 from riffle.dataset.sources import files
@@ -76,7 +76,7 @@ def test_no_failed_operation_gives_a_wrong_row(tmp_path, monkeypatch, source, op
     right = launch(source, **options)
     assert right == [(name, [row[name] for row in EXPECTED]) for name in EXPECTED[0]]
     shutil.copytree("cache", "warm")
-    for number in count(1):
+    for number in count(1, 1 if EXHAUSTIVE or is_warm else 4):
         shutil.rmtree("cache", ignore_errors=True)
         if is_warm:
             shutil.copytree("warm", "cache")

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import hub_tokenizer, read_jsonl, write_jsonl
+from helpers import EXHAUSTIVE, hub_tokenizer, read_jsonl, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -71,13 +71,14 @@ def tokenizer():
 
 
 @pytest.mark.parametrize("batched", [False, True])
-def test_rows_equal_those_of_eager_datasets_on_squad(shared, tokenizer, batched):
+def test_rows_equal_those_of_eager_datasets_on_squad(shared, tokenizer, batched, tmp_path):
     import datasets
 
     def tokenize(rows):
         return tokenizer(rows["question"], rows["context"], truncation=True, max_length=128)
 
-    path, options = shared / "squad-dev.jsonl.gz", {"batched": batched, "remove_columns": ["context", "title"]}
+    path = write_jsonl(tmp_path / "a.jsonl.gz", read_jsonl(shared / "squad-dev.jsonl.gz")[:: 1 if EXHAUSTIVE else 4])
+    options = {"batched": batched, "remove_columns": ["context", "title"]}
     expected = datasets.Dataset.from_list(read_jsonl(path)).map(tokenize, **options)
     for _ in ("cold", "warm"):
         lazy = riffle.load(path).map(tokenize, **options)

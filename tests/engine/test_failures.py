@@ -13,7 +13,7 @@ import time
 
 import psutil
 import pytest
-from helpers import RIFFLE, cli, make_rows, snapshot, wait_until, without_locks, write_jsonl, write_profile
+from helpers import RIFFLE, cli, make_rows, seeds, snapshot, wait_until, without_locks, write_jsonl, write_profile
 
 import riffle
 
@@ -54,7 +54,8 @@ def finished_files(out):
     return found
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.xdist_group("kills")
+@pytest.mark.parametrize("seed", seeds(3))
 def test_killed_at_random_moments_it_ends_with_the_same_bytes_and_redoes_nothing(undisturbed, out, seed):
     source, expected, seconds = undisturbed
     rng, kept = random.Random(seed), {}

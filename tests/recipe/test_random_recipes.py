@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 import tokenizers
-from helpers import normalized, read_rows, snapshot, write_jsonl, write_parquet
+from helpers import normalized, read_rows, seeds, snapshot, write_jsonl, write_parquet
 from xxhash import xxh3_64_intdigest
 
 import riffle
@@ -233,7 +233,7 @@ def multiset(rows):
     return Counter(json.dumps(normalized(row), sort_keys=True) for row in bare)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_a_build_gives_the_rows_of_the_reference_and_its_counts_add_up(seed):
     rng = random.Random(seed)
     write_corpus(corpus := random_corpus(rng))
@@ -271,7 +271,7 @@ def edit(rng, corpus, recipe):
             write_corpus({name: corpus[name]})
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_edits_end_in_the_bytes_of_a_fresh_build_and_compute_no_value_twice(seed):
     rng = random.Random(seed)
     write_corpus(corpus := random_corpus(rng))
