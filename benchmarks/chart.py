@@ -5,10 +5,10 @@ import re
 from html import escape
 
 _ROW = re.compile(
-    r"\| (?P<work>.*?) \| .*? \| (?P<peer>.*?): .*? \| (?P<times>[\d.e+]+) times \(target (?P<target>[\d.]+)\)"
+    r"\| (?P<work>.*?) \| .*? \| (?P<peer>.*?): .*? \| (?P<times>[\d.,]+) times \(target (?P<target>[\d.,]+)\)"
 )
-_LEFT, _DECADE, _STEP, _TOP = 470, 110, 24, 34
-_DECADES = 3
+_LEFT, _DECADE, _STEP, _TOP = 650, 80, 24, 34
+_DECADES = 4
 _DETAIL = r" \(|, tokenizers"
 
 
@@ -18,7 +18,7 @@ def _x(times: float) -> float:
 
 def draw(lines: list[str]) -> str:
     rows = [found for line in lines if (found := _ROW.match(line.replace("`", "")))]
-    width, height = _LEFT + _DECADES * _DECADE + 30, _TOP + _STEP * len(rows) + 30
+    width, height = _LEFT + _DECADES * _DECADE + 60, _TOP + _STEP * len(rows) + 30
     shapes = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
     for power in range(_DECADES + 1):
         x = _x(10**power)
@@ -26,7 +26,8 @@ def draw(lines: list[str]) -> str:
         shapes.append(f'<text x="{x}" y="{_TOP - 12}" text-anchor="middle" fill="#555">{10**power:,}×</text>')
     work = ""
     for number, row in enumerate(rows):
-        y, times, target = _TOP + _STEP * number, float(row["times"]), float(row["target"])
+        y = _TOP + _STEP * number
+        times, target = (float(row[name].replace(",", "")) for name in ("times", "target"))
         work = work if row["work"] == "The same" else row["work"].split(" (")[0]
         label = escape(f"{work}, beside {re.split(_DETAIL, row['peer'])[0]}")
         colour, start = "#2f6db5" if times >= target else "#c8681f", min(_x(times), _LEFT)
@@ -34,7 +35,7 @@ def draw(lines: list[str]) -> str:
             f'<text x="{_LEFT - 24}" y="{y + 14}" text-anchor="end">{label}</text>',
             f'<rect x="{start}" y="{y + 2}" width="{abs(_x(times) - _LEFT):.1f}" height="16" fill="{colour}"/>',
             f'<path d="M{_x(target)} {y}v20" stroke="#111" stroke-width="2"/>',
-            f'<text x="{max(_x(times), _x(target)) + 6}" y="{y + 14}">{times:g}</text>',
+            f'<text x="{max(_x(times), _x(target)) + 6}" y="{y + 14}">{times:,g}</text>',
         ]
     legend = "How many times faster riffle is. The black mark is the target; orange falls short of it."
     shapes.append(f'<text x="{width / 2}" y="{height - 8}" text-anchor="middle" fill="#555">{legend}</text>')

@@ -19,7 +19,8 @@ Row = tuple[str, str, str, str, bool]
 
 def ratio(work: str, ours: float, peer: str, theirs: float, target: float) -> Row:
     times = theirs / ours
-    return work, f"{ours:.3g} s", f"{peer}: {theirs:.3g} s", f"{times:.3g} times (target {target})", times >= target
+    result = f"{float(f'{times:.3g}'):,g} times (target {target:,})"
+    return work, f"{ours:.3g} s", f"{peer}: {theirs:.3g} s", result, times >= target
 
 
 def rates(work: str, ours: float, peer: str, theirs: float, target: float) -> Row:
