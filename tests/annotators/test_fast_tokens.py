@@ -164,6 +164,11 @@ def reversed_merges():
     return kinds.llama_model(3, 1000)["merges"][::-1]
 
 
+def with_unspelled(*tokens, **settings):
+    """Tokens that are written as text and not as bytes. Only version 1 of `tokenizers` finds them."""
+    return small(model=kinds.bpe([*tokens, *kinds.spelled(bytes(range(256)))], **settings))
+
+
 SCORES = {"▁": -1.1, "a": -2.3, "aa": -3.7, "ab": -1.9, "'s": -9.0}
 TWICE = {"type": "TemplateProcessing", "special_tokens": {}}
 TWICE |= dict.fromkeys(("single", "pair"), [{"Sequence": {"id": "A", "type_id": 0}}] * 2)
@@ -173,6 +178,11 @@ COVERED = {
     "tokens that no merge makes": lambda: small(model={"merges": reversed_merges()[::2]}),
     "and are not looked up": lambda: small(model={"merges": reversed_merges()[::2], "ignore_merges": False}),
     "merges as strings": lambda: small(model={"merges": list(map(" ".join, reversed_merges()))}),
+    "a word not spelled in bytes": lambda: with_unspelled("ー"),
+    "a byte not spelled as one": lambda: with_unspelled("\x1d", ignore_merges=False),
+    "a merge not spelled in bytes": lambda: with_unspelled(
+        "\r", "\n", "\r\n", kinds.spelled(b"\r\n"), merges=[["\r", "\n"]], ignore_merges=False
+    ),
     "a missing byte": lambda: small(model=kinds.bpe([c for c in kinds.spelled(bytes(range(256))) if c != "x"])),
     **{
         name: lambda name=name: small(normalizer={"type": name})
@@ -209,6 +219,7 @@ NOT_COVERED = {
     "dropout": lambda: small(model={"dropout": 1e-30}),
     "a suffix": lambda: small(model={"end_of_word_suffix": "e"}),
     "a merge listed twice": lambda: small(model={"merges": [*reversed_merges(), reversed_merges()[0]]}),
+    "a token half spelled in bytes": lambda: with_unspelled("Ġの"),
     "whole texts looked up": lambda: pieces(model={"ignore_merges": True}),
     "a byte that merges": lambda: pieces(model=kinds.bpe(["<unk>", *"▁a", "<0x0A>", "<0x0A>a"], byte_fallback=True)),
     "a space before only the first, normalized": lambda: pieces(

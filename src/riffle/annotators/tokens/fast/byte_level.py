@@ -1,12 +1,14 @@
 """Byte-level BPE through gigatoken, which is given only the vocabulary, the merges and the pattern."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
 from riffle.annotators.tokens.encoded import UNFIT, Encoded, EncodeTexts
+from riffle.annotators.tokens.fast.added import around_added
 from riffle.annotators.tokens.fast.characters import CharacterTable
 from riffle.annotators.tokens.fast.config import Config, NotCoveredError, Settings, in_order, require
 from riffle.annotators.tokens.fast.digits import SINGLE_DIGITS, around_digits, digit_mark
@@ -51,7 +53,17 @@ def load_byte_level(config: Config, ids: Mapping[str, int]) -> EncodeTexts:
             encoded.ids[encoded.ids >= size] = UNFIT
         return encoded.unfit_where(disputed.learn(texts) != 0)
 
-    return encode_checked
+    return around_added([(token, UNFIT) for token in _unspelled(ids)], encode_checked)
+
+
+def _unspelled(tokens: Collection[str]) -> list[str]:
+    """Those with a character that stands for no byte. gigatoken finds them in a text, and `tokenizers` may not."""
+    letters = byte_letters()
+    find = re.compile(f"[^{re.escape(''.join(letters))}]").search
+    found = list(filter(find, tokens)) if find("".join(tokens)) else []
+    # Version 1 reads the rest of such a token as bytes, which differs from its text beyond ASCII.
+    require(all(map(str.isascii, set("".join(found)).intersection(letters))))
+    return found
 
 
 class _Backend:
