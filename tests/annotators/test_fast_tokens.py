@@ -220,6 +220,9 @@ NOT_COVERED = {
     "a suffix": lambda: small(model={"end_of_word_suffix": "e"}),
     "a merge listed twice": lambda: small(model={"merges": [*reversed_merges(), reversed_merges()[0]]}),
     "a token half spelled in bytes": lambda: with_unspelled("Ġの"),
+    "an added token within a normalized one": lambda: with_tokens(
+        kinds.added("im_"), kinds.added("<|im_end|>", special=False, normalized=True), normalizer=kinds.NFC
+    ),
     "whole texts looked up": lambda: pieces(model={"ignore_merges": True}),
     "a byte that merges": lambda: pieces(model=kinds.bpe(["<unk>", *"▁a", "<0x0A>", "<0x0A>a"], byte_fallback=True)),
     "a space before only the first, normalized": lambda: pieces(

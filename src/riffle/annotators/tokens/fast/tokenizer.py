@@ -35,6 +35,9 @@ def _assemble(model: ModelFile, config: Config, spells_special: bool) -> EncodeT
     normalize = load_normalizer(config.normalizer)
     raw = [(token.content, id_of(token)) for token in config.added_tokens if not token.normalized]
     later = [token for token in config.added_tokens if token.normalized]
+    # Version 1 of `tokenizers` tells the id of one of these only by encoding it, which another within it would spoil.
+    joined = "\0".join(token.content for token in later)
+    require(not any(content in joined for content, _ in raw))
     spellings = normalize(pa.array([token.content for token in later], pa.large_string())).to_pylist()
     encode = around_added(list(zip(spellings, map(id_of, later), strict=True)), _load_model(model, config))
     return around_added(raw, lambda texts: encode(normalize(texts)))
