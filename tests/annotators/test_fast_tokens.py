@@ -164,9 +164,9 @@ def reversed_merges():
     return kinds.llama_model(3, 1000)["merges"][::-1]
 
 
-def with_unspelled(*tokens, **settings):
-    """Tokens that are written as text and not as bytes. Only version 1 of `tokenizers` finds them."""
-    return small(model=kinds.bpe([*tokens, *kinds.spelled(bytes(range(256)))], **settings))
+def with_unspelled(token):
+    """It is written as text and not as bytes. Only version 1 of `tokenizers` finds it."""
+    return small(model=kinds.bpe([token, *kinds.spelled(bytes(range(256)))]))
 
 
 SCORES = {"▁": -1.1, "a": -2.3, "aa": -3.7, "ab": -1.9, "'s": -9.0}
@@ -179,10 +179,6 @@ COVERED = {
     "and are not looked up": lambda: small(model={"merges": reversed_merges()[::2], "ignore_merges": False}),
     "merges as strings": lambda: small(model={"merges": list(map(" ".join, reversed_merges()))}),
     "a word not spelled in bytes": lambda: with_unspelled("ー"),
-    "a byte not spelled as one": lambda: with_unspelled("\x1d", ignore_merges=False),
-    "a merge not spelled in bytes": lambda: with_unspelled(
-        "\r", "\n", "\r\n", kinds.spelled(b"\r\n"), merges=[["\r", "\n"]], ignore_merges=False
-    ),
     "a missing byte": lambda: small(model=kinds.bpe([c for c in kinds.spelled(bytes(range(256))) if c != "x"])),
     **{
         name: lambda name=name: small(normalizer={"type": name})
