@@ -58,14 +58,21 @@ def padded(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
 
 
 @helper
-def read_character(at: int) -> tuple[int, int]:
-    """Its index in a table, and its bytes."""
+def read_code(at: int) -> tuple[int, int]:
+    """The code point at an address, and its bytes."""
     code, size = load_byte(at), 1
     if code >= 0xC0:
         size = 2 + (code >= 0xE0) + (code >= 0xF0)
         code &= 0x7F >> size
         for later in range(1, size):
             code = code << 6 | load_byte(at + later) & 0x3F
+    return code, size
+
+
+@helper
+def read_character(at: int) -> tuple[int, int]:
+    """Its index in a table, and its bytes."""
+    code, size = read_code(at)
     return min(code, TABLED - 1), size
 
 

@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from riffle.annotators.tokens.encoded import UNFIT, Ids
-from riffle.annotators.tokens.fast.characters import read_code
 from riffle.annotators.tokens.fast.config import ModelConfig, require
 from riffle.annotators.tokens.fast.spans import Bytes, Places
 from riffle.annotators.tokens.fast.tables import Table, empty_table, row_of
 from riffle.annotators.tokens.fast.word_cache import EncodeWords
+from riffle.kernels.characters import read_code
 from riffle.kernels.jit import helper, kernel
 from riffle.kernels.operations import as_int
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.annotators.base import text_buffers
-from riffle.kernels.jit import helper, kernel
+from riffle.kernels.characters import read_code
+from riffle.kernels.jit import kernel
 from riffle.kernels.operations import LANES, as_int, lanes_below, load_byte, lowest_bit
 
 _UNSEEN = 0x80
@@ -33,18 +34,6 @@ class CharacterTable:
         new = np.flatnonzero(is_new)
         self.classes[new] = self._classify(list(map(chr, new.tolist())))
         return _join_classes(*text_buffers(texts), self.classes, is_new)
-
-
-@helper
-def read_code(at: int) -> tuple[int, int]:
-    """The code point at an address, and its bytes."""
-    code, size = load_byte(at), 1
-    if code >= 0xC0:
-        size = 2 + (code >= 0xE0) + (code >= 0xF0)
-        code &= 0x7F >> size
-        for later in range(1, size):
-            code = code << 6 | load_byte(at + later) & 0x3F
-    return code, size
 
 
 @kernel

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from riffle.annotators.base import text_buffers
 from riffle.annotators.tokens.encoded import Encoded, EncodeTexts
-from riffle.annotators.tokens.fast.characters import CharacterTable, read_code
+from riffle.annotators.tokens.fast.characters import CharacterTable
 from riffle.annotators.tokens.fast.config import AddedToken
 from riffle.annotators.tokens.fast.spans import Bytes, Places, as_texts
 from riffle.annotators.tokens.reference import load_probe
+from riffle.kernels.characters import read_code
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import as_int
 
