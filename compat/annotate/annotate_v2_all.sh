@@ -14,18 +14,24 @@ input=$1 output=$2
 shift 2
 [ -d "$input" ] || refuse "$input is not a folder. Give the one whose subfolders hold the JSONL files."
 
-# Such as the .cache of a download, which has no JSONL and would stop the job.
-for folder in "$input"/.[!.]*/ "$input"/..?*/; do
-    if [ -d "$folder" ]; then printf 'Note: passed over the hidden folder %s\n' "$folder" >&2; fi
-done
+# The .cache of a download has no JSONL, and would stop the job.
+is_hidden_without_jsonl() {
+    case ${1##*/} in .*) ;; *) return 1 ;; esac
+    files=$(cd -- "$1" 2>/dev/null && find -L . \( -iname '*.jsonl' -o -iname '*.jsonl.gz' -o -iname '*.jsonl.zst' \) 2>/dev/null)
+    [ -z "$files" ]
+}
 
 # Python would otherwise look in the current folder first, which may hold the toolkit's own code.
 export PYTHONSAFEPATH=1
 found=
-for folder in "$input"/*; do
+for folder in "$input"/* "$input"/.[!.]* "$input"/..?*; do
     # A link to nothing goes on to be refused: it may be a corpus on a disk that is not mounted.
     if [ -e "$folder" ]; then [ -d "$folder" ] || continue; else [ -L "$folder" ] || continue; fi
     [ "$folder" -ef "$output" ] && continue
+    if is_hidden_without_jsonl "$folder"; then
+        printf 'Note: passed over the hidden folder %s/, which has no JSONL\n' "$folder" >&2
+        continue
+    fi
     found=yes
     printf 'Annotating %s\n' "$folder" >&2
     "${PYTHON:-python3}" -m annotate.annotate_v2 --input-dir="$folder" --output-dir="$output/${folder##*/}" "$@" || exit

@@ -10,6 +10,7 @@ from importlib import import_module
 import pytest
 from helpers import ROOT, read_rows, write_bytes, write_parquet
 
+import riffle
 from riffle.cli import toolkit
 
 # Stands in for Python: notes its arguments, and fails for a folder named `bad`.
@@ -67,6 +68,15 @@ def test_each_subfolder_is_annotated_in_turn_up_to_the_first_failure(launch, tmp
     (root / "bad").mkdir()
     status, started, _ = launch(*command)
     assert (status, started[2:]) == (7, [annotation("bad")])
+
+
+def test_a_hidden_subfolder_that_has_jsonl_is_annotated(launch, tmp_path):
+    for name in (".extra/deep/a.jsonl", ".cache/download/a.jsonl.metadata", "web/a.jsonl"):
+        write_bytes(tmp_path / "job/-in [1]" / name, b"")
+    status, started, _ = launch("annotate/annotate_v2_all.sh", "-in [1]", "-in [1]/out")
+    assert (status, started) == (0, [annotation("web"), annotation(".extra")])
+    (tmp_path / "out/.extra/.riffle/rosters").mkdir(parents=True)
+    assert [phase["output"] for phase in riffle.status(tmp_path / "out").phases] == [str(tmp_path / "out/.extra")]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from riffle.engine.plan import has_plan
+from riffle.engine.plan import BOOKKEEPING, has_plan
 from riffle.engine.receipts import DAMAGED, OUTDATED, Roster, has_receipts, load_receipts, load_rosters
 from riffle.engine.records import Record
 from riffle.storage.stamps import status_of
@@ -54,5 +54,5 @@ def find_annotated(folder: Path, depth: int = 2) -> list[AnnotatedFolder]:
     own = [AnnotatedFolder.read(folder)] if has_receipts(folder) else []
     if not depth or not folder.is_dir() or has_plan(folder):
         return own
-    inner = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    inner = sorted(path for path in folder.iterdir() if not path.name.startswith(BOOKKEEPING))
     return own + [found for path in inner for found in find_annotated(path, depth - 1)]
