@@ -4,7 +4,6 @@ import io
 import json
 import math
 import mmap
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 
 from riffle.errors import RefusedError
 from riffle.storage.atomic import PendingFile
-from riffle.storage.claims import Claim, pause
+from riffle.storage.claims import Claim
 from riffle.storage.identity import hash_spans
 
 _HEADER_BYTES = 4096
@@ -51,9 +50,8 @@ def save_arrays(path: Path, **arrays: NDArray[Any]) -> None:
 def made_once(path: Path, make: Callable[[], dict[str, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
     """One process makes the arrays, while any others wait. All then map them."""
     if not is_intact(path):
-        claim, started = Claim(path.parent, path.name), time.monotonic()
-        while claim.poll() != "ours":
-            pause(time.monotonic() - started)
+        claim = Claim(path.parent, path.name)
+        claim.wait()
         with claim:
             if not is_intact(path):
                 save_arrays(path, **make())

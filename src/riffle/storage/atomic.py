@@ -6,7 +6,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -145,6 +145,17 @@ def replace_file(target: Path, data: bytes, *, durable: bool = True) -> None:
     with PendingFile(target, durable=durable) as file:
         file.write(data)
         file.replace()
+
+
+@contextlib.contextmanager
+def temporary_folder(parent: Path, *, even_if_live: bool = False) -> Iterator[Path]:
+    """One of this process's own. It first removes what others left there, as `remove_temporaries` does."""
+    remove_temporaries(parent.glob(".*"), even_if_live=even_if_live)
+    (folder := temporary_path(parent)).mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def remove_temporaries(paths: Iterable[Path], *, even_if_live: bool = False) -> None:

@@ -73,6 +73,12 @@ class Claim:
                 return "held"
             self._generation, self._watched = self._generation + 1, None
 
+    def wait(self) -> None:
+        """Returns once it is ours, whether or not an earlier holder has succeeded."""
+        started = time.monotonic()
+        while self.poll() != "ours":
+            pause(time.monotonic() - started)
+
     def _is_stale(self, holder: _Holder) -> bool:
         # Only this host's clock is used: the holder is stale when its counter stops moving.
         if holder != self._watched:

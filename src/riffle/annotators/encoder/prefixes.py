@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from riffle.annotators.encoder.checkpoint import read_json
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.tokens.encoder import TokenEncoder
+from riffle.annotators.tokens.fast.config import in_order
 from riffle.annotators.tokens.reference import load_batch_encoder, special_ids
 
 Ids = NDArray[np.int64]
@@ -60,7 +61,7 @@ class PrefixTokenizer:
 
 def _boundary(tokenizer: dict[str, Any]) -> re.Pattern[str] | None:
     """Matches where no token can reach across, whatever follows. None for a tokenizer where that is not known."""
-    normalizers, splitters = _steps(tokenizer, "normalizer"), _steps(tokenizer, "pre_tokenizer")
+    normalizers, splitters = in_order(tokenizer.get("normalizer")), in_order(tokenizer.get("pre_tokenizer"))
     normalizing, splitting = ([step.get("type") for step in steps] for steps in (normalizers, splitters))
     if normalizing in ([], ["BertNormalizer"]) and splitting == ["BertPreTokenizer"]:
         pattern = "[ \n\u4e00-\u9fff]" if normalizers and normalizers[0].get("handle_chinese_chars") else "[ \n]"
@@ -80,11 +81,6 @@ def _boundary(tokenizer: dict[str, Any]) -> re.Pattern[str] | None:
         token.get("rstrip") or token.get("single_word") or re.search(spanning, token["content"]) for token in added
     )
     return None if spans else re.compile(pattern)
-
-
-def _steps(tokenizer: dict[str, Any], part: str) -> list[dict[str, Any]]:
-    whole = tokenizer.get(part)
-    return whole.get(f"{part.replace('_', '')}s", [whole]) if whole else []
 
 
 def _keeps_words_apart(normalizer: dict[str, Any]) -> bool:

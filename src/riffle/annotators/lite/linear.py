@@ -17,7 +17,7 @@ Rows = tuple[NDArray[np.uint32], Floats, NDArray[np.int64]]
 DENSE = STATISTICS + 1
 """The first rows of the weights are for the statistics and the bias."""
 
-_LENGTH_OF_KIND = np.sqrt([0.5, 0.5, 0.5])
+_LENGTH_OF_A_KIND = np.sqrt(0.5)
 _STATISTIC_SCALE, _BIAS_SCALE, _MOST_DEVIATIONS = 0.07, 0.3, 3
 _TERM_FREQUENCY = (1 + np.log(np.arange(1 << COUNT_BITS).clip(1))).astype(np.float32)
 _AHEAD = 12
@@ -65,7 +65,7 @@ def _weigh(
                 value = _TERM_FREQUENCY[count] * rarities[bucket, 1]
                 places[total], values[total] = slots[bucket, 0], value
                 at, total, squares = at + 1, total + (value > 0), squares + value * value
-            scale = np.float32(_LENGTH_OF_KIND[kind] / np.sqrt(squares))
+            scale = np.float32(_LENGTH_OF_A_KIND / np.sqrt(squares))
             for index in range(first, total):
                 values[index] *= scale
         ends[row + 1] = total

@@ -7,16 +7,14 @@ process's own, and the file is then renamed to its place.
 import contextlib
 import os
 import re
-import shutil
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from riffle.annotators.models.asking import ask, cause_of, is_unreachable, status_of
 from riffle.errors import RefusedError
-from riffle.storage.atomic import remove_temporaries, replace_file, temporary_path
+from riffle.storage.atomic import replace_file, temporary_folder
 from riffle.storage.cache_folder import cache_folder, can_write
-from riffle.storage.claims import Claim, pause
+from riffle.storage.claims import Claim
 from riffle.storage.foreign_locks import locks_that_may_fail
 from riffle.storage.identity import hash_value
 
@@ -64,12 +62,11 @@ def download(repository: str, file: str, revision: str | None, *, asks_anyway: b
     cache = _spare_cache() or _usual_cache()
     if cache != _usual_cache():
         os.environ.setdefault("HF_XET_CACHE", str(cache / ".xet"))  # Its downloader writes under HF_HOME too.
-    name, started = f"riffle-{hash_value([repository, file])}", time.monotonic()
+    name = f"riffle-{hash_value([repository, file])}"
     while True:
         # Beside the files, since nodes that share those may each have a RIFFLE_CACHE of their own.
         claim = Claim(cache / _CLAIMS, name)
-        while claim.poll() != "ours":
-            pause(time.monotonic() - started)
+        claim.wait()
         with claim:
             if not asks_anyway and (found := cached(repository, file, revision)) is not True:
                 return found or None
@@ -152,12 +149,10 @@ def _store(repository: str, file: str, revision: str, cache: Path, claim: str, c
 @contextlib.contextmanager
 def _private_folder(parent: Path) -> Iterator[Path]:
     """`parent` goes with the claim, so whatever else lies in it was left by a holder that is gone."""
-    remove_temporaries(parent.glob(".*"), even_if_live=True)
-    (private := temporary_path(parent)).mkdir(parents=True)
     try:
-        yield private
+        with temporary_folder(parent, even_if_live=True) as private:
+            yield private
     finally:
-        shutil.rmtree(private, ignore_errors=True)
         with contextlib.suppress(OSError):
             parent.rmdir()
 

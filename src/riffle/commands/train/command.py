@@ -1,15 +1,11 @@
 """Read the labelled rows once, then fit the model on all of them, and others on all but a fold."""
 
-import contextlib
 import dataclasses
 import os
-import shutil
 import time
 import zipfile
 from collections import Counter
-from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,13 +25,14 @@ from riffle.engine.launch import launch
 from riffle.engine.machine import Needs
 from riffle.engine.options import Options, Running
 from riffle.engine.output import require_finished, require_one_copy
+from riffle.engine.source import bundled
 from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError
 from riffle.formats.columns import fields
 from riffle.formats.files.discovery import Input
 from riffle.formats.files.opening import open_input
-from riffle.formats.files.pieces import PIECE_BYTES, Piece, split
-from riffle.storage.atomic import remove_temporaries, temporary_path
+from riffle.formats.files.pieces import Piece, split
+from riffle.storage.atomic import temporary_folder
 
 _FEWEST_ROWS = 50
 # Fewer give a figure that is mostly chance, so further folds are tried.
@@ -70,11 +67,12 @@ def train(
         if target.exists() and not options.update and not zipfile.is_zipfile(target):
             raise RefusedError(f"{target} exists, and is no model. MODEL is the file to write: choose a new name.")
         _require_fields(source, os.fspath(input), text_field, label, executor)
-        summary, bundles = partial(Summary.of, "train", source, target, started, label=label), _bundles(source)
+        summary = partial(Summary.of, "train", source, target, started, label=label)
+        bundles = list(bundled(split(source.files)))
         if executor.options.dry_run:
             due = {"next_phase": "train", "units_to_run": len(bundles), "not_yet_planned": [], "changes": []}
             return summary(dry_run=True, up_to_date=False, **due)
-        with _temporary_folder(options.scratch or target.parent) as folder:
+        with temporary_folder((options.scratch or target.parent).absolute()) as folder:
             reads = [
                 _task(pieces, partial(spill, pieces, label, text_field, predict, folder / str(number)))
                 for number, pieces in enumerate(bundles)
@@ -111,24 +109,8 @@ def _require_fields(source: Input, named: str, text_field: str, label: str, exec
         )
 
 
-def _bundles(source: Input) -> list[list[Piece]]:
-    pieces = split(source.files)
-    starts = accumulate((piece.size for piece in pieces), initial=0)
-    return [list(own) for _, own in groupby(pieces, lambda _: next(starts) // PIECE_BYTES)]
-
-
 def _task(pieces: list[Piece], run: Any) -> Task[Any]:
     return Task(pieces[0].label, sum(piece.size for piece in pieces), run)
-
-
-@contextlib.contextmanager
-def _temporary_folder(parent: Path) -> Iterator[Path]:
-    remove_temporaries(parent.glob(".*"))
-    (folder := temporary_path(parent.absolute())).mkdir(parents=True)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _require_enough(named: str, census: Census, rows: Counter[str], folds: NDArray[np.int64]) -> None:

@@ -22,6 +22,7 @@ from riffle.formats.columns import fields
 from riffle.formats.columns.hashes import wide_hashes
 from riffle.formats.columns.names import holders, spellings
 from riffle.formats.files.pieces import Piece
+from riffle.formats.parquet.write import read_notes
 from riffle.formats.reader import PieceReader, View
 from riffle.inspect.labels import class_label_features, labels_for
 
@@ -98,7 +99,8 @@ def _read(
     piece: Piece, text_field: str, predict: str | None, census: Census, account: Account, advance: Advance
 ) -> Iterator[pa.RecordBatch]:
     reader = PieceReader(piece, advance, partial(account.reject, piece.file.name))
-    stored = class_label_features(reader.footer()) | labels_for(reader.labels().get("labels"))
+    footer = reader.footer()
+    stored = class_label_features(footer) | labels_for(read_notes(footer).get("labels"))
     names = next((stored[name] for name in spellings(census.name, stored)), ())
     reading = LabelReader(predict or ("class" if names_an_id(census.name) else None), names, reader.has_only_strings)
     for batch in reader.batches(View(text_field, columns=holders(text_field, census.name))):

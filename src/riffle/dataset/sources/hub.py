@@ -26,7 +26,7 @@ from riffle.dataset.sources.prepared import Chunk, PreparedPiece
 from riffle.dataset.sources.source import PreparedSource
 from riffle.errors import CacheWarning, RefusedError, RiffleError, import_extra
 from riffle.formats.files.layouts import read_json
-from riffle.storage.atomic import remove_temporaries, temporary_path
+from riffle.storage.atomic import temporary_folder
 from riffle.storage.foreign_locks import locks_that_may_fail
 from riffle.storage.identity import hash_value
 
@@ -129,17 +129,13 @@ def _loaded(dataset: HubDataset, commit: str, folder: Path) -> Iterator[Any]:
 @contextlib.contextmanager
 def _private_folder(beside: Path) -> Iterator[Path]:
     """`datasets` builds here, where no other process writes, so it does not matter whether its locks work."""
-    try:
-        beside.mkdir(parents=True, exist_ok=True)
-        remove_temporaries(beside.glob(".*"))
-        private = temporary_path(beside)
-        private.mkdir()
-    except OSError:
-        private = Path(tempfile.mkdtemp(prefix="riffle-"))
-    try:
+    with contextlib.ExitStack() as folders:
+        try:
+            private = folders.enter_context(temporary_folder(beside))
+        except OSError:
+            private = Path(tempfile.mkdtemp(prefix="riffle-"))
+            folders.callback(shutil.rmtree, private, ignore_errors=True)
         yield private
-    finally:
-        shutil.rmtree(private, ignore_errors=True)
 
 
 def _is_set_offline() -> bool:

@@ -12,12 +12,12 @@ from riffle.engine.call import QueuedPhase
 from riffle.engine.executors.slurm import commands
 from riffle.engine.options import Options
 from riffle.errors import RefusedError
+from riffle.formats.files.pieces import PIECE_BYTES
 
 DEFAULT_TASKS = 8
 
 # Python, an interpreter for each worker, and their libraries.
 _BASE_MEGABYTES = 600
-_USUAL_UNIT_BYTES = 32 << 20
 
 # Of sbatch's options: the long name, which may be cut short, and the letter.
 _DEPENDENCY = (r"dep\w*", "d")
@@ -108,7 +108,7 @@ def plan_arrays(command: str, phases: Sequence[QueuedPhase], options: Options, v
 def _most_units(phases: Sequence[QueuedPhase], volume: int | None) -> int | None:
     if volume is None:
         return None if phases else 0
-    return max((math.ceil(volume / (phase.unit_bytes or _USUAL_UNIT_BYTES)) for phase in phases), default=0)
+    return max((math.ceil(volume / (phase.unit_bytes or PIECE_BYTES)) for phase in phases), default=0)
 
 
 def _with_gpus(given: list[str], count: int) -> tuple[int, list[str]]:

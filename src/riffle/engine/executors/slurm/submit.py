@@ -14,7 +14,7 @@ from riffle.engine.executors.slurm.requeue import WARNING
 from riffle.engine.executors.slurm.submission import Submission
 from riffle.engine.options import Options
 from riffle.storage.atomic import replace_file
-from riffle.storage.claims import Claim, pause
+from riffle.storage.claims import Claim
 
 # A site sets these for each job. A task that submits an array must pass on the user's, and not its own.
 _OF_THE_NODE = (
@@ -51,9 +51,8 @@ def begin(submission: Submission, call: Call, arrays: list[Array], options: Opti
 
 def submit_due(submission: Submission) -> None:
     """Returns once the array that is due has a job. Of several callers one submits it, and another if that dies."""
-    claim, started = Claim(submission.folder, "submitter"), time.monotonic()
-    while claim.poll() != "ours":
-        pause(time.monotonic() - started)
+    claim = Claim(submission.folder, "submitter")
+    claim.wait()
     with claim:
         due = submission.refreshed().due()
         if due is None or due.array in submission.jobs() or submission.is_cancelled:
