@@ -15,11 +15,12 @@ from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 import riffle
 from riffle.annotators import pull
-from riffle.annotators.base import load_starter, text_buffers
+from riffle.annotators.base import load_starter
 from riffle.annotators.language import tables
 from riffle.annotators.language.model import identify, plainly_foreign
 from riffle.annotators.language.scoring import log_likelihoods
 from riffle.annotators.lite.annotator import LiteAnnotator
+from riffle.kernels.buffers import value_bytes
 
 PAGES = {
     "en": "The river rises in the hills and flows to the sea, and in spring it floods the fields along its banks.",
@@ -66,7 +67,7 @@ def sentences(shared):
 
 def test_the_kernel_weighs_a_text_as_the_library_does(library):
     texts, own = [*PAGES.values(), NUMBERS, "the " * 500, "\0rivers\0flowing"], tables.load_tables()
-    found = log_likelihoods(*text_buffers(strings(texts)), own["slots"], own["costs"]) + own["priors"]
+    found = log_likelihoods(*value_bytes(strings(texts)), own["slots"], own["costs"]) + own["priors"]
     np.testing.assert_allclose(found, [library._raw_score(text.encode()) for text in texts], rtol=1e-4)
 
 

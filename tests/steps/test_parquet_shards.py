@@ -7,7 +7,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from riffle.formats.jsonl.lines import value_bytes
+from riffle.kernels.buffers import value_bytes
 from riffle.steps.shuffle.parquet_shards import pack_rows, unpack_rows
 
 COLUMNS = {

@@ -6,7 +6,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from typing_extensions import Self
@@ -124,12 +123,3 @@ def load_starter(annotators: tuple[Annotator, ...]) -> Starter:
 def scores(values: NDArray[Any]) -> pa.Array:
     """NaN, for "no score", becomes null."""
     return pa.array(values, from_pandas=True)
-
-
-def text_buffers(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """The UTF-8 bytes of large strings, and the offset of each string in them, without a copy."""
-    _, offsets, data = texts.buffers()
-    bytes_, ends = np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int64)
-    # Arrow's buffers may or may not be writable, and numba would compile once for each.
-    bytes_.flags.writeable = ends.flags.writeable = False
-    return bytes_, ends[texts.offset : texts.offset + len(texts) + 1]

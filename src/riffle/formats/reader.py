@@ -26,12 +26,13 @@ from riffle.formats.files.pieces import PIECE_BYTES, Piece
 from riffle.formats.files.sampling import Trickle, stretches
 from riffle.formats.jsonl.arrays import rows_within
 from riffle.formats.jsonl.converted import Conversion, Converted, ConvertedRow, batch_records
-from riffle.formats.jsonl.lines import BATCH_BYTES, LineReader, Lines, Scan, control_bytes, value_bytes
+from riffle.formats.jsonl.lines import BATCH_BYTES, LineReader, Lines, Scan, control_bytes
 from riffle.formats.jsonl.parse import JsonParser, check_lines, sound_lines, with_fields
 from riffle.formats.parquet.read import COLUMNAR, ColumnarPiece
 from riffle.formats.streams.compression import find_damage
 from riffle.formats.streams.text import Content, EncodingError, from_code_page, unicode_chunks
 from riffle.formats.table import FORMATS
+from riffle.kernels.buffers import value_bytes
 from riffle.storage.fetching import Span, expect, prefetch, stage
 from riffle.storage.identity import HashingReader, hash_spans
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.jit import helper
 from riffle.kernels.operations import LANES, load_byte
 
@@ -51,10 +52,8 @@ def without_spaces() -> NDArray[np.bool_]:
 
 def padded(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """A copy of the bytes of large strings that may be read past its end, and their offsets in it."""
-    _, offsets, data = texts.buffers()
-    ends = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1]
-    own = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]
-    return np.concatenate([own, np.zeros(2 * LANES, np.uint8)]), ends - ends[0]
+    data, offsets = value_bytes(texts)
+    return np.concatenate([data, np.zeros(2 * LANES, np.uint8)]), offsets
 
 
 @helper

@@ -4,14 +4,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import LANES, as_int, copy_bytes, count_bits, lanes_below, load_byte
 
 
 def beginnings(texts: pa.Array, characters: int) -> pa.Array:
     """Of large strings without nulls."""
-    return pa.LargeStringArray.from_buffers(len(texts), *map(pa.py_buffer, _cut(*text_buffers(texts), characters)))
+    return pa.LargeStringArray.from_buffers(len(texts), *map(pa.py_buffer, _cut(*value_bytes(texts), characters)))
 
 
 @kernel

@@ -20,8 +20,8 @@ from riffle.formats.batch import Batch
 from riffle.formats.columns.schema import count_leaves
 from riffle.formats.files.discovery import describe_file, is_passed_over
 from riffle.formats.files.options import Reading
-from riffle.formats.jsonl.lines import value_bytes
 from riffle.formats.reader import as_lines
+from riffle.kernels.buffers import value_bytes
 from riffle.recipe.kept_rows import KeptRows
 from riffle.recipe.output import Output
 from riffle.recipe.pass_unit import require_few_groups

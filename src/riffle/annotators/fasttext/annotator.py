@@ -12,12 +12,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from typing_extensions import Self
 
-from riffle.annotators.base import ModelAnnotator, Scorer, scores, text_buffers
+from riffle.annotators.base import ModelAnnotator, Scorer, scores
 from riffle.annotators.fasttext.collapsed import cache_path, collapse
 from riffle.annotators.fasttext.model_file import not_numbers, read_layout
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.models.source import ModelSource, find_model
 from riffle.errors import RefusedError
+from riffle.kernels.buffers import value_bytes
 from riffle.keys import found
 from riffle.storage.array_file import is_intact
 from riffle.storage.identity import hash_value
@@ -70,7 +71,7 @@ class FastTextAnnotator(ModelAnnotator):
         models = {a: library_predictor(a.weights) for a in annotators if not a.collapsed}
 
         def score(texts: pa.Array) -> list[pa.Array]:
-            own = predictor.predict(*text_buffers(texts))
+            own = predictor.predict(*value_bytes(texts))
             return [scores(own[a.collapsed] if a.collapsed else a._predict(models[a], texts)) for a in annotators]
 
         return score

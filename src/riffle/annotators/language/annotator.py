@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from typing_extensions import Self
 
-from riffle.annotators.base import ModelAnnotator, Scorer, text_buffers
+from riffle.annotators.base import ModelAnnotator, Scorer
 from riffle.annotators.fasttext.annotator import Predict, library_predictor, require_library
 from riffle.annotators.fasttext.model_file import read_layout
 from riffle.annotators.language.model import VERSION, identify
@@ -18,6 +18,7 @@ from riffle.annotators.models.files import ModelFile
 from riffle.annotators.models.source import ModelSource, find_model
 from riffle.errors import RefusedError
 from riffle.formats.batch import Column, named
+from riffle.kernels.buffers import value_bytes
 from riffle.keys import found
 from riffle.storage.identity import hash_value
 
@@ -80,7 +81,7 @@ def _predict(predict: Predict, texts: pa.Array) -> tuple[pa.Array, pa.Array]:
     from riffle.annotators.language.reading import excerpts
 
     codes, scores = list[str | None](), list[float | None]()
-    for text in excerpts(texts, int(np.diff(text_buffers(texts)[1]).max())).to_pylist():
+    for text in excerpts(texts, int(np.diff(value_bytes(texts)[1]).max())).to_pylist():
         best = predict(text, 1) if text else []
         codes.append(_AROUND_A_CODE.sub("", best[0][1]) if best else None)
         scores.append(min(best[0][0], 1.0) if best else None)  # The library adds 1e-5.

@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.annotators.base import scores, text_buffers
+from riffle.annotators.base import scores
 from riffle.annotators.language.tables import load_tables
+from riffle.kernels.buffers import value_bytes
 
 VERSION = 1
 """Raised when the same model may give a text another value."""
@@ -37,7 +38,7 @@ def plainly_foreign(texts: pa.Array) -> pa.Array:
     """The ISO 639 code of each text that is plainly not English, and null for the others."""
     from riffle.annotators.language.reading import has_english_words
 
-    is_open = ~has_english_words(*text_buffers(texts))
+    is_open = ~has_english_words(*value_bytes(texts))
     if not is_open.any():
         return pa.nulls(len(texts), pa.string())
     best, odds = _judged(texts.filter(is_open), _odds_against_english)
@@ -74,7 +75,7 @@ def _judged(texts: pa.Array, measure: Callable[[_Floats], _Floats]) -> tuple[NDA
         rows = slice(first, first + _ROWS_AT_ONCE)
         probabilities = _probabilities(texts[rows], _FIRST_BYTES)
         is_sure = probabilities[:, _languages() != _NO_LANGUAGE].max(axis=1) >= _SURE
-        if (has_more := ~is_sure & (np.diff(text_buffers(texts[rows])[1]) > _FIRST_BYTES)).any():
+        if (has_more := ~is_sure & (np.diff(value_bytes(texts[rows])[1]) > _FIRST_BYTES)).any():
             probabilities[has_more] = _probabilities(texts[rows].filter(has_more), _MOST_BYTES)
         best[rows], measured[rows] = probabilities.argmax(axis=1), measure(probabilities)
     return best, measured
@@ -85,7 +86,7 @@ def _probabilities(texts: pa.Array, most_bytes: int) -> _Floats:
     from riffle.annotators.language.reading import excerpts
     from riffle.annotators.language.scoring import log_likelihoods
 
-    tables, (data, offsets) = load_tables(), text_buffers(excerpts(texts, most_bytes))
+    tables, (data, offsets) = load_tables(), value_bytes(excerpts(texts, most_bytes))
     logs = log_likelihoods(data, offsets, tables["slots"], tables["costs"])
     logs[logs[:, 0] == 0] = np.nan
     # Overlapping n-grams make naive Bayes far too sure. This is the library's remedy.

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.jit import inline, kernel
 from riffle.kernels.operations import LANES, as_int, copy_bytes, count_bits, lanes_equal
 
@@ -27,7 +27,7 @@ _composed = partial(unicodedata.normalize, "NFC")
 
 def excerpts(texts: pa.Array, most_bytes: int) -> pa.Array:
     """In NFC, and in lower case where most letters are capitals. Empty for one without letters."""
-    data, offsets, kinds = _excerpts(*text_buffers(texts), most_bytes, _letter_kinds())
+    data, offsets, kinds = _excerpts(*value_bytes(texts), most_bytes, _letter_kinds())
     cut = pa.LargeStringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(data))
     is_loud = kinds[:, _CAPITAL] > kinds[:, _SMALL]
     may_change = is_loud | (kinds[:, _MAY_COMPOSE] > 0)

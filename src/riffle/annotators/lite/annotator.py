@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from typing_extensions import Self
 
-from riffle.annotators.base import Annotator, Scorer, scores, text_buffers
+from riffle.annotators.base import Annotator, Scorer, scores
 from riffle.annotators.language.model import VERSION, plainly_foreign
 from riffle.annotators.language.tables import model_file
 from riffle.annotators.lite import v1
@@ -16,6 +16,7 @@ from riffle.annotators.models.source import local_model
 from riffle.annotators.thresholds import Thresholds
 from riffle.errors import RefusedError
 from riffle.formats.batch import Column, named
+from riffle.kernels.buffers import value_bytes
 from riffle.keys import found
 from riffle.storage.identity import hash_value
 
@@ -97,8 +98,8 @@ class LiteAnnotator(Annotator):
         if self.output == "words":
             from riffle.annotators.lite.word_count import count_words
 
-            return lambda texts: scores(count_words(*text_buffers(texts)))
+            return lambda texts: scores(count_words(*value_bytes(texts)))
         from riffle.annotators.lite.v1_features import score
 
         model = v1.LiteModel.load()
-        return lambda texts: scores(score(model, *text_buffers(texts)))
+        return lambda texts: scores(score(model, *value_bytes(texts)))

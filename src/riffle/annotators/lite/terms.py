@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.characters import TABLED, of_category, read_character, within, without_spaces
 from riffle.kernels.hashing import ODD, mixed
 from riffle.kernels.jit import helper, kernel
@@ -39,7 +39,7 @@ class Terms:
 
     @classmethod
     def of(cls, texts: pa.Array) -> "Terms":
-        return cls(*_extract(*text_buffers(texts), _characters()))
+        return cls(*_extract(*value_bytes(texts), _characters()))
 
     @property
     def is_blank(self) -> NDArray[np.bool_]:

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.tokens.encoded import UNFIT, Encoded, EncodeTexts, Ids
 from riffle.annotators.tokens.fast.tokenizer import load_fast
 from riffle.annotators.tokens.reference import load_batch_encoder, load_reference, token_ids, vocabulary_size
+from riffle.kernels.buffers import value_bytes
 
 # Each takes an array of its own for a moment.
 _TEXTS_AT_ONCE = 1 << 14
@@ -63,7 +63,7 @@ class TokenEncoder:
         if len(texts) > _TEXTS_AT_ONCE:
             starts = range(0, len(texts), _TEXTS_AT_ONCE)
             return Encoded.joined([self.encode(texts[at : at + _TEXTS_AT_ONCE]) for at in starts])
-        is_long = np.diff(text_buffers(texts)[1]) > LONG_BYTES
+        is_long = np.diff(value_bytes(texts)[1]) > LONG_BYTES
         if not is_long.any():
             return self._encode_whole(texts)
         short = iter(self._encode_whole(texts.filter(~is_long)).by_text())

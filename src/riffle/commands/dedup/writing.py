@@ -15,9 +15,9 @@ from riffle.engine.workspace import Workspace
 from riffle.escaping import as_utf8
 from riffle.formats.batch import Batch
 from riffle.formats.files.pieces import Piece
-from riffle.formats.jsonl.lines import value_bytes
 from riffle.formats.parquet.write import PartWriter
 from riffle.formats.reader import PieceReader, View, as_lines
+from riffle.kernels.buffers import value_bytes
 from riffle.steps.dedup.signatures import Sign
 from riffle.steps.dedup.verdicts import DropRepeats, Matches, digits
 from riffle.storage.atomic import PendingFile

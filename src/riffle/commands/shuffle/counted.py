@@ -16,8 +16,8 @@ from riffle.engine.stage import Unit
 from riffle.engine.workspace import Workspace
 from riffle.formats.columns.hashes import held_rows
 from riffle.formats.files.pieces import Piece
-from riffle.formats.jsonl.lines import value_bytes
 from riffle.formats.reader import View, as_lines
+from riffle.kernels.buffers import value_bytes
 from riffle.steps.shuffle import layout
 from riffle.steps.shuffle.gather import Gather, Spills
 from riffle.steps.shuffle.layout import NON_FINITE

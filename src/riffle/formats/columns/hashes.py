@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from riffle.formats.jsonl.lines import value_bytes
+from riffle.kernels.buffers import value_bytes
 
 
 def wide_hashes(texts: pa.Array) -> NDArray[np.uint64]:

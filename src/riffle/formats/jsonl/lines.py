@@ -16,6 +16,7 @@ from riffle.formats.bad_input import BadInputError, Reject, bad_input
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.jsonl.scanning import count_line_ends, lines_before, rest_of_line, seek_line, text_start
 from riffle.formats.streams.text import Content
+from riffle.kernels.buffers import value_bytes
 
 BATCH_BYTES = 4 << 20
 
@@ -130,13 +131,6 @@ class Lines:
         except pa.ArrowInvalid:
             return False
         return True
-
-
-def value_bytes(values: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """The bytes of large strings or binaries, and the offset of each value in them, without a copy."""
-    _, offsets, data = values.buffers()
-    ends = np.frombuffer(offsets or bytes(8), np.int64)[values.offset : values.offset + len(values) + 1]
-    return np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]], ends - ends[0]
 
 
 class LineReader:

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.formats.jsonl.lines import Lines, value_bytes
+from riffle.formats.jsonl.lines import Lines
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.jit import inline, kernel
 from riffle.kernels.operations import (
     LANES,

@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from riffle.annotators.base import text_buffers
 from riffle.annotators.quality import CATEGORIES
 from riffle.errors import DataError
 from riffle.formats.batch import Batch
@@ -14,6 +13,7 @@ from riffle.formats.columns import fields
 from riffle.formats.columns.schema import is_string
 from riffle.inspect.report.sketch import Counts, Floats
 from riffle.inspect.report.tally import UNSCORED
+from riffle.kernels.buffers import value_bytes
 
 _EXCERPT_CHARACTERS = 480
 
@@ -46,7 +46,7 @@ def class_ids(batch: Batch, name: str, labels: tuple[str, ...]) -> Floats:
 def word_counts(batch: Batch, text_field: str) -> Floats:
     from riffle.annotators.lite.word_count import count_words  # Loads numba, which annotated input does not need.
 
-    return count_words(*text_buffers(_texts(batch, text_field))).astype(np.float64)
+    return count_words(*value_bytes(_texts(batch, text_field))).astype(np.float64)
 
 
 def excerpt(batch: Batch, row: int, text_field: str) -> str:

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from riffle.formats.jsonl.lines import value_bytes
 from riffle.formats.parquet.write import ROW_GROUP_BYTES, PartWriter
+from riffle.kernels.buffers import value_bytes
 from riffle.storage.atomic import PendingFile
 
 _Bytes = NDArray[np.uint8]

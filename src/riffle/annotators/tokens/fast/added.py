@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
 from riffle.annotators.tokens.encoded import Encoded, EncodeTexts
 from riffle.annotators.tokens.fast.config import require
 from riffle.annotators.tokens.fast.spans import Bytes, Places, cut_out
 from riffle.annotators.tokens.fast.tables import ROOT, Table, build_trie, longest_token
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import LANES, as_int, lanes_equal, lowest_bit
 
@@ -31,7 +31,7 @@ def around_added(tokens: Sequence[tuple[str, int]], encode: EncodeTexts) -> Enco
     signs = _signs(sorted(token.encode() for token in ids))
 
     def encode_around(texts: pa.Array) -> Encoded:
-        data, offsets = text_buffers(texts)
+        data, offsets = value_bytes(texts)
         rows, starts, ends, found = _find_tokens(data, offsets, trie, signs, numbers).T
         if not len(rows):
             return encode(texts)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.characters import read_code
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import LANES, as_int, lanes_below, load_byte, lowest_bit
@@ -28,12 +28,12 @@ class CharacterTable:
     def learn(self, texts: pa.Array) -> NDArray[np.uint8]:
         """Fill in `classes` for the texts. The result has, for each, the bits of all its characters beyond ASCII."""
         is_new = np.zeros(len(self.classes), np.bool_)
-        found = _join_classes(*text_buffers(texts), self.classes, is_new)
+        found = _join_classes(*value_bytes(texts), self.classes, is_new)
         if not (found & _UNSEEN).any():
             return found
         new = np.flatnonzero(is_new)
         self.classes[new] = self._classify(list(map(chr, new.tolist())))
-        return _join_classes(*text_buffers(texts), self.classes, is_new)
+        return _join_classes(*value_bytes(texts), self.classes, is_new)
 
 
 @kernel

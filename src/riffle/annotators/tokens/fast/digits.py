@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
 from riffle.annotators.tokens.encoded import Encoded, EncodeTexts
 from riffle.annotators.tokens.fast.characters import CharacterTable
 from riffle.annotators.tokens.fast.config import AddedToken
 from riffle.annotators.tokens.fast.spans import Bytes, Places, as_texts
 from riffle.annotators.tokens.reference import load_probe
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.characters import read_code
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import as_int
@@ -32,7 +32,7 @@ def around_digits(mark: AddedToken, encode: EncodeTexts) -> EncodeTexts:
 
     def encode_around(texts: pa.Array) -> Encoded:
         digits.learn(texts)
-        data, offsets = text_buffers(texts)
+        data, offsets = value_bytes(texts)
         marked, ends, has_mark = _mark_digits(data, offsets, digits.classes)
         encoded = encode(as_texts(marked, ends))
         marks = np.diff(ends) - np.diff(offsets)

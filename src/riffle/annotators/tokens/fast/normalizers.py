@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
 from riffle.annotators.tokens.fast.characters import CharacterTable
 from riffle.annotators.tokens.fast.config import NotCoveredError, Settings, in_order
 from riffle.annotators.tokens.fast.spans import Bytes, Places, as_texts, cut_out
 from riffle.annotators.tokens.reference import load_probe
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.characters import read_code
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import as_int, copy_bytes
@@ -91,13 +91,13 @@ class _ClusterNormalizer:
 
     def __call__(self, texts: pa.Array) -> pa.Array:
         self._characters.learn(texts)
-        data, offsets = text_buffers(texts)
+        data, offsets = value_bytes(texts)
         starts, ends = _find_clusters(data, offsets, self._characters.classes)
         clusters = cut_out(data, starts, ends).dictionary_encode()
         results = pa.array(map(self._recall, clusters.dictionary.to_pylist()), pa.large_string())
         if results.equals(clusters.dictionary):
             return texts
-        return as_texts(*_splice(data, offsets, starts, ends, *text_buffers(results.take(clusters.indices))))
+        return as_texts(*_splice(data, offsets, starts, ends, *value_bytes(results.take(clusters.indices))))
 
     def _ask(self, text: str) -> str:
         return bytes(self._to_bytes(text)).decode()

@@ -16,7 +16,7 @@ def as_texts(data: Bytes, offsets: Places) -> pa.Array:
 
 
 def cut_out(data: Bytes, starts: Places, ends: Places) -> pa.Array:
-    """One text for each stretch. `data` is of `text_buffers`."""
+    """One text for each stretch. `data` is of `value_bytes`."""
     offsets = np.concatenate([[0], np.cumsum(ends - starts)])
     return as_texts(_gather(data, np.ascontiguousarray(starts), offsets), offsets)
 

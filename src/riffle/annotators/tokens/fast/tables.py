@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
 from riffle.annotators.tokens.fast.spans import Bytes, Places
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.hashing import ODD
 from riffle.kernels.jit import helper, kernel
 
@@ -57,7 +57,7 @@ def longest_token(trie: Table, node: int, data: Bytes, start: int, end: int) -> 
 def build_trie(tokens: Iterable[str], values: Iterable[int]) -> Table:
     """Of two equal tokens, the later counts."""
     texts = pa.array(tokens, pa.large_string())
-    data, offsets = text_buffers(texts)
+    data, offsets = value_bytes(texts)
     numbers = np.fromiter(values, np.int64, len(texts))
     # Most bytes are shared with other tokens, and a smaller table is faster.
     trie = empty_table(min(2 * len(texts), int(offsets[-1])))

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from riffle.annotators.base import text_buffers
 from riffle.annotators.tokens.encoded import Encoded, EncodeTexts
 from riffle.annotators.tokens.fast.characters import CharacterTable
 from riffle.annotators.tokens.fast.config import Config, NotCoveredError, Settings, in_order, require
@@ -16,6 +15,7 @@ from riffle.annotators.tokens.fast.normalizers import prepend
 from riffle.annotators.tokens.fast.spans import Bytes, Places
 from riffle.annotators.tokens.fast.word_cache import SLACK, EncodeWords, WordCache
 from riffle.annotators.tokens.reference import load_probe
+from riffle.kernels.buffers import value_bytes
 from riffle.kernels.characters import read_code
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import as_int
@@ -52,7 +52,7 @@ def by_words(config: Config, ids: Mapping[str, int], encode_words: EncodeWords) 
             texts = pc.replace_substring(texts, " ", _SPACE)
             texts = texts if scheme == "never" else prepend(_SPACE, texts, pc.invert(pc.starts_with(texts, _SPACE)))
         characters.learn(texts)
-        return cache.encode(*_split(*text_buffers(texts), characters.classes, bool(dropping and metaspace)))
+        return cache.encode(*_split(*value_bytes(texts), characters.classes, bool(dropping and metaspace)))
 
     return encode
 
