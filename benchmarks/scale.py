@@ -17,7 +17,7 @@ from riffle.steps.shuffle.gather import window_bytes
 from riffle.steps.shuffle.layout import Blocks
 from riffle.steps.shuffle.scatter import run_bytes
 from riffle.steps.shuffle.settings import ShuffleSettings
-from riffle.steps.tokenize.forecast import count_prefixes
+from riffle.steps.tokenize.layout import lay_out_evenly, prefixes_of
 
 ROW_BYTES, MEMORY = 4000, 1 << 30
 PIECE_ROWS = largest_piece() // ROW_BYTES
@@ -78,7 +78,8 @@ def table() -> list[str]:
         opens, usual = shuffle(total := terabytes * 10**12)
         exact, near = (dedup(total, Likeness(threshold=threshold)) for threshold in (None, 0.75))
         millions = [f"{count / 1e6:,.1f} million" for count in (opens, exact, near)]
-        cells = [f"{terabytes} TB", millions[0], size(usual), *millions[1:], str(count_prefixes(total, ROW_BYTES))]
+        prefixes = list(prefixes_of(lay_out_evenly([total]), total // ROW_BYTES))
+        cells = [f"{terabytes} TB", millions[0], size(usual), *millions[1:], str(len(prefixes))]
         lines.append(f"| {' | '.join(cells)} |")
     return lines
 

@@ -4,14 +4,17 @@
 """
 
 import dataclasses
+import json
 import os
+import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_origin, get_type_hints
 
 from riffle.errors import RefusedError
+from riffle.phrases import suggestion
 
 _Keys = TypeVar("_Keys")
 
@@ -32,8 +35,8 @@ def keys_of(kind: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(kind) if "is_found" not in field.metadata]
 
 
-def as_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
+def as_names(names: str | Iterable[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(names or ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,12 +125,6 @@ def from_table(kind: type[_Keys], table: Any, where: str) -> _Keys:
     return kind(**values)
 
 
-def suggestion(name: str, known: Sequence[str]) -> str:
-    from difflib import get_close_matches
-
-    return "".join(f" Did you mean {close!r}?" for close in get_close_matches(name, known, 1, 0.7))
-
-
 def _as_json(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_as_json(item) for item in value]
@@ -138,3 +135,20 @@ def _as_json(value: Any) -> Any:
 
 def _short(value: Any) -> str:
     return text if len(text := repr(value)) <= 200 else f"{text[:200]}..."
+
+
+def toml_pair(key: str, value: Any) -> str:
+    return f"{toml_key(key)} = {_toml_value(value)}"
+
+
+def toml_key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml_value(name)
+
+
+def _toml_value(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"{{ {', '.join(toml_pair(str(key), item) for key, item in value.items())} }}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml_value, value))}]"
+    # JSON's strings are TOML's, but for this one character.
+    return json.dumps(_as_json(value), ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -17,7 +17,6 @@ from riffle.cli.main import main
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.records import SPILLS
 from riffle.steps.tokenize import join, layout
-from riffle.steps.tokenize.forecast import count_prefixes
 
 pytestmark = [pytest.mark.xdist_group("tokenize"), pytest.mark.usefixtures("in_this_process")]
 
@@ -62,7 +61,8 @@ def count_records(output, phase):
 
 
 def test_prefixes_are_few_and_large_enough_at_any_size():
-    assert [count_prefixes(size) for size in (10**6, 10**9, 10**13, 10**14)] == [1, 30, 18, 23]
+    for size, prefixes in ((10**6, 1), (10**9, 30), (10**13, 18), (10**14, 23)):
+        assert len(list(layout.prefixes_of(layout.lay_out_evenly([size]), size // 4000))) == prefixes
     rng = random.Random(0)
     for _ in range(300):
         folders = [

@@ -13,7 +13,8 @@ from helpers import RIFFLE, ROOT, cli, hub_tokenizer, multiset, read_rows, snaps
 
 import riffle
 from riffle.cli.parser import build_parser
-from riffle.engine.options import ReadingKeywords, Running
+from riffle.engine.options import Running
+from riffle.formats.files.options import ReadingKeywords
 
 
 def test_rows_in_equal_rows_out_on_the_real_web_folder(shared, out):

@@ -54,7 +54,7 @@ class PythonAnnotator(Annotator):
 
     @property
     def fields(self) -> list[str]:
-        return list(as_names(self.reads))
+        return as_names(self.reads)
 
     def read(self, batch: Batch) -> dict[str, list[Any]]:
         files = batch.mark("file")

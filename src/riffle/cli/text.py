@@ -29,10 +29,6 @@ def align(table: list[list[str]], sides: str) -> list[str]:
     ]
 
 
-def many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def size(amount: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if amount < 1000:

@@ -16,8 +16,9 @@ from typing import Any
 from riffle.cli.main import guarded
 from riffle.cli.printing.checks import describe_salvage
 from riffle.cli.printing.summary import input_notes, render
-from riffle.cli.text import many, size
+from riffle.cli.text import size
 from riffle.escaping import printable
+from riffle.phrases import many
 
 _Summary = Mapping[str, Any]
 _Add = Callable[..., object]

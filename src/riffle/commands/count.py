@@ -9,12 +9,13 @@ from typing_extensions import Unpack
 
 from riffle.engine.executors.base import Task, Work, in_lots
 from riffle.engine.executors.local import LocalExecutor
-from riffle.engine.options import Options, ReadingKeywords
+from riffle.engine.options import Options
 from riffle.engine.output import require_finished
 from riffle.engine.summary import Summary, describe_input
 from riffle.errors import explaining_os_errors
 from riffle.formats.files.discovery import Input, is_passed_over
 from riffle.formats.files.opening import open_input
+from riffle.formats.files.options import ReadingKeywords
 from riffle.formats.files.pieces import Piece, split
 from riffle.formats.reader import PieceReader
 from riffle.storage.fetching import prefetch, prefetch_footers

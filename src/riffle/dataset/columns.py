@@ -1,6 +1,5 @@
 """Choose, rename and check columns, and tell their types. Nothing here is cached."""
 
-import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -10,13 +9,10 @@ import pyarrow as pa
 from riffle.dataset.rows import Derived, Row, Rows, RowView, after, below_views
 from riffle.errors import RefusedError, import_extra
 from riffle.functions.fingerprint import Parts
+from riffle.phrases import suggestion
 from riffle.storage.identity import hash_value
 
 _MOST_ROWS_LOOKED_AT = 1000
-
-
-def as_names(names: str | Iterable[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
 
 
 def require_columns(rows: Rows, option: str, names: Sequence[str]) -> None:
@@ -31,8 +27,7 @@ def require_columns(rows: Rows, option: str, names: Sequence[str]) -> None:
                 break
             present |= dict.fromkeys(rows.get([index])[0])
     if present and (unknown := [name for name in names if name not in present]):
-        near = difflib.get_close_matches(str(unknown[0]), map(str, present), 1)
-        hint = f" Did you mean {near[0]!r}?" if near else ""
+        hint = suggestion(str(unknown[0]), map(str, present), 0.6)
         raise RefusedError(f"{option} names {unknown[0]!r}, but the columns are {list(present)}.{hint}")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from riffle.dataset import columns
 from riffle.dataset.cache.values import count_stored
 from riffle.dataset.cached_function import CachedFunction, Calling, name_of
-from riffle.dataset.columns import as_names, require_columns
+from riffle.dataset.columns import require_columns
 from riffle.dataset.filtered import Filtered, is_held_out
 from riffle.dataset.joining import count_tokens
 from riffle.dataset.mapped import Mapped, Transform, Transformed, outermost_maps
@@ -28,6 +28,7 @@ from riffle.dataset.unsupported import UnknownSplitError, missing_attribute, ref
 from riffle.dataset.warm import warm
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, as_integer, import_extra
+from riffle.keys import as_names
 from riffle.storage.identity import hash_value
 
 _MOST_ROWS_AHEAD = 256

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import Unpack
+
 from riffle.dataset.cache.entry import cache_root
 from riffle.dataset.dataset import Dataset, Splits
 from riffle.dataset.orders import Ordered, Selected, sliced
@@ -25,9 +27,10 @@ from riffle.errors import RefusedError, StoreError, explain_os_error
 from riffle.formats.bad_input import unreadable
 from riffle.formats.files.discovery import Input, InputFile, as_listed, find_input, is_data_name
 from riffle.formats.files.opening import open_input
-from riffle.formats.files.options import STRICT, Reading, parse_reading
+from riffle.formats.files.options import STRICT, FileKeywords, Reading, parse_reading
 from riffle.formats.files.splits import TRAIN, find_splits, would_leak
 from riffle.formats.tokens.read import is_token_file, token_file_for
+from riffle.phrases import some_of
 from riffle.storage.fetching import each
 from riffle.storage.folders import is_folder, status_of
 from riffle.storage.places import Named, Place, below, is_named, name_of, place
@@ -61,29 +64,20 @@ def load(
     data_dir: Named | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
-    include: str | Sequence[str] | None = None,
-    exclude: str | Sequence[str] | None = None,
-    encoding: str | None = None,
-    max_record: int | str | None = None,
-    header: str | Sequence[str] | None = None,
-    quotes: str | None = None,
-    rows_key: str | None = None,
-    lines: bool = False,
-    extract: bool = True,
-    **others: Any,
+    **options: Unpack[FileKeywords],
 ) -> Any:
     """Open files or objects, a Hub id, a list of rows, a dict of columns or a `datasets.Dataset` for random access.
 
     It gives a `Dataset`. Without `split`, a Hub id or a dict of `data_files` with several splits gives a dict of them.
     `name` is another word for `subset`. The first load of a file reads it once, and ranks that start together divide
-    that work. The options from `include` on are the stages' own, for files and objects.
+    that work. For files and objects it takes the stages' own `include`, `exclude`, `encoding`, `max_record`, `header`,
+    `quotes`, `rows_key`, `lines` and `extract`.
     """
-    refuse_options("load", others)
+    of_files: dict[str, Any] = {key: value for key, value in options.items() if key in FileKeywords.__annotations__}
+    refuse_options("load", {key: value for key, value in options.items() if key not in of_files})
     if name is not None and subset not in (None, name):
         raise RefusedError(f"name and subset mean the same, but are {name!r} and {subset!r}. Give one.")
-    reading = parse_reading(
-        "fail", include, exclude, encoding, max_record, header, quotes, rows_key, None, lines, extract
-    )
+    reading = parse_reading(**of_files)
     finder = _Finder(cache_root(cache_dir), reading, name or subset, revision, data_files, data_dir, token)
     commits: dict[str, str] = {}
     try:
@@ -231,7 +225,7 @@ class _Finder:
     def _by_patterns(self, title: str, folder: Place, patterns: Patterns) -> _Offer:
         def open_rows(own: list[str]) -> Rows:
             paths = [below(folder, pattern) for pattern in own]
-            shown = str(paths[0]) + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+            shown = some_of(paths, 1)
             return self._source(shown, _files_of(each(paths[-1], self._listed, paths)))
 
         splits = {name: partial(open_rows, own) for name, own in patterns.items()}

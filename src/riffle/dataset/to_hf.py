@@ -15,9 +15,9 @@ import datasets
 import numpy as np
 
 from riffle.dataset.arrow_copy import arrow_copy
-from riffle.dataset.columns import as_names
 from riffle.dataset.loaders import Callers
 from riffle.dataset.rows import Row, as_columns
+from riffle.keys import as_names
 from riffle.storage.identity import hash_value
 
 

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from riffle.engine.rank import Rank, find_rank
 from riffle.errors import RefusedError, as_integer
-from riffle.formats.files.options import STRICT, Reading, parse_reading, parse_size
+from riffle.formats.files.options import STRICT, Reading, ReadingKeywords, parse_reading, parse_size
+from riffle.keys import as_names
 from riffle.storage.places import on_disk
 
 EXECUTORS = ("local", "slurm", "ray")
@@ -22,22 +23,6 @@ _PRIVATE = ("later", "tally", "keep_going", "planned")
 _FOR_SLURM = ("tasks", "partition", "time", "gpus", "account", "sbatch", "gpu_sbatch", "detach", "submit_all")
 # Each would break the arrays, or hide their logs.
 _SBATCH_OF_OUR_OWN = re.compile(r"--(array|output|error|wrap|wait|test-only)(=.*)?|-[aoeW].*")
-
-
-class ReadingKeywords(TypedDict, total=False):
-    """How input is read. Each is also a flag."""
-
-    on_error: str
-    include: str | Sequence[str] | None
-    exclude: str | Sequence[str] | None
-    encoding: str | None
-    max_record: int | str
-    header: str | Sequence[str] | None
-    quotes: str | None
-    rows_key: str | None
-    split: str | None
-    lines: bool
-    extract: bool
 
 
 class Running(ReadingKeywords, total=False):
@@ -150,7 +135,7 @@ def _parse_memory(size: int | str) -> int:
 
 def _parse_sbatch(flag: str, given: str | Sequence[str]) -> tuple[str, ...]:
     try:
-        words = tuple(word for part in ([given] if isinstance(given, str) else given) for word in shlex.split(part))
+        words = tuple(word for part in as_names(given) for word in shlex.split(part))
     except ValueError as error:
         raise RefusedError(f"{flag} is not valid ({error}). Give it as in {flag}='--qos=high --mem=8G'.") from error
     if words and not words[0].startswith("-"):

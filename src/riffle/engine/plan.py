@@ -91,11 +91,7 @@ def require_standing(plans: Iterable[tuple[Place, str]]) -> None:
     """Of each output, that it still has the plan of that id."""
     for output, planned in plans:
         if plan_id(output) != planned:
-            raise taken_over(output)
-
-
-def taken_over(output: Place) -> RiffleError:
-    return RiffleError(f"Another run has taken over {output} with other settings or inputs.")
+            raise RiffleError(f"Another run has taken over {output} with other settings or inputs.")
 
 
 def stage_of(output: Place) -> str | None:

@@ -6,11 +6,10 @@ from glob import has_magic
 from itertools import count, takewhile
 from typing import Any
 
-from riffle.engine.options import ReadingKeywords
 from riffle.errors import RefusedError
 from riffle.formats.files.discovery import Input, InputFile
 from riffle.formats.files.opening import open_input
-from riffle.formats.files.options import STRICT, Reading, parse_reading
+from riffle.formats.files.options import STRICT, Reading, ReadingKeywords, parse_reading
 from riffle.formats.files.pieces import Piece
 from riffle.keys import Names, TextField, from_table
 from riffle.storage.places import Place, absolute, below

@@ -430,7 +430,7 @@ def _within(batches: Iterator[_Rows], rows: range | None) -> Iterator[_Rows]:
 def peek_all(files: Iterable[InputFile], *, skip_unreadable: bool = False) -> Iterator[tuple[InputFile, Peek]]:
     """Skipping leaves a bad file to the unit that reads it, so that the files before it get done."""
     for file in with_starts_fetched(files):
-        piece = Piece(file, 0, 0, file.size)
+        piece = Piece.whole(file)
         try:
             yield file, PieceReader(piece, glance=True).peek()
         except ReadFailedError:

@@ -16,7 +16,7 @@ from riffle.engine.call import Call, QueuedPhase
 from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job
 from riffle.engine.launch import launch
-from riffle.engine.options import Options, ReadingKeywords, Running
+from riffle.engine.options import Options, Running
 from riffle.engine.output import outputs_within
 from riffle.engine.plan import earlier_settings
 from riffle.engine.source import joined_input
@@ -26,7 +26,7 @@ from riffle.engine.steps import Step, Upstream
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, RiffleError, explaining_os_errors
 from riffle.formats.files.estimate import Volume
-from riffle.formats.files.options import parse_size
+from riffle.formats.files.options import ReadingKeywords, parse_size
 from riffle.formats.files.pieces import split
 from riffle.formats.reader import warm_up_as_stored
 from riffle.inspect.query import ROWS

@@ -1,6 +1,5 @@
 """`README.md`: a dataset card with the recipe and the counts, by which `datasets` opens the output."""
 
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,6 +11,7 @@ from riffle.engine.sql import quoted_name
 from riffle.errors import RefusedError
 from riffle.formats.columns.schema import is_list
 from riffle.formats.streams.compression import SUFFIXES
+from riffle.keys import toml_key, toml_pair
 from riffle.recipe.file import Recipe
 from riffle.recipe.shards import DATA, HOLDOUT
 from riffle.storage.atomic import replace_file
@@ -20,6 +20,7 @@ from riffle.storage.identity import hash_value
 from riffle.storage.places import Place, place
 
 _SEAL = "<!-- Written by riffle: {} -->\n"
+_PATHS = ("path", "model", "profile", "thresholds", "depends", "domains", "against", "tokenizer")
 
 
 def is_users(card: Place) -> bool:
@@ -120,31 +121,22 @@ def _in_json(kind: pa.DataType) -> tuple[str, str]:
 
 
 def _toml(tables: dict[str, Any]) -> Iterator[str]:
-    named = [(f"[source.{_key(name)}]", table) for name, table in tables["source"].items()]
+    named = [(f"[source.{toml_key(name)}]", table) for name, table in tables["source"].items()]
     for title, table in (*named, *(("[[step]]", own) for own in tables["step"]), ("[output]", tables["output"])):
-        if lines := [
-            f"{_key(key)} = {_value(value, key in _PATHS)}\n" for key, value in table.items() if value is not None
-        ]:
-            yield "".join([f"{title}\n", *lines])
+        shown = {key: _without_folders(own) if key in _PATHS else own for key, own in table.items() if own is not None}
+        if shown:
+            yield "".join(f"{line}\n" for line in (title, *map(toml_pair, shown, shown.values())))
 
 
-_PATHS = ("path", "model", "profile", "thresholds", "depends", "domains", "against", "tokenizer")
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _value(name, False)
-
-
-def _value(value: Any, is_path: bool) -> str:
+def _without_folders(value: Any) -> Any:
     """A card is published, so it names no folder of the machine that built it."""
     if isinstance(value, Mapping):
-        pairs = (f"{_key(str(key))} = {_value(item, is_path and key == 'path')}" for key, item in value.items())
-        return f"{{ {', '.join(pairs)} }}"
+        return {key: _without_folders(item) if key == "path" else item for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return f"[{', '.join(_value(item, is_path) for item in value)}]"
-    if is_path and isinstance(value, str | os.PathLike) and place(value).is_absolute() and not _is_on_the_hub(value):
-        value = f".../{place(value).name}"
-    return json.dumps(os.fspath(value) if isinstance(value, os.PathLike) else value, ensure_ascii=False)
+        return list(map(_without_folders, value))
+    if isinstance(value, str | os.PathLike) and place(value).is_absolute() and not _is_on_the_hub(value):
+        return f".../{place(value).name}"
+    return value
 
 
 def _is_on_the_hub(path: str | os.PathLike[str]) -> bool:

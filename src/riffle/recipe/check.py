@@ -17,7 +17,7 @@ from riffle.formats.files.discovery import Input, InputFile
 from riffle.formats.files.estimate import estimate_volume
 from riffle.formats.files.pieces import Piece
 from riffle.formats.reader import PieceReader, peek_all
-from riffle.keys import suggestion
+from riffle.phrases import suggestion
 from riffle.recipe.file import Recipe, blaming
 from riffle.recipe.sources import adopted, source_of
 
@@ -76,7 +76,7 @@ def _search(files: Sequence[InputFile]) -> Iterator[tuple[InputFile, pa.Schema]]
     for number, file in enumerate(sorted(spread, key=lambda file: file.size)):
         end = left - left // (len(spread) - number)
         with passing_over_bad_files():
-            reader = PieceReader(Piece(file, 0, 0, file.size), glance=True)
+            reader = PieceReader(Piece.whole(file), glance=True)
             if reader.has_own_fields:
                 yield file, reader.peek().schema
                 continue

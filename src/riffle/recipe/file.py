@@ -15,7 +15,8 @@ from riffle.engine.source import Source
 from riffle.engine.steps import Step, Upstream, described
 from riffle.errors import RefusedError
 from riffle.formats.columns.schema import is_number
-from riffle.keys import from_table, keys_of, plain_keys, read_toml, suggestion
+from riffle.keys import from_table, keys_of, plain_keys, read_toml
+from riffle.phrases import suggestion
 from riffle.recipe.output import Output
 from riffle.steps.annotate import Annotate
 from riffle.steps.mix import OUTPUT

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from riffle import permutation
+from riffle.engine.executors.base import in_lots
 from riffle.engine.records import SPILLS, Record
 from riffle.engine.stage import Records, Unit
 from riffle.engine.workspace import Workspace
@@ -90,15 +91,9 @@ class Shards:
         self._order = hash_value(
             [[done.checksums for done in (*planner.done(planner.passes[0], records), *parts)], shape, self.schema.names]
         )
-        self._lots, self._total_rows = list(self._divided()), totals.total()
+        self._lots = list(in_lots(range(len(parts)), self._sizes, unit_bytes(sum(self._sizes))))
+        self._total_rows = totals.total()
         self._spills = Spills(f"{SPILLS}/{self._order}", len(self._lots))
-
-    def _divided(self) -> Iterator[range]:
-        start, size, enough = 0, 0, unit_bytes(sum(self._sizes))
-        for end, own in enumerate(self._sizes, 1):
-            if (size := size + own) >= enough or end == len(self._sizes):
-                yield range(start, end)
-                start, size = end, 0
 
     def scatter_units(self) -> list[Unit]:
         sections = {
@@ -106,7 +101,7 @@ class Shards:
         }
         units, firsts = [], {name: rows.start for name, rows in self._sections.items()}
         for number, lot in enumerate(self._lots):
-            spill, kept = Spills.name(self._spills.prefix, number), self._kept[lot.start : lot.stop]
+            spill, kept = Spills.name(self._spills.prefix, number), [self._kept[at] for at in lot]
             work = _Scatter(kept, sections, dict(firsts), self.schema, self._output.apart, self._output.format, spill)
             units.append(
                 Unit(

@@ -20,6 +20,7 @@ from riffle.formats.columns.schema import cast_leaves, is_json, is_string
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.files.pieces import Piece
 from riffle.formats.reader import View
+from riffle.phrases import some_of
 from riffle.storage.identity import hash_value
 
 
@@ -57,7 +58,7 @@ class Bundle:
 
     @property
     def label(self) -> str:
-        return self.pieces[0].label + f" and {len(self.pieces) - 1:,} more" * (len(self.pieces) > 1)
+        return some_of([piece.label for piece in self.pieces], 1)
 
     def batches(self, loop: Loop) -> Iterator[Batch]:
         names = [as_utf8(piece.file.name.partition("/")[2]) for piece in self.pieces]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from riffle.engine.batch_files import BatchReader, BatchWriter
 from riffle.engine.executors.base import Advance, Executor, Task, Work
+from riffle.engine.regrouping import share_of
 from riffle.engine.sql import Sql
 from riffle.engine.stage import Unit
 from riffle.engine.steps import CorpusStep, Noted, Noter
@@ -112,9 +113,7 @@ class Ranking:
         """In order, so that sums of floats do not depend on the workers."""
         noted = self._noted
         count = min(len(noted.files), _MOST_TASKS, noted.rows // _FEWEST_ROWS_IN_TASK + 1)
-        lots = [
-            noted.files[len(noted.files) * at // count : len(noted.files) * (at + 1) // count] for at in range(count)
-        ]
+        lots = [[noted.files[at] for at in share_of(len(noted.files), count, lot)] for lot in range(count)]
         files = [[(noted.spills / name, origin.first_row) for name, origin in lot] for lot in lots]
         tasks = [Task(f"the step {self._name}", len(own), partial(_over, work, own)) for own in files]
         return self._executor.map(Work(f"{self._name}: {title}", tasks))

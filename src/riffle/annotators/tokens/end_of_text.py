@@ -1,6 +1,5 @@
 """Find the tokens that open and end a document."""
 
-import difflib
 import re
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from riffle.annotators.models.files import ModelFile
 from riffle.annotators.models.source import ModelSource
 from riffle.annotators.tokens.reference import special_ids, special_tokens, token_ids
 from riffle.errors import RefusedError
+from riffle.phrases import suggestion
 
 _CONFIGS = ("tokenizer_config.json", "config.json", "special_tokens_map.json")
 _WELL_KNOWN = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<EOS_TOKEN>", "<｜end▁of▁sentence｜>")
@@ -25,8 +25,7 @@ def end_of_text(source: ModelSource, model: ModelFile, chosen: str | None) -> tu
     listed = f" Its special tokens include {', '.join(special[:_MOST_LISTED])}." if special else ""
     if chosen is not None:
         if chosen not in ids:
-            near = difflib.get_close_matches(str(chosen), special, 1)
-            hint = f" Did you mean {near[0]!r}?" if near else listed
+            hint = suggestion(str(chosen), special, 0.6) or listed
             raise RefusedError(f"--eos {chosen!r} is not a token of {source.name}. Give a token, not an id.{hint}")
         return chosen, ids[chosen]
     token = _configured(source, ids)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from riffle.cli.text import align, many, size
+from riffle.cli.text import align, size
 from riffle.escaping import printable
+from riffle.phrases import many
 from riffle.storage.places import name_from, place
 
 _Summary = Mapping[str, Any]

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from riffle.cli.text import align, many, shortened, size, terminal_width
+from riffle.cli.text import align, shortened, size, terminal_width
 from riffle.escaping import printable
+from riffle.phrases import many
 
 _MOST_FILES, _MOST_REASONS = 10, 5
 _LONGEST_EXCERPT = 200

@@ -4,8 +4,9 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from riffle.cli.text import align, many, size
+from riffle.cli.text import align, size
 from riffle.escaping import printable
+from riffle.phrases import many
 
 _Summary = Mapping[str, Any]
 _WIDTH, _BAR = 100, 12

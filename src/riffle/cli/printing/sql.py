@@ -11,12 +11,13 @@ from typing import Any
 import pyarrow as pa
 from rich.cells import cell_len
 
-from riffle.cli.text import many, shortened, terminal_width
+from riffle.cli.text import shortened, terminal_width
 from riffle.errors import RefusedError
 from riffle.escaping import safe_json, without_controls
 from riffle.formats.columns.schema import is_string, json_field
 from riffle.formats.jsonl.encode import encode_rows, encode_values
 from riffle.inspect.query import streamed
+from riffle.phrases import many
 
 _MOST_ROWS = 1000
 _WIDEST_CELL, _NARROWEST_CELL = 300, 12

@@ -8,7 +8,8 @@ from typing import Any
 
 from riffle.cli.printing.recipes import describe_funnel
 from riffle.cli.printing.training import describe_training
-from riffle.cli.text import align, many, size
+from riffle.cli.text import align, size
+from riffle.phrases import many
 from riffle.storage.remote.stores import is_address
 
 _Summary = Mapping[str, Any]

@@ -9,8 +9,8 @@ from riffle.cli.printing.diff import describe_diff
 from riffle.cli.printing.recipes import describe_init
 from riffle.cli.printing.stages import BY_STAGE, describe_detached, describe_dry_run
 from riffle.cli.printing.upkeep import BY_ACTION
-from riffle.cli.text import many
 from riffle.escaping import printable
+from riffle.phrases import many
 
 _Summary = Mapping[str, Any]
 _WITHOUT_NOTES: dict[str, Callable[[_Summary], Iterable[str]]] = {

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from riffle.cli.text import align, many, shortened, size
+from riffle.cli.text import align, shortened, size
+from riffle.phrases import many
 
 _Summary = Mapping[str, Any]
 _LONGEST_NAME = 40

@@ -4,7 +4,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from riffle.cli.text import align, many, size
+from riffle.cli.text import align, size
+from riffle.phrases import many
 
 _Summary = Mapping[str, Any]
 _CHECKSUM_DIGITS = set("0123456789abcdef")

@@ -21,6 +21,7 @@ from riffle.engine.launch import launch
 from riffle.engine.loop import Loop, in_parts
 from riffle.engine.options import Running
 from riffle.engine.records import Record
+from riffle.engine.regrouping import share_of
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit, piece_unit
 from riffle.engine.steps import Change, Context, RowFunction, RowStep
 from riffle.engine.summary import Summary, count_repairs, count_rows
@@ -139,7 +140,7 @@ def _slices(
         total, size = record.result["rows"], record.result["bytes"]
         slices, shelf = min(total, max(1, round(size / settings.unit_bytes))), values.shelf([piece])
         for number in range(slices):
-            rows = range(total * number // slices, total * (number + 1) // slices)
+            rows = share_of(total, slices, number)
             part = parts[piece.file.name]
             parts[piece.file.name] += 1
             yield Unit(

@@ -16,6 +16,7 @@ from riffle.formats.batch import Batch, Column, named
 from riffle.formats.columns.chats import ChatToText, is_chat, whole_chat
 from riffle.formats.columns.names import holders, loose_name, spellings
 from riffle.formats.columns.schema import column_from_values, is_json, is_number, is_string
+from riffle.phrases import some_of
 
 URL_FIELDS = ("url", "meta.url", "metadata.url")
 
@@ -195,9 +196,8 @@ def no_text_field(name: str, present: list[str]) -> str:
     return f"no field {name!r}. The fields are {list_names(present)}; {remedy}"
 
 
-def list_names(names: list[str]) -> str:
-    listed = ", ".join(map(repr, names[:_MOST_FIELDS_LISTED])) or "none"
-    return listed + (f" and {len(names) - _MOST_FIELDS_LISTED:,} more" if len(names) > _MOST_FIELDS_LISTED else "")
+def list_names(names: list[str], most: int = _MOST_FIELDS_LISTED) -> str:
+    return some_of(list(map(repr, names)), most) or "none"
 
 
 def _path(rows: pa.RecordBatch, name: str) -> list[str]:

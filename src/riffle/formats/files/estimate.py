@@ -37,7 +37,7 @@ def _sample(file: InputFile) -> tuple[int, int, int]:
     steps: list[int] = []
     rows = made = 0
     with passing_over_bad_files():
-        for _, offsets in PieceReader(Piece(file, 0, 0, file.size), steps.append, glance=True).json_lines():
+        for _, offsets in PieceReader(Piece.whole(file), steps.append, glance=True).json_lines():
             # Progress is reported after each batch, so it covers those before this one.
             if made >= _SAMPLE_BYTES:
                 break

@@ -89,7 +89,7 @@ def _is_unlike(keys: set[str], known: set[str]) -> bool:
 
 def _keys_of_only_object(file: InputFile) -> set[str] | None:
     try:
-        reader = PieceReader(Piece(file, 0, 0, file.size), glance=True)
+        reader = PieceReader(Piece.whole(file), glance=True)
         batches = [] if reader.is_columnar or reader.has_own_fields else list(islice(reader.lines(1 << 12), 2))
         if sum(map(len, batches)) == 1:
             return set(map(loose_name, reader.peek().schema.names))

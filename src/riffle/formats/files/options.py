@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import PurePath, PurePosixPath
+from typing import TypedDict
 
 from riffle.errors import RefusedError
 
@@ -19,6 +20,27 @@ IN_PLANS = (*VALUE_OPTIONS, "--lines", "--no-extract", EXTRACTOR)
 
 _ASCII_WITH_SHIFTS = "a,\n\x1b$BF|\x1b(B ~{F|~} +AOk-"
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?) *((?P<prefix>[KMGT])I?)?B?", re.IGNORECASE)
+
+
+class FileKeywords(TypedDict, total=False):
+    """Which files are read, and how they are decoded."""
+
+    include: str | Sequence[str] | None
+    exclude: str | Sequence[str] | None
+    encoding: str | None
+    max_record: int | str | None
+    header: str | Sequence[str] | None
+    quotes: str | None
+    rows_key: str | None
+    lines: bool
+    extract: bool
+
+
+class ReadingKeywords(FileKeywords, total=False):
+    """Those of `parse_reading`. Each is also a flag, and a source's key."""
+
+    on_error: str
+    split: str | None
 
 
 @dataclass(frozen=True, kw_only=True)

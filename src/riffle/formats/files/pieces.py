@@ -34,6 +34,10 @@ class Piece:
     shift: float = 0
     """From 0 to 1: where those parts lie."""
 
+    @classmethod
+    def whole(cls, file: InputFile) -> "Piece":
+        return cls(file, 0, 0, file.size)
+
     @property
     def size(self) -> int:
         return self.end - self.start
@@ -87,7 +91,7 @@ def split(files: Iterable[InputFile], piece_bytes: int = PIECE_BYTES) -> list[Pi
 
 def _split_file(file: InputFile, piece_bytes: int, is_cut: bool) -> list[Piece]:
     if not is_cut:
-        return [Piece(file, 0, 0, file.size)]
+        return [Piece.whole(file)]
     step = piece_bytes
     while step < largest_piece(piece_bytes) and file.size > step * _PIECES_BEFORE_GROWING:
         step *= 2

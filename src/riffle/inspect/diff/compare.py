@@ -10,6 +10,7 @@ from riffle.errors import RefusedError, explaining_os_errors
 from riffle.escaping import as_utf8
 from riffle.inspect.diff.plans import SAMPLE, Comparison, compare_plans
 from riffle.inspect.query import ADDRESS_AND_FATE, MEMORY, ROWS, Built, Folder, database, relation
+from riffle.phrases import some_of
 from riffle.storage.duckdb_files import DuckDBFiles
 from riffle.storage.places import Named
 
@@ -114,7 +115,7 @@ def _notes(plans: Comparison, built: Built) -> list[str]:
     shifted = [p.after for p in plans.files if not p.has_same_records and p.before.partition("/")[0] in sources]
     if not shifted:
         return []
-    files = shifted[0] + f" and {len(shifted) - 1:,} more" * (len(shifted) > 1)
+    files = some_of(shifted, 1)
     redrawn = "The samples hold other rows, as the files' names or sizes differ. " * plans.is_redrawn
     return [
         f"{redrawn}The rows of {files} may have shifted, so they are matched by URL, or else by their text's size and "

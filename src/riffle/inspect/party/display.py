@@ -7,6 +7,7 @@ from typing import Any
 from riffle.escaping import safe_line, safe_text
 from riffle.inspect.party.records import ShownRow, TokenIds
 from riffle.inspect.party.selector import Place, children, dotted
+from riffle.phrases import many
 
 MOST_LINES, MOST_CHARACTERS, MOST_ITEMS = 12, 4000, 6
 
@@ -88,7 +89,7 @@ class Display:
             shown = render_markdown(shown, colour=self.colour)
         if is_cut:
             lines = text.removesuffix("\n").count("\n") + 1
-            size = f"{lines:,} line{'s' * (lines != 1)}, {len(text):,} characters"
+            size = f"{many(lines, 'line')}, {len(text):,} characters"
             shown += "\n" + self._styled(f"... [truncated: {size} in all]", _DIM)
         return shown
 

@@ -8,6 +8,7 @@ from riffle.errors import RiffleError
 from riffle.formats.files.discovery import InputFile
 from riffle.inspect.party.catalog import OPENED_AT_ONCE, Catalog
 from riffle.inspect.party.records import ShownRow
+from riffle.phrases import many
 
 
 def records_from(catalog: Catalog, index: int) -> Iterator[ShownRow]:
@@ -67,6 +68,6 @@ def _out_of_range(catalog: Catalog, index: int, total: int) -> RiffleError:
     if not total:
         return no_records(catalog)
     return RiffleError(
-        f"The index {index} is out of range: {catalog.source} has {total:,} record{'s' * (total != 1)}. "
+        f"The index {index} is out of range: {catalog.source} has {many(total, 'record')}. "
         f"Give one from {-total} to {total - 1}."
     )

@@ -36,7 +36,7 @@ class ParquetFile(RecordFile):
             stored = footer.metadata or {}
             self._labels = class_label_features(stored) | stored_labels(read_notes(stored).get("labels"))
         except (OSError, pa.ArrowException, ValueError):
-            PieceReader(Piece(file, 0, 0, file.size)).count()  # Raises the error that the stages give.
+            PieceReader(Piece.whole(file)).count()  # Raises the error that the stages give.
             raise
         sizes = (footer.row_group(group).num_rows for group in range(footer.num_row_groups))
         self._first_rows = list(accumulate(sizes, initial=0))
@@ -90,7 +90,7 @@ class ArrowFile(ParquetFile):
 
     @cached_property
     def _first_rows(self) -> list[int]:  # type: ignore[override]
-        return [0, PieceReader(Piece(self.file, 0, 0, self.file.size)).count()[0]]
+        return [0, PieceReader(Piece.whole(self.file)).count()[0]]
 
     @cached_property
     def _labels(self) -> dict[str, tuple[str, ...]]:  # type: ignore[override]

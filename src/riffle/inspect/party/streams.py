@@ -21,7 +21,7 @@ _HEAD_BYTES = 32 << 20
 
 
 def whole_reader(file: InputFile) -> PieceReader:
-    return PieceReader(Piece(file, 0, 0, file.size), glance=True)
+    return PieceReader(Piece.whole(file), glance=True)
 
 
 def value_at(file: InputFile, offset: int) -> Any:

@@ -9,7 +9,8 @@ from riffle.inspect.report.fates import Commonest, Fates, Reason, RowFate
 from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag
 from riffle.inspect.report.sketch import Sketch
 from riffle.inspect.report.subject import Build
-from riffle.inspect.report.wording import count_of, number, percent, size
+from riffle.inspect.report.wording import number, percent, size
+from riffle.phrases import many
 
 _MOST_OPEN_SOURCES = 4
 _MOST_REASONS = 40
@@ -43,7 +44,7 @@ def funnel(build: Build) -> Html:
         "funnel",
         "What each step left",
         _funnel_table(counts["funnel"]["total"]),
-        note(ends, f"The shards hold {count_of(counts['rows_out'], 'row')}."),
+        note(ends, f"The shards hold {many(counts['rows_out'], 'row')}."),
         tag("ul", remarks) if remarks else None,
     )
 
@@ -74,9 +75,7 @@ def sources(build: Build) -> Html | None:
     blocks = []
     for name, own in funnels.items():
         last = [own, *own["steps"].values()][-1]
-        kept = (
-            f" {last['rows']:,} of {count_of(own['rows'], 'row')} left, {size(last['bytes'])} of {size(own['bytes'])}"
-        )
+        kept = f" {last['rows']:,} of {many(own['rows'], 'row')} left, {size(last['bytes'])} of {size(own['bytes'])}"
         heading = tag("summary", tag("strong", name), kept)
         blocks.append(
             tag("details", heading, _funnel_table(own), open="" if len(funnels) <= _MOST_OPEN_SOURCES else None)
@@ -99,7 +98,7 @@ def _step(name: str, build: Build, fates: Fates) -> Html:
         for at, (reason, rows) in enumerate(counted[:_MOST_REASONS])
     ]
     rest = [rows for _, rows in counted[_MOST_REASONS:]]
-    more = note(f"And {count_of(sum(rest), 'row')} for {count_of(len(rest), 'other reason')}.") if rest else None
+    more = note(f"And {many(sum(rest), 'row')} for {many(len(rest), 'other reason')}.") if rest else None
     return tag("article", tag("h3", name), condition, shown, more)
 
 
@@ -108,7 +107,7 @@ def _reason(reason: Reason, rows: int, met: int, fates: Fates, *, is_open: bool)
     heading = tag(
         "summary",
         tag("strong", reason[1]),
-        f" {count_of(rows, 'row')}, {percent(rows, met)} of those that reached the step.",
+        f" {many(rows, 'row')}, {percent(rows, met)} of those that reached the step.",
         f" {_spread(sketch)}" if sketch else None,
     )
     chart = None
@@ -193,7 +192,7 @@ def commonest(key: str, noun: str, found: Commonest | None) -> Html | None:
 
     both = tag("div", listing("Before the steps", found.read), listing("After the steps", found.kept), class_="pair")
     read, kept = found.totals
-    return section(key, f"Top {noun}s", note(f"Of the {count_of(read, 'row')} with a {noun}; {kept:,} kept."), both)
+    return section(key, f"Top {noun}s", note(f"Of the {many(read, 'row')} with a {noun}; {kept:,} kept."), both)
 
 
 def _with_share(shown: Content, part: int, whole: int) -> Html:

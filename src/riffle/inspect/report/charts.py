@@ -11,7 +11,8 @@ from riffle.annotators import quality
 from riffle.inspect.report.markup import Content, Html, join, note, tag
 from riffle.inspect.report.sketch import Counts, Floats, Sketch
 from riffle.inspect.report.tally import BUCKETS, GROUPS
-from riffle.inspect.report.wording import count_of, percent
+from riffle.inspect.report.wording import percent
+from riffle.phrases import many
 
 _TOP, _BASE, _HEIGHT = 8, 128, 148
 _BAR_HEIGHT = 12
@@ -89,7 +90,7 @@ def stacked_bar(parts: Iterable[tuple[str, str, int]], whole: int) -> Html:
     boxes, labels, left = [], [], 0
     for label, colour, count in parts:
         if count:
-            labels.append(f"{label}: {count_of(count, 'row')}")
+            labels.append(f"{label}: {many(count, 'row')}")
             boxes.append(_box(left / whole, (left + count) / whole, 0, _BAR_HEIGHT, colour, labels[-1]))
             left += count
     return _picture("; ".join(labels) or "no rows", _BAR_HEIGHT, boxes)
@@ -112,7 +113,7 @@ def histogram(name: str, sketch: Sketch, axis: Axis, cuts: Sequence[float] = (),
         for left, right in pairwise([start, *(x for x in borders if start < x < end), end] if count else []):
             bucket = int(np.searchsorted(places, (left + right) / 2))
             colour = colour_of(_GROUP_OF_BUCKET[bucket]) if cuts else "plain"
-            bars.append(_column(left, right, min(count / ceiling, 1), colour, count_of(count, "row")))
+            bars.append(_column(left, right, min(count / ceiling, 1), colour, many(count, "row")))
     ticks = axis.ticks()
     labels = [_label(place, _tick_text(tick)) for tick, place in zip(ticks, axis.place(ticks).tolist(), strict=True)]
     remarks = [
@@ -132,7 +133,7 @@ def bucket_chart(name: str, counts: Counts) -> Html:
             (bucket + 0.92) / BUCKETS,
             count / ceiling,
             colour_of(_GROUP_OF_BUCKET[bucket]),
-            f"Bucket {bucket}: {count_of(count, 'row')}",
+            f"Bucket {bucket}: {many(count, 'row')}",
         )
         for bucket, count in enumerate(counts.tolist())
         if count

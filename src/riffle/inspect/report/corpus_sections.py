@@ -9,7 +9,8 @@ from riffle.inspect.report.markup import Content, Html, join, note, section, tab
 from riffle.inspect.report.sketch import Counts, Sketch
 from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import GROUPS, NO_LABEL, ROWS, TIE, UNSCORED, DrawnRow, Score, Tally
-from riffle.inspect.report.wording import count_of, number, percent, unit_of
+from riffle.inspect.report.wording import number, percent, unit_of
+from riffle.phrases import many
 
 _ORIGINS = {
     "recipe": "from the recipe",
@@ -44,7 +45,7 @@ def categories(subject: Subject, tally: Tally) -> Html | None:
     rows.append(["Total", None, *(join(int(counts.sum()), " ", tag("small")) for counts in amounts.values())])
     remark = None
     if subject.judging.tries_cuts and tally.rows_recategorized:
-        moved = count_of(tally.rows_recategorized, "row")
+        moved = many(tally.rows_recategorized, "row")
         remark = note(f"As the thresholds given to this report would sort them: {moved} would change category.")
     return section("categories", "Categories", remark, table(columns, rows, total=True))
 
@@ -63,7 +64,7 @@ def scores(tally: Tally) -> Html | None:
         if not score.cuts
     ]
     if others and ranked:
-        folded = tag("details", tag("summary", count_of(len(others), "other score")), _pair(others))
+        folded = tag("details", tag("summary", many(len(others), "other score")), _pair(others))
         return section("scores", "Scores", _group_legend(range(UNSCORED)), ranked, folded)
     if ranked:
         return section("scores", "Scores", _group_legend(range(UNSCORED)), ranked)
@@ -87,7 +88,7 @@ def _quality_score(name: str, score: Score, tally: Tally) -> Html:
 
 
 def _spread(sketch: Sketch, tally: Tally) -> str:
-    some = f" In {sketch.size:,} of {count_of(tally.total, 'row')}." * (sketch.size < tally.total)
+    some = f" In {sketch.size:,} of {many(tally.total, 'row')}." * (sketch.size < tally.total)
     return f"From {number(sketch.least)} to {number(sketch.greatest)}, median {number(sketch.quantile(0.5))}.{some}"
 
 

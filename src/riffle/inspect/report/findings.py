@@ -10,7 +10,8 @@ from riffle.annotators.quality import FOREIGN_ADVICE
 from riffle.formats.columns.fields import list_names
 from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import BUCKETS, ROWS, Score, Tally
-from riffle.inspect.report.wording import count_of, number, percent, some_of, unit_of
+from riffle.inspect.report.wording import number, percent, unit_of
+from riffle.phrases import many, some_of
 
 FEWEST_ROWS_TO_JUDGE = 100
 
@@ -63,31 +64,31 @@ def _losses(subject: Subject, unread: Sequence[str]) -> Iterator[Finding]:
     if rejected := history.total("rows_rejected"):
         reasons = sorted(history.counter("rejected").items(), key=lambda pair: (-pair[1], pair[0]))
         commonest = f"The commonest reason: {reasons[0][0]}. " if reasons else ""
-        yield Finding(f"{count_of(rejected, 'row')} rejected.", f"{commonest}See _rejected/ in the output.")
+        yield Finding(f"{many(rejected, 'row')} rejected.", f"{commonest}See _rejected/ in the output.")
     if lost := history.names("files_rejected"):
         detail = f"No row comes from {some_of(lost)}. _rejected/ gives the cause and the remedy."
-        yield Finding(f"{count_of(len(lost), 'input file')} rejected whole.", detail)
+        yield Finding(f"{many(len(lost), 'input file')} rejected whole.", detail)
     if cut := [name for name in history.names("files_cut") if name not in lost]:
         detail = f"Rows after the damage are missing: {some_of(cut)}. Copy or download the data again."
-        yield Finding(f"{count_of(len(cut), 'input file')} cut short.", detail)
+        yield Finding(f"{many(len(cut), 'input file')} cut short.", detail)
     own = [] if history.steps else subject.source.empty_files
     if empty := [*history.names("files_empty"), *own]:
         yield Finding("Some input files have no bytes.", f"A download may have failed: {some_of(empty)}.")
     if names := [*history.names("files_unread"), *unread]:
         detail = f"Taken for documentation, code or the like: {some_of(names)}. To read any of them, pass --include."
-        yield Finding(f"{count_of(len(names), 'file')} not read.", detail)
+        yield Finding(f"{many(len(names), 'file')} not read.", detail)
 
 
 def _foreign_pages(subject: Subject) -> Iterator[Finding]:
     for name, pages in subject.history.counter("unscored_for_language").items():
-        yield Finding(f"{count_of(pages, 'page')} in another language than English unscored by {name}.", FOREIGN_ADVICE)
+        yield Finding(f"{many(pages, 'page')} in another language than English unscored by {name}.", FOREIGN_ADVICE)
 
 
 def _skips(tally: Tally) -> Iterator[Finding]:
     if tally.skipped:
         reasons = "; ".join(f"{reason}: {rows:,}" for reason, rows in tally.skipped.most_common())
         yield Finding(
-            f"{count_of(tally.skipped.total(), 'bad record')} skipped, in {count_of(len(tally.skipped_in), 'file')}.",
+            f"{many(tally.skipped.total(), 'bad record')} skipped, in {many(len(tally.skipped_in), 'file')}.",
             f"See {some_of(list(tally.skipped_in))} ({reasons}). A bad file, or all after a cut, counts as one.",
         )
 
@@ -98,12 +99,12 @@ def _miscounts(subject: Subject, tally: Tally) -> Iterator[Finding]:
         yield Finding("Rows may be counted more than once.", detail)
     if (step := subject.step) and step.count("rows_out") != tally.total:
         yield Finding(
-            f"{step.folder}/ has {count_of(tally.total, 'row')}, but riffle wrote {step.count('rows_out'):,}.",
+            f"{step.folder}/ has {many(tally.total, 'row')}, but riffle wrote {step.count('rows_out'):,}.",
             "`riffle verify` names the files that differ.",
         )
     if tally.rows_recategorized and not subject.judging.tries_cuts:
         yield Finding(
-            f"{count_of(tally.rows_recategorized, 'row')} bucketed by other cuts or scores than those shown.",
+            f"{many(tally.rows_recategorized, 'row')} bucketed by other cuts or scores than those shown.",
             "The categories here are the stored ones. Pass the cuts that were used with --thresholds.",
         )
 
@@ -113,7 +114,7 @@ def _score_faults(name: str, score: Score, subject: Subject, tally: Tally) -> It
     missing, is_meant = tally.total - sketch.size, subject.build and subject.build.scores_only_some(name)
     if missing > subject.history.counter("unscored_for_language")[name] and not is_meant:
         yield Finding(
-            f"{name} is missing or not finite in {count_of(missing, 'row')} ({percent(missing, tally.total)}).",
+            f"{name} is missing or not finite in {many(missing, 'row')} ({percent(missing, tally.total)}).",
             "`riffle bucket` puts a missing score in the lowest bucket, and a row without any in Unscored. "
             "lite-v1 gives none to a page in another language than English.",
         )
@@ -155,7 +156,7 @@ def _unevenness(shares: np.typing.NDArray[np.float64], rows: int) -> str | None:
 
 def _text_faults(subject: Subject, tally: Tally) -> Iterator[Finding]:
     if lacking := tally.total - tally.rows_with_text_field:
-        who = "No row has a" if lacking == tally.total else f"{count_of(lacking, 'row')} without a"
+        who = "No row has a" if lacking == tally.total else f"{many(lacking, 'row')} without a"
         yield Finding(
             f"{who} field {subject.judging.text_field!r}.",
             f"The fields are {list_names(list(tally.fields))}. Choose one with --text-field.",
@@ -163,6 +164,6 @@ def _text_faults(subject: Subject, tally: Tally) -> Iterator[Finding]:
     for name, length in list(tally.measures.items())[:1]:
         if (empty := length.sketch.count_of_zeros()) > _MOST_EMPTY_SHARE * tally.total:
             yield Finding(
-                f"{count_of(empty, 'row')} ({percent(empty, tally.total)}) with no {unit_of(name)}.",
+                f"{many(empty, 'row')} ({percent(empty, tally.total)}) with no {unit_of(name)}.",
                 "The text is blank or missing there. Check how it was extracted.",
             )

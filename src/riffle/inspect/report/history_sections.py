@@ -7,7 +7,8 @@ from typing import Any
 from riffle.annotators.quality import ALL_CATEGORIES
 from riffle.inspect.report.history import ANNOTATOR, FinishedStage, History
 from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag
-from riffle.inspect.report.wording import count_of, percent, size
+from riffle.inspect.report.wording import percent, size
+from riffle.phrases import many
 
 _CHANGES = {
     "rows_rejected": "Rejected",
@@ -101,7 +102,7 @@ def _by_kind(history: History, key: str) -> list[list[Content]]:
 def _commonest(counts: Counter[str]) -> list[tuple[str, int]]:
     ranked = sorted((+counts).items(), key=lambda pair: (-pair[1], pair[0]))
     if rest := ranked[_MOST_REASONS:]:
-        ranked[_MOST_REASONS:] = [(f"({count_of(len(rest), 'other')})", sum(count for _, count in rest))]
+        ranked[_MOST_REASONS:] = [(f"({many(len(rest), 'other')})", sum(count for _, count in rest))]
     return ranked
 
 

@@ -16,7 +16,8 @@ from riffle.inspect.report.findings import Finding, can_judge_fit
 from riffle.inspect.report.markup import Content, Html, join, note, start_tag, tag, with_commands
 from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import UNSCORED, Tally
-from riffle.inspect.report.wording import compact, count_of, percent, size, unit_of
+from riffle.inspect.report.wording import compact, percent, size, unit_of
+from riffle.phrases import many
 from riffle.storage.fetching import start_of
 from riffle.storage.places import Place
 
@@ -87,7 +88,7 @@ def _opening(subject: Subject, tally: Tally, fates: Fates, warnings: Sequence[Fi
 
 def _describe_source(subject: Subject) -> str:
     files = subject.source.files
-    volume = f"{count_of(len(files), 'file')}, {size(sum(file.size for file in files))}"
+    volume = f"{many(len(files), 'file')}, {size(sum(file.size for file in files))}"
     if subject.judging.is_of_fates:
         return "The output of riffle build. Totals, scores and lengths count each row that is trained on once."
     if subject.step:
@@ -98,7 +99,7 @@ def _describe_source(subject: Subject) -> str:
 def _verdict(subject: Subject, tally: Tally, warnings: Sequence[Finding]) -> Html:
     if warnings:
         items = (tag("li", tag("strong", found.headline), " ", with_commands(found.detail)) for found in warnings)
-        heading = tag("h2", count_of(len(warnings), "warning"))
+        heading = tag("h2", many(len(warnings), "warning"))
         return tag("aside", heading, tag("ul", items), id="verdict", class_="warns")
     checked = ["No row was rejected." if subject.history.steps else "Every row could be read."]
     if scores := tally.quality_scores.values():

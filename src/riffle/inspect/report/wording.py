@@ -1,14 +1,6 @@
-"""Numbers and lists as the page words them."""
-
-from collections.abc import Sequence
+"""Numbers as the page words them."""
 
 from riffle.inspect.report.tally import BYTES, WORDS
-
-_MOST_NAMES = 5
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def percent(part: float, whole: float) -> str:
@@ -35,11 +27,6 @@ def size(bytes_: int) -> str:
         if bytes_ >= 0.9995 * scale:
             return f"{number(bytes_ / scale)} {suffix}"
     return f"{bytes_} B"
-
-
-def some_of(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def unit_of(length_column: str) -> str:

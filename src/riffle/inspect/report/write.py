@@ -13,12 +13,13 @@ from riffle.annotators.quality import read_thresholds
 from riffle.engine.executors.base import Executor
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.machine import granted_cpus
-from riffle.engine.options import Options, ReadingKeywords
+from riffle.engine.options import Options
 from riffle.engine.output import output_at
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, explain_os_error
 from riffle.formats.columns.fields import list_names
 from riffle.formats.files.discovery import is_data_name
+from riffle.formats.files.options import ReadingKeywords
 from riffle.inspect.report import page
 from riffle.inspect.report.fates import Fates, read_fates
 from riffle.inspect.report.findings import find_warnings

@@ -1,6 +1,5 @@
 """`riffle init`: from an input to a recipe file and a summary."""
 
-import json
 import os
 import re
 import shlex
@@ -13,12 +12,14 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from riffle.engine.options import Options, ReadingKeywords
+from riffle.engine.options import Options
 from riffle.engine.summary import Summary, describe_input
 from riffle.errors import RefusedError, explaining_os_errors
 from riffle.escaping import printable
 from riffle.formats.columns.fields import list_names
 from riffle.formats.files.discovery import Input
+from riffle.formats.files.options import ReadingKeywords
+from riffle.keys import toml_pair
 from riffle.recipe.init.kinds import CHATS, CODE, LONG, PAGES, RECORDS, SHORT, Group, groups_of
 from riffle.recipe.init.paths import cover, held_out, is_plain_text, keys_reaching, open_with_text
 from riffle.recipe.init.sample import FileSample, take_samples
@@ -130,13 +131,9 @@ def _left_out(
     if not read or sum(lost.values()) > sum(read.values()):
         raise RefusedError((failed and failed.problem) or f"{found.root} has no rows. Give an input with documents.")
     if held:
-        yield f"Left out as test or validation data: {_some(held)}. To read them too, pass --split all."
+        yield f"Left out as test or validation data: {list_names(sorted(held), 3)}. To read them too, pass --split all."
     if failed:
-        yield f"Left out, since no text was found there: {_some(set(lost))}. {failed.problem}"
-
-
-def _some(names: set[str]) -> str:
-    return list_names(sorted(names)[:3]) + f" and {len(names) - 3:,} more" * (len(names) > 3)
+        yield f"Left out, since no text was found there: {list_names(sorted(lost), 3)}. {failed.problem}"
 
 
 def _described(group: Group) -> dict[str, Any]:
@@ -195,11 +192,4 @@ def _lines(table: Table) -> Iterator[str]:
         yield from (f"# {line}" for line in textwrap.wrap(printable(comment), _WIDTH - 2, break_on_hyphens=False))
     if table.title:
         yield table.title
-    yield from (f"{key} = {_value(value)}" for key, value in table.keys.items())
-
-
-def _value(value: Any) -> str:
-    if isinstance(value, Mapping):
-        return f"{{ {', '.join(f'{key} = {_value(item)}' for key, item in value.items())} }}"
-    # JSON's strings are TOML's, but for this one character.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    yield from (toml_pair(key, value) for key, value in table.keys.items())

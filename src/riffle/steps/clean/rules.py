@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from riffle.errors import RefusedError
-from riffle.keys import suggestion
+from riffle.phrases import suggestion
 
 Limit = float | bool
 """False if the rule is off."""

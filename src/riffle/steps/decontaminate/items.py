@@ -44,7 +44,7 @@ class Benchmarks:
 
     def describe(self) -> dict[str, Any]:
         return {
-            file.name: hash_value([checksum, file.reading.skip, Piece(file, 0, 0, file.size).identity])
+            file.name: hash_value([checksum, file.reading.skip, Piece.whole(file).identity])
             for file, checksum in zip(self.files, self.checksums, strict=True)
         }
 
@@ -107,7 +107,7 @@ def _passages(file: InputFile, wanted: tuple[str, ...], facts: dict[str, Any]) -
     from riffle.steps.plain_words import plain_words
 
     short, present = Counter[str](), dict[str, None]()
-    reader = PieceReader(Piece(file, 0, 0, file.size), reject=lambda error: facts.update(bad=facts["bad"] + error.rows))
+    reader = PieceReader(Piece.whole(file), reject=lambda error: facts.update(bad=facts["bad"] + error.rows))
     for batch in reader.batches():
         is_known = np.zeros(len(batch), np.bool_)
         present |= dict.fromkeys(batch.rows.schema.names)

@@ -5,17 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from riffle.engine.stage import Forecast
 from riffle.formats.files.estimate import Volume
 from riffle.keys import Sharding
-from riffle.steps.tokenize.layout import lay_out_evenly, prefix_groups
+from riffle.steps.tokenize.layout import lay_out_evenly, prefixes_of
 from riffle.steps.tokenize.settings import TokenizeSettings
 
 # Of English web pages as JSONL.
 _BYTES_IN_A_TOKEN = 4.5
 _INDEX_BYTES_OF_A_ROW = {"megatron": 20, "datatrove": 8}
-
-
-def count_prefixes(size: int, row_bytes: int = 4000) -> int:
-    """Megatron's prefixes for so many bytes of JSONL in one folder."""
-    return sum(1 for _ in _prefixes(lay_out_evenly([size]), size // row_bytes))
 
 
 def forecast_tokens(settings: TokenizeSettings, folders: Collection[Sequence[int]], volume: Volume) -> Forecast:
@@ -24,7 +19,7 @@ def forecast_tokens(settings: TokenizeSettings, folders: Collection[Sequence[int
     parts = sum(map(len, folders))
     if not settings.is_joined:
         return Forecast(units=parts + 1, files=3 * parts, bytes=int(size))
-    prefixes = list(_prefixes(folders, volume.rows))
+    prefixes = list(prefixes_of(folders, volume.rows))
     copied = sum(sum(own) for own in prefixes if len(own) > 1) / max(sum(map(sum, folders)), 1)
     return Forecast(
         units=parts + len(prefixes) + 1, files=2 * len(prefixes) + 1, bytes=int(size), spill_bytes=int(size * copied)
@@ -41,11 +36,3 @@ def forecast_tokens_of_shards(
         own = Volume(round(volume.rows * kept), round(volume.bytes * kept))
         folders = [round(own.bytes * share / (sum(shares) or 1)) for share in shares]
         yield forecast_tokens(settings, lay_out_evenly(folders, uncut), own)
-
-
-def _prefixes(folders: Collection[Sequence[int]], rows: int) -> Iterator[Sequence[int]]:
-    """The bytes of the parts of each."""
-    total = sum(map(sum, folders))
-    for sizes in folders:
-        documents = [size * rows // max(total, 1) for size in sizes]
-        yield from (sizes[group] for group in prefix_groups(sizes, documents, total))

@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.files.pieces import Piece, split
+from riffle.phrases import some_of
 
 SMALLEST_PART_BYTES = 16 << 20
 # Megatron cuts each prefix by `--split`, and never finishes if a share gets no document. This many serve one of 0.1%.
@@ -39,8 +40,8 @@ class TokenPart:
 
     @property
     def label(self) -> str:
-        others = len({piece.file.name for piece in self.pieces}) - 1
-        return f"{self.prefix}, from {self.pieces[0].file.path}" + (f" and {others:,} more" if others else "")
+        paths = {piece.file.name: piece.file.path for piece in self.pieces}
+        return f"{self.prefix}, from {some_of(list(paths.values()), 1)}"
 
     @property
     def subfolder(self) -> str:
@@ -94,6 +95,14 @@ def prefix_groups(sizes: Sequence[int], documents: Sequence[int], total: int) ->
         if end == len(sizes) or (may_end and (is_full or _is_enough(held, left, size))):
             yield slice(start, end)
             start, held, counted = end, 0, 0
+
+
+def prefixes_of(folders: Collection[Sequence[int]], rows: int) -> Iterator[Sequence[int]]:
+    """As `prefix_groups`, before any row is counted: the bytes of the parts of each."""
+    total = sum(map(sum, folders))
+    for sizes in folders:
+        documents = [size * rows // max(total, 1) for size in sizes]
+        yield from (sizes[group] for group in prefix_groups(sizes, documents, total))
 
 
 def _prefix_bytes(total: int) -> int:
