@@ -13,21 +13,19 @@ from numpy.typing import NDArray
 from typing_extensions import Unpack
 
 from riffle.annotators.profile import built_in_thresholds
-from riffle.commands.lone_file import call_for, require_place, write_once
+from riffle.commands.lone_file import call_for, open_finished, preview, require_place, write_once
 from riffle.commands.peeking import peek_files
 from riffle.engine.call import QueuedPhase
 from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.job import pause_before
 from riffle.engine.launch import launch
 from riffle.engine.options import Running
-from riffle.engine.output import require_finished, require_one_copy
 from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError, explaining_os_errors
 from riffle.formats.batch import Batch
 from riffle.formats.columns import fields
 from riffle.formats.columns.names import holders
 from riffle.formats.files.discovery import Input
-from riffle.formats.files.opening import open_input
 from riffle.formats.files.pieces import Piece, split
 from riffle.formats.reader import PieceReader, View
 from riffle.steps.bucket import cuts_found, search_for_cuts
@@ -57,9 +55,7 @@ def calibrate(
     call, options = call_for("calibrate", locals(), file)
 
     def lead(executor: Executor) -> Summary:
-        source = open_input(input, options.reading)
-        require_finished(source)
-        require_one_copy(source)
+        source = open_finished(input, options)
         return calibrate_input(source, call.output, weight, scores, executor, replace=options.update)
 
     return launch(call, options, CALIBRATE_PHASES, lead)
@@ -81,14 +77,7 @@ def calibrate_input(
     pieces = split(source.files)
     summary = partial(Summary.of, "calibrate", source, target, started, weight=weight)
     if executor.options.dry_run:
-        return summary(
-            dry_run=True,
-            up_to_date=False,
-            next_phase="calibrate",
-            units_to_run=len(pieces),
-            not_yet_planned=[],
-            changes=[],
-        )
+        return summary(**preview("calibrate", len(pieces)))
 
     pause_before(CALIBRATE_PHASES[0], len(pieces), executor.options)
     searches = dict.fromkeys(names, search_for_cuts(1))

@@ -4,17 +4,32 @@ from typing import Any
 
 from riffle.engine.call import Call
 from riffle.engine.options import Options
-from riffle.engine.output import output_at
+from riffle.engine.output import require_finished, require_one_copy
 from riffle.errors import RefusedError
 from riffle.formats.files.discovery import Input
+from riffle.formats.files.opening import open_input
 from riffle.storage.atomic import replace_file
-from riffle.storage.places import Named, Place, afresh, local_side
+from riffle.storage.places import Named, Place, afresh, local_side, output_at
 
 
 def call_for(function: str, parameters: dict[str, Any], file: Named) -> tuple[Call, Options]:
     options = Options.checked(**parameters["running"])
     target = afresh(output_at(file, options.scratch))
     return Call.of(function, parameters, target, local_side(target.parent) / f".riffle-{target.name}"), options
+
+
+def open_finished(input: Named, options: Options) -> Input:
+    """With the checks that a job makes of its input."""
+    source = open_input(input, options.reading)
+    require_finished(source)
+    require_one_copy(source)
+    return source
+
+
+def preview(phase: str, units: int) -> dict[str, Any]:
+    """For the summary of a dry run. No work is kept, so all of it is due."""
+    due = {"next_phase": phase, "units_to_run": units, "not_yet_planned": [], "changes": []}
+    return {"dry_run": True, "up_to_date": False, **due}
 
 
 def require_place(target: Place, source: Input) -> None:

@@ -10,10 +10,9 @@ from typing import Any
 from riffle._version import __version__
 from riffle.engine.machine import Needs
 from riffle.engine.options import Options
-from riffle.engine.output import output_at
 from riffle.engine.records import BOOKKEEPING
 from riffle.storage.identity import hash_value
-from riffle.storage.places import Named, Place, local_side
+from riffle.storage.places import Named, Place, local_side, output_at
 
 
 @dataclass(frozen=True)

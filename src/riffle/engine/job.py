@@ -11,6 +11,7 @@ from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.ledger import Ledger, require_one_state
 from riffle.engine.options import Options
 from riffle.engine.output import (
+    files_in,
     is_finished,
     list_output,
     load_manifest,
@@ -23,7 +24,7 @@ from riffle.engine.output import (
     sweep_temporaries,
 )
 from riffle.engine.plan import Plan, describe_commits, plan_id, plan_path, refusal, require_standing, setting_changes
-from riffle.engine.records import SPILLS, Record, Written
+from riffle.engine.records import SPILLS, Record
 from riffle.engine.spills import place_spills
 from riffle.engine.stage import Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, describe_forecast
@@ -154,9 +155,9 @@ class Job:
             raise
 
     def _begin(self) -> None:
-        manifest = self._stored and load_manifest(self._output, self._stored)
+        manifest = load_manifest(self._output, self._stored) if self._stored else None
         begin(self._output, self._plan, self._stored, of_run=bool(self._around), origin=self._stage.input.root)
-        self._ledger.remove_unrecorded(Written(**file) for file in (manifest or {}).get("files", ()))
+        self._ledger.remove_unrecorded(files_in(manifest))
         self._mark_unfinished()
 
     def _require_charge(self) -> None:
@@ -192,10 +193,9 @@ class Job:
             self._place_spills()
         for phase in self._stage.phases:
             work = self._survey(phase, done)
-            keys = [unit.key for unit in work.units]
             if work.missing and not phase.spills:
                 self._mark_unfinished()
-            self._ledger.remove_outdated(phase.name, dict(zip(keys, work.records, strict=True)))
+            self._remove_outdated(work)
             if phase.spills:
                 spilling.append(work)
                 continue
@@ -203,18 +203,21 @@ class Job:
                 place_spills(self._output, self._options.scratch)
                 self._run_missing(work)
                 work = self._survey(phase, done)  # Only now is it known which other spills the next phase reads.
-                self._ledger.remove_outdated(phase.name, dict(zip(keys, work.records, strict=True)))
+                self._remove_outdated(work)
             if spilling and work.missing:
                 self._place_spills()
                 spilling = [self._survey(earlier.phase, done) for earlier in spilling]
                 for earlier in spilling:
-                    valid = dict(zip((unit.key for unit in earlier.units), earlier.records, strict=True))
-                    self._ledger.remove_outdated(earlier.phase.name, valid)
+                    self._remove_outdated(earlier)
             for needed in (*spilling, work) if work.missing else ():
                 self._run_missing(needed)
             done[phase.name], spilling = list(filter(None, work.records)), []
             phase.review(done[phase.name])
         return done
+
+    def _remove_outdated(self, work: _Survey) -> None:
+        valid = {unit.key: record for unit, record in zip(work.units, work.records, strict=True)}
+        self._ledger.remove_outdated(work.phase.name, valid)
 
     def _place_spills(self) -> None:
         place_spills(self._output, self._options.scratch)
@@ -237,7 +240,7 @@ class Job:
     def _mark_unfinished(self) -> None:
         self._require_charge()
         if manifest := load_manifest(self._output, self._plan):
-            self._ledger.remove_unrecorded(Written(**file) for file in manifest["files"])
+            self._ledger.remove_unrecorded(files_in(manifest))
         for output in filter(None, (self._part_of, self._output)):
             mark_unfinished(output)
 

@@ -1,7 +1,5 @@
 """An output folder: whether it may be used, and whether it is finished."""
 
-import contextlib
-import dataclasses
 import errno
 import os
 import re
@@ -11,19 +9,15 @@ from typing import Any
 
 from riffle._version import __version__
 from riffle.engine.plan import Plan, has_plan, is_of_run, load_plan, stage_of
-from riffle.engine.records import BOOKKEEPING, FORMAT, SPILLS
+from riffle.engine.records import BOOKKEEPING, FORMAT, SPILLS, Written
 from riffle.errors import RefusedError, RiffleError
 from riffle.formats.files.discovery import Input, is_passed_over
 from riffle.storage.atomic import remove_temporaries, replace_file
-from riffle.storage.cache_folder import cache_folder
 from riffle.storage.copies import remove_copies
 from riffle.storage.fetching import each
-from riffle.storage.folders import files_below, nearest_existing
+from riffle.storage.folders import files_below, in_the_way_of, read_ahead
 from riffle.storage.identity import hash_value
-from riffle.storage.places import Named, Place, absolute, lies_in, local_side, name_from, place
-from riffle.storage.remote.listing import Listing
-from riffle.storage.remote.paths import RemotePath
-from riffle.storage.remote.stores import HUB
+from riffle.storage.places import Place, absolute, lies_in, list_again, local_side, name_from, unfinished_uploads
 from riffle.storage.sealed import seal, unseal
 
 _DENIED = (errno.EACCES, errno.EPERM)
@@ -32,32 +26,15 @@ _PART_NAME = re.compile(r"part-[-0-9a-f]+(-text)?\.(parquet|jsonl(\.gz|\.zst)?|b
 _UPLOADED = rf"(^|/)(({re.escape(BOOKKEEPING)}|_rejected|_dropped)/|{_PART_NAME.pattern}$)"
 
 
-def output_at(given: Named, scratch: Path | None = None) -> Place:
-    """One in a store shares its listing, once `list_output` has made that, with all paths that are made from it."""
-    if isinstance(output := place(given), Path):
-        return output
-    if output.store.scheme == HUB:
-        raise RefusedError(f"Cannot write to {output}: riffle only reads the Hub. Choose a folder or a bucket.")
-    return dataclasses.replace(output, listing=Listing(), scratch=(scratch or cache_folder("scratch")).absolute())
-
-
 def list_output(output: Place) -> None:
     """Of one from `output_at`, as it is now."""
-    if isinstance(output, RemotePath) and output.listing:
-        output.list_again()
-        fetch_records(output)
+    list_again(output)
+    fetch_records(output)
 
 
 def fetch_records(output: Place) -> None:
     """Of an output that is `listed`: all at once, as each is read several times."""
-
-    def fetch(path: Place) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            path.read_bytes()
-
-    if isinstance(output, RemotePath):
-        kept = [path for path in files_below(output) if BOOKKEEPING in path.parts and path.suffix in _OF_RECORDS]
-        each(output, fetch, kept)
+    read_ahead(output, lambda path: BOOKKEEPING in path.parts and path.suffix in _OF_RECORDS)
 
 
 def open_output(output: Place, stage: str, *sources: Input) -> Plan | None:
@@ -69,9 +46,8 @@ def open_output(output: Place, stage: str, *sources: Input) -> Plan | None:
                 "Choose a folder outside the input."
             )
         require_one_copy(own)
-    nearest = nearest_existing(output) if isinstance(output, Path) else output
-    if not nearest.is_dir() and (isinstance(nearest, Path) or nearest.is_file()):
-        raise RefusedError(f"Cannot write to {output}: {nearest} is not a folder. Choose another output.")
+    if file := in_the_way_of(output):
+        raise RefusedError(f"Cannot write to {output}: {file} is not a folder. Choose another output.")
     stored = load_plan(output)
     if stored is None:
         foreign = next(part_files(output), None)
@@ -109,10 +85,10 @@ def require_finished(source: Input, *, within: Place | None = None) -> dict[str,
                 f"{folder} is an unfinished output of `riffle {plan.stage}`, so rows may be missing. "
                 "Run that command again first."
             )
-        for file in manifest.get("files", ()):
-            path = absolute(folder / file["name"])
-            if sizes.get(path) == file["size"]:
-                checksums[name_from(root, path)] = file["checksum"]
+        for file in files_in(manifest):
+            path = absolute(folder / file.name)
+            if sizes.get(path) == file.size:
+                checksums[name_from(root, path)] = file.checksum
             elif source.pattern == ("**",) and _is_searched(path, root, source):
                 raise RefusedError(
                     f"{path} is missing or has another size than `riffle {plan.stage}` wrote. Run that command "
@@ -164,9 +140,19 @@ def load_manifest(output: Place, plan: Plan) -> dict[str, Any] | None:
         return None
 
 
+def plan_and_manifest(output: Place) -> tuple[Plan | None, dict[str, Any] | None]:
+    """A folder that is no output has neither, and one that is unfinished no manifest."""
+    plan = load_plan(output)
+    return plan, load_manifest(output, plan) if plan else None
+
+
+def files_in(manifest: dict[str, Any] | None) -> list[Written]:
+    return [Written(**file) for file in (manifest or {}).get("files", ())]
+
+
 def contents_of(output: Place) -> str | None:
     """A hash of all the files of a finished output."""
-    manifest = (plan := load_plan(output)) and load_manifest(output, plan)
+    _, manifest = plan_and_manifest(output)
     return hash_value(manifest["files"]) if manifest else None
 
 
@@ -194,13 +180,12 @@ def sweep_temporaries(output: Place, *, even_if_live: bool = False) -> None:
 
 def sweep_store(output: Place, *, had_work: bool) -> None:
     """Once an output in a store is finished: the local copies, and the uploads of workers that were killed."""
-    if isinstance(output, RemotePath):
-        for path, upload in output.unfinished_uploads() if had_work else ():
-            # Another job may be at work in a folder below this one.
-            above = (own for own in path.parents if own != output and lies_in(own, output))
-            if re.search(_UPLOADED, path.key) and not any(stage_of(own) and not is_of_run(own) for own in above):
-                path.cancel_upload(upload)
-        remove_copies(output)
+    for path, upload in unfinished_uploads(output) if had_work else ():
+        # Another job may be at work in a folder below this one.
+        above = (own for own in path.parents if own != output and lies_in(own, output))
+        if re.search(_UPLOADED, path.key) and not any(stage_of(own) and not is_of_run(own) for own in above):
+            path.cancel_upload(upload)
+    remove_copies(output)
 
 
 def part_files(folder: Place) -> Iterator[Place]:

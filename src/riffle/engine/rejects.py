@@ -3,6 +3,7 @@
 import base64
 from collections import Counter
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import msgspec
@@ -14,13 +15,25 @@ from riffle.formats.files.discovery import InputFile
 from riffle.storage.atomic import PendingFile
 
 
+class RejectTally:
+    def __init__(self) -> None:
+        self.reasons: Counter[str] = Counter()
+        self._files = {key: dict[str, None]() for key in ("rejected_in", "files_cut", "files_rejected")}
+
+    def add(self, file: str, error: BadInputError) -> None:
+        self.reasons[error.reason] += error.rows
+        for names in compress(self._files.values(), (True, error.is_cut, error.is_whole_file)):
+            names[file] = None
+
+    def result(self) -> dict[str, Any]:
+        """As `count_rows` takes it."""
+        return {"rejected": dict(self.reasons), **{key: list(names) for key, names in self._files.items()}}
+
+
 @dataclass
 class _Kept:
     file: PendingFile
-    source: InputFile
     rows: int = 0
-    is_cut: bool = False
-    is_whole_file: bool = False
 
 
 class Rejects:
@@ -30,7 +43,7 @@ class Rejects:
         self._workspace = workspace
         self._parts: dict[str | None, tuple[InputFile, str]] = {}
         self._kept: dict[str, _Kept] = {}
-        self._reasons: Counter[str] = Counter()
+        self._tally = RejectTally()
 
     def expect(self, file: InputFile, part: str) -> None:
         """From here on, the bad records of that file go to the part of this number."""
@@ -41,7 +54,7 @@ class Rejects:
         if not source.reading.skip:
             fail(error)
         if (name := f"_rejected/{source.folder}/part-{part}.jsonl") not in self._kept:
-            self._kept[name] = _Kept(self._workspace.create_aside(name), source)
+            self._kept[name] = _Kept(self._workspace.create_aside(name))
         original = error.original.decode(errors="replace")
         entry: dict[str, Any] = {
             "file": as_utf8(source.name),
@@ -56,23 +69,14 @@ class Rejects:
         kept = self._kept[name]
         kept.file.write(msgspec.json.encode(entry) + b"\n")
         kept.rows += error.rows
-        kept.is_cut |= error.is_cut
-        kept.is_whole_file |= error.is_whole_file
-        self._reasons[error.reason] += error.rows
+        self._tally.add(source.name, error)
 
     @property
     def rows(self) -> int:
-        return self._reasons.total()
+        return self._tally.reasons.total()
 
     def finish(self) -> dict[str, Any]:
         """What to add to the unit's result."""
-        if not (files := self._kept.values()):
-            return {}
-        for kept in files:
+        for kept in self._kept.values():
             self._workspace.keep(kept.file, kept.rows)
-        return {
-            "rejected": dict(self._reasons),
-            "rejected_in": list(dict.fromkeys(kept.source.name for kept in files)),
-            "files_cut": [kept.source.name for kept in files if kept.is_cut],
-            "files_rejected": [kept.source.name for kept in files if kept.is_whole_file],
-        }
+        return self._tally.result() if self._kept else {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from riffle.engine.ledger import Ledger
-from riffle.engine.output import contents_of, fetch_records, load_manifest, outputs_within
+from riffle.engine.output import contents_of, fetch_records, outputs_within, plan_and_manifest
 from riffle.engine.plan import Plan, has_plan, load_plan, stage_of
 from riffle.errors import RefusedError
 from riffle.storage.places import Named, Place, absolute, listed, place
@@ -41,8 +41,8 @@ def with_records(output: Named) -> Place:
 
 
 def find_parts(output: Place) -> list[StageOutput]:
-    plans = ((folder, load_plan(folder)) for folder in outputs_within(output))
-    return [StageOutput(folder, plan, load_manifest(folder, plan)) for folder, plan in plans if plan]
+    found = ((folder, *plan_and_manifest(folder)) for folder in outputs_within(output))
+    return [StageOutput(folder, plan, manifest) for folder, plan, manifest in found if plan]
 
 
 def lacks_categories(folder: Place) -> bool:

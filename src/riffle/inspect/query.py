@@ -9,8 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from riffle.engine.output import load_manifest
-from riffle.engine.plan import Plan, load_plan
+from riffle.engine.output import files_in, plan_and_manifest
+from riffle.engine.plan import Plan
 from riffle.engine.records import BOOKKEEPING
 from riffle.engine.sql import NO_EXTENSIONS, connect, problem_of, quoted_name
 from riffle.errors import RefusedError, RiffleError, explain_os_error, explaining_os_errors
@@ -47,14 +47,15 @@ class Built:
     @explaining_os_errors()
     def at(cls, output: Named) -> "Built":
         root = listed(place(output))
-        if (plan := load_plan(root)) is None or plan.stage != "build":
+        plan, manifest = plan_and_manifest(root)
+        if plan is None or plan.stage != "build":
             raise RefusedError(f"{root} is not an output of `riffle build`. Give that command's OUTPUT folder.")
-        if (manifest := load_manifest(root, plan)) is None:
+        if manifest is None:
             raise RefusedError(f"{root} is unfinished, so rows may be missing. Run its `riffle build` again first.")
         return cls(root, plan, manifest)
 
     def paths(self, folder: str) -> list[Place]:
-        files = {self.root / f["name"]: f["size"] for f in self.manifest["files"] if f["name"].startswith(f"{folder}/")}
+        files = {self.root / f.name: f.size for f in files_in(self.manifest) if f.name.startswith(f"{folder}/")}
         if lost := [path for path, size in files.items() if not path.is_file() or path.stat().st_size != size]:
             problem = "is missing or has another size than riffle wrote"
             raise RefusedError(f"{lost[0]} {problem}. Run its `riffle build` again.")

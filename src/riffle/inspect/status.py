@@ -7,7 +7,6 @@ import msgspec
 from riffle.engine.activity import is_alive, load_activity
 from riffle.engine.executors.slurm import commands, follow
 from riffle.engine.executors.slurm.submission import Submission
-from riffle.engine.output import output_at
 from riffle.engine.receipts import output_name
 from riffle.engine.records import BOOKKEEPING
 from riffle.engine.summary import Summary
@@ -21,7 +20,7 @@ from riffle.inspect.outputs import (
     not_an_output,
     with_records,
 )
-from riffle.storage.places import Named, Place, afresh, local_side
+from riffle.storage.places import Named, Place, afresh, local_side, output_at
 
 _STATES = ("done", "running", "failed", "missing")
 

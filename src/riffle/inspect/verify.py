@@ -9,7 +9,7 @@ from functools import partial
 from riffle.engine.executors.base import Advance, Task, Work, in_lots
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.options import Options
-from riffle.engine.output import mark_unfinished, part_files
+from riffle.engine.output import files_in, mark_unfinished, part_files
 from riffle.engine.receipts import DAMAGED, mark
 from riffle.engine.records import SPILLS, Written
 from riffle.engine.summary import Summary
@@ -112,7 +112,7 @@ def _is_there(folder: Place) -> bool:
 
 def _expected(part: StageOutput) -> Iterator[Written]:
     if part.manifest:
-        return (Written(**file) for file in part.manifest.get("files", ()))
+        return iter(files_in(part.manifest))
     return (file for file in part.ledger.recorded_files() if not file.name.startswith(SPILLS))
 
 

@@ -58,8 +58,8 @@ def local_folder(folder: RemotePath, pattern: str) -> Path:
     return own
 
 
-def remove_copies(folder: RemotePath) -> None:
+def remove_copies(folder: Place) -> None:
     """Of the objects below it, and the folders of its local side that are then empty."""
-    for parent, _, _ in os.walk(folder.local_side, topdown=False):
+    for parent, _, _ in os.walk(folder.local_side, topdown=False) if isinstance(folder, RemotePath) else ():
         with contextlib.suppress(OSError):
             shutil.rmtree(parent) if os.path.basename(parent) == COPIES else os.rmdir(parent)

@@ -1,5 +1,6 @@
 """What is at a place, and below it. Unlike `os.path`, `glob` and `os.walk`, these never take a failure for absence."""
 
+import contextlib
 import errno
 import fnmatch
 import glob
@@ -40,6 +41,13 @@ def nearest_existing(path: Path) -> Path:
         except OSError as error:
             _raise_unless_closed(error)
     return own
+
+
+def in_the_way_of(folder: Place) -> Place | None:
+    """What keeps it from being a folder."""
+    if isinstance(folder, RemotePath):
+        return folder if not folder.is_dir() and folder.is_file() else None
+    return None if (nearest := nearest_existing(folder)).is_dir() else nearest
 
 
 def entries(folder: Place) -> list[tuple[Place, bool]]:
@@ -95,6 +103,17 @@ def files_below(folder: Place, enters: Callable[[Place], bool] = lambda folder: 
     for parent, folders, files in os.walk(folder, onerror=_raise_unless_closed):
         folders[:] = [name for name in folders if enters(Path(parent, name))]
         yield from (Path(parent, name) for name in files)
+
+
+def read_ahead(folder: Place, is_wanted: Callable[[Place], bool]) -> None:
+    """Have its listing, if it has one, hold those small files."""
+
+    def read(path: Place) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            path.read_bytes()
+
+    if isinstance(folder, RemotePath) and folder.listing:
+        each(folder, read, list(filter(is_wanted, files_below(folder))))
 
 
 def remove_tree(folder: Place) -> None:

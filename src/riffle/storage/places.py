@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TypeGuard
 
 from riffle.errors import RefusedError
+from riffle.storage.cache_folder import cache_folder
 from riffle.storage.remote.listing import Listing
 from riffle.storage.remote.paths import RemotePath
-from riffle.storage.remote.stores import is_address, parse_address
+from riffle.storage.remote.stores import HUB, is_address, parse_address
 
 Place = Path | RemotePath
 Named = str | os.PathLike[str] | RemotePath
@@ -22,6 +23,15 @@ def place(given: Named) -> Place:
         return Path(text)
     store, key = parse_address(text)
     return RemotePath(store, "") / key
+
+
+def output_at(given: Named, scratch: Path | None = None) -> Place:
+    """One in a store shares its listing, once `list_again` has made that, with all paths that are made from it."""
+    if isinstance(output := place(given), Path):
+        return output
+    if output.store.scheme == HUB:
+        raise RefusedError(f"Cannot write to {output}: riffle only reads the Hub. Choose a folder or a bucket.")
+    return replace(output, listing=Listing(), scratch=(scratch or cache_folder("scratch")).absolute())
 
 
 def is_named(given: object) -> TypeGuard[Named]:
@@ -77,6 +87,12 @@ def listed(folder: Place) -> Place:
     return folder.listed() if isinstance(folder, RemotePath) else folder
 
 
+def list_again(path: Place) -> None:
+    """If it has a listing."""
+    if isinstance(path, RemotePath) and path.listing:
+        path.list_again()
+
+
 def afresh(path: Place) -> Place:
     """Not as it was listed."""
     return replace(path, listing=None) if isinstance(path, RemotePath) else path
@@ -91,6 +107,10 @@ def learn(path: Place, changes: Listing | None) -> None:
     """In place of listing it again."""
     if isinstance(path, RemotePath) and path.listing and changes:
         path.listing.learn(changes)
+
+
+def unfinished_uploads(folder: Place) -> list[tuple[RemotePath, str]]:
+    return folder.unfinished_uploads() if isinstance(folder, RemotePath) else []
 
 
 def pinned(path: Place) -> Place:

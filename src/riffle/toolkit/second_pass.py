@@ -18,9 +18,8 @@ from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job
 from riffle.engine.launch import launch
 from riffle.engine.options import Options, Running
-from riffle.engine.output import load_manifest
-from riffle.engine.plan import load_plan
-from riffle.engine.records import SPILLS, Written
+from riffle.engine.output import files_in, plan_and_manifest
+from riffle.engine.records import SPILLS
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.engine.workspace import Workspace
@@ -66,19 +65,18 @@ def second_pass(
 
 
 def _open_piles(folder: Path) -> tuple[Piles, Input, int]:
-    plan = load_plan(folder)
+    plan, manifest = plan_and_manifest(folder)
     if plan is None or plan.stage != FIRST_PASS:
         raise RefusedError(
             f"{folder} holds no record of pass 1. Run `python -m shuffle.shuffle_1stpass` first; "
             "piles that the toolkit wrote cannot be used."
         )
-    manifest = load_manifest(folder, plan)
     if manifest is None:
         raise RefusedError(f"Pass 1 of {folder.parent} is not complete. Wait for it, or run it again to finish it.")
     stored = manifest["summary"]["piles"]
     if (stored["format"], stored["layout"]) != (FORMAT, layout.VERSION):
         raise RefusedError(f"{folder} was written by another version of riffle. Run both passes with one version.")
-    files, written = [], [Written(**file) for file in manifest["files"]]
+    files, written = [], files_in(manifest)
     for pile in written:
         path = folder / pile.name
         if not path.is_file() or (status := path.stat()).st_size != pile.size:

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import time
 import zipfile
-from collections import Counter
 from functools import partial
 from itertools import chain
 from typing import Any, Literal
@@ -13,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import Unpack
 
-from riffle.commands.lone_file import call_for, require_place, write_once
+from riffle.commands.lone_file import call_for, open_finished, preview, require_place, write_once
 from riffle.commands.peeking import peek_files, require_text_field
 from riffle.commands.train import quality
-from riffle.commands.train.examples import Account, Examples, spill
+from riffle.commands.train.examples import Examples, spill
 from riffle.commands.train.fitting import fit, try_fold
 from riffle.commands.train.labels import MOST_CLASSES, PREDICTIONS, Census, names_an_id, reads_as_number
 from riffle.engine.call import QueuedPhase
@@ -24,13 +23,12 @@ from riffle.engine.executors.base import Executor, Task, Work
 from riffle.engine.launch import launch
 from riffle.engine.machine import Needs
 from riffle.engine.options import Running
-from riffle.engine.output import require_finished, require_one_copy
+from riffle.engine.records import Record
 from riffle.engine.source import bundled
-from riffle.engine.summary import Summary
+from riffle.engine.summary import BAD_FILES, Summary, count_repairs, count_rows
 from riffle.errors import DataError, RefusedError, explaining_os_errors
 from riffle.formats.columns import fields
 from riffle.formats.files.discovery import Input
-from riffle.formats.files.opening import open_input
 from riffle.formats.files.pieces import Piece, split
 from riffle.storage.atomic import temporary_folder
 from riffle.storage.copies import local_copy
@@ -64,9 +62,7 @@ def train(
         raise RefusedError(f"--predict must be {' or '.join(PREDICTIONS)}, not {predict!r}.")
 
     def lead(executor: Executor) -> Summary:
-        started, source = time.monotonic(), open_input(input, options.reading)
-        require_finished(source)
-        require_one_copy(source)
+        started, source = time.monotonic(), open_finished(input, options)
         require_place(target, source)
         if target.exists() and not options.update and not zipfile.is_zipfile(local_copy(target)):
             raise RefusedError(f"{target} exists, and is no model. MODEL is the file to write: choose a new name.")
@@ -74,8 +70,7 @@ def train(
         summary = partial(Summary.of, "train", source, target, started, label=label)
         bundles = list(bundled(split(source.files)))
         if executor.options.dry_run:
-            due = {"next_phase": "train", "units_to_run": len(bundles), "not_yet_planned": [], "changes": []}
-            return summary(dry_run=True, up_to_date=False, **due)
+            return summary(**preview("train", len(bundles)))
         with temporary_folder((options.scratch or local_side(target.parent)).absolute()) as folder:
             reads = [
                 _task(pieces, partial(spill, pieces, label, text_field, predict, folder / str(number)))
@@ -85,9 +80,9 @@ def train(
             for spilled in executor.map(Work("read", reads, output=str(target))):
                 census.add(spilled.census)
                 spills.append(spilled)
-            rows = sum((own.account.rows for own in spills), Counter[str]())
             folds = np.sum([own.folds for own in spills], axis=0)
-            _require_enough(os.fspath(input), census, rows, folds)
+            counts = _counts([Record([], [], own.result) for own in spills], int(folds.sum()))
+            _require_enough(os.fspath(input), census, counts, folds)
             examples = Examples.of(spills, census)
             if not (census.classes or predict):
                 _require_no_outliers(examples)
@@ -96,9 +91,8 @@ def train(
             is_chosen = predict or names_an_id(label) or census.firsts.keys() != {str}
             results["may_be_score"] = not is_chosen and all(map(reads_as_number, census.classes))
         write_once(target, data, replace=options.update)
-        results |= Account.notes([own.account for own in spills])
         units = len(reads) + results["folds"] + 1
-        return summary(units_run=units, rows_in=rows.total(), **rows, **results, bytes_out=len(data))
+        return summary(units_run=units, **counts, **results, bytes_out=len(data))
 
     return launch(call, options, [QueuedPhase("train", "train")], lead)
 
@@ -120,10 +114,17 @@ def _task(pieces: list[Piece], run: Any) -> Task[Any]:
     return Task(pieces[0].label, sum(piece.size for piece in pieces), run)
 
 
-def _require_enough(named: str, census: Census, rows: Counter[str], folds: NDArray[np.int64]) -> None:
+def _counts(read: list[Record], learnt: int) -> dict[str, Any]:
+    """Blank texts count as dropped."""
+    counts = {key: own for key, own in count_rows(read, []).items() if key in ("rows_in", "rows_rejected", *BAD_FILES)}
+    dropped = counts["rows_in"] - counts["rows_rejected"] - learnt
+    return counts | {"rows_out": learnt, "rows_dropped": dropped, "repairs": count_repairs(read)}
+
+
+def _require_enough(named: str, census: Census, rows: dict[str, Any], folds: NDArray[np.int64]) -> None:
     if rows["rows_out"] < _FEWEST_ROWS or not folds.all():
         raise DataError(
-            f"{named} has too few rows to train on: {rows['rows_out']:,} of {rows.total():,} have a text and the "
+            f"{named} has too few rows to train on: {rows['rows_out']:,} of {rows['rows_in']:,} have a text and the "
             f"label {census.name!r}. It takes {_FEWEST_ROWS} different texts, and a useful model takes thousands."
         )
     if len(found := census.classes or census.numbers) == 1:

@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from riffle.annotators.lite.terms import STATISTICS, Terms
 from riffle.commands.train.labels import Census, LabelReader, names_an_id
 from riffle.engine.executors.base import Advance
-from riffle.engine.summary import BAD_FILES
-from riffle.formats.bad_input import BadInputError
+from riffle.engine.rejects import RejectTally
 from riffle.formats.batch import Batch
 from riffle.formats.columns import fields
 from riffle.formats.columns.hashes import wide_hashes
@@ -40,33 +39,14 @@ _SCHEMA = pa.schema(
 )
 
 
-@dataclass
-class Account:
-    """Of what became of the rows and files that were read."""
-
-    rows: Counter[str] = field(default_factory=Counter)
-    repairs: Counter[str] = field(default_factory=Counter)
-    files_cut: list[str] = field(default_factory=list)
-    files_rejected: list[str] = field(default_factory=list)
-
-    def reject(self, file: str, error: BadInputError) -> None:
-        self.rows.update(rows_rejected=error.rows)
-        self.files_cut += [file] * error.is_cut
-        self.files_rejected += [file] * error.is_whole_file
-
-    @staticmethod
-    def notes(accounts: Sequence["Account"]) -> dict[str, Any]:
-        files = {key: sorted({name for own in accounts for name in getattr(own, key)}) for key in BAD_FILES}
-        return {"repairs": dict(sum((own.repairs for own in accounts), Counter[str]())), **files}
-
-
 @dataclass(frozen=True)
 class Spilled:
     path: Path
     blocks: NDArray[np.int64]
     """Where each begins and ends in the file."""
     census: Census
-    account: Account
+    result: dict[str, Any]
+    """Of its reading, as a unit's record has it."""
     folds: NDArray[np.int64]
     """The rows of each."""
 
@@ -74,14 +54,12 @@ class Spilled:
 def spill(
     pieces: list[Piece], label: str, text_field: str, predict: str | None, path: Path, advance: Advance
 ) -> Spilled:
-    census, account, folds, ends = Census(label), Account(), np.zeros(FOLDS, np.int64), [0]
+    source, folds, ends = _LabelledRows(Census(label), text_field, predict), np.zeros(FOLDS, np.int64), [0]
     with open(path, "wb") as file:
-        for block in _blocks(
-            rows for piece in pieces for rows in _read(piece, text_field, predict, census, account, advance)
-        ):
+        for block in _blocks(rows for piece in pieces for rows in source.read(piece, advance)):
             ends.append(ends[-1] + file.write(block.serialize()))
             folds += np.bincount(block["fold"], minlength=FOLDS)
-    return Spilled(path, np.column_stack([ends[:-1], ends[1:]]).astype(np.int64), census, account, folds)
+    return Spilled(path, np.column_stack([ends[:-1], ends[1:]]).astype(np.int64), source.census, source.result(), folds)
 
 
 def _blocks(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -95,29 +73,38 @@ def _blocks(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     yield from [left] * bool(len(left))
 
 
-def _read(
-    piece: Piece, text_field: str, predict: str | None, census: Census, account: Account, advance: Advance
-) -> Iterator[pa.RecordBatch]:
-    reader = PieceReader(piece, advance, partial(account.reject, piece.file.name))
-    footer = reader.footer()
-    stored = class_label_features(footer) | labels_for(read_notes(footer).get("labels"))
-    names = next((stored[name] for name in spellings(census.name, stored)), ())
-    reading = LabelReader(predict or ("class" if names_an_id(census.name) else None), names, reader.has_only_strings)
-    for batch in reader.batches(View(text_field, columns=holders(text_field, census.name))):
-        terms, labels = Terms.of(batch.texts), _labels(batch, reading, census.name, piece.file.reading.skip)
-        is_labelled = np.array([label is not None for label in labels])
-        kept = np.flatnonzero(is_labelled & ~terms.is_blank)
-        account.rows.update(rows_out=len(kept), rows_rejected=int((~is_labelled).sum()))
-        account.rows.update(rows_dropped=int(is_labelled.sum()) - len(kept))
-        census.add(_census(census.name, batch, {row: labels[row] for row in kept.tolist()}))
-        counted = pa.LargeListArray.from_arrays(terms.offsets, terms.counted)
-        # By what the model sees, so that no copy of a held-out text is learnt from.
-        seen = [None, pa.py_buffer(terms.offsets * terms.counted.itemsize), pa.py_buffer(terms.counted)]
-        folds = wide_hashes(pa.Array.from_buffers(pa.large_binary(), len(batch), seen))[:, 0] % FOLDS
-        statistics = pa.FixedSizeListArray.from_arrays(terms.statistics.ravel(), STATISTICS)
-        columns = [counted, statistics, pa.array(map(str, labels)), pa.array(folds, pa.uint8())]
-        yield pa.record_batch(columns, schema=_SCHEMA).take(kept)
-    account.repairs.update(reader.repairs)
+class _LabelledRows:
+    def __init__(self, census: Census, text_field: str, predict: str | None) -> None:
+        self.census, self._text_field, self._predict = census, text_field, predict
+        self._rows, self._repairs, self._rejects = 0, Counter[str](), RejectTally()
+
+    def result(self) -> dict[str, Any]:
+        return {"rows": self._rows, "repairs": self._repairs, **self._rejects.result()}
+
+    def read(self, piece: Piece, advance: Advance) -> Iterator[pa.RecordBatch]:
+        census, text_field, predict = self.census, self._text_field, self._predict
+        reader = PieceReader(piece, advance, partial(self._rejects.add, piece.file.name))
+        footer = reader.footer()
+        stored = class_label_features(footer) | labels_for(read_notes(footer).get("labels"))
+        names = next((stored[name] for name in spellings(census.name, stored)), ())
+        reading = LabelReader(
+            predict or ("class" if names_an_id(census.name) else None), names, reader.has_only_strings
+        )
+        for batch in reader.batches(View(text_field, columns=holders(text_field, census.name))):
+            terms, labels = Terms.of(batch.texts), _labels(batch, reading, census.name, piece.file.reading.skip)
+            is_labelled = np.array([label is not None for label in labels])
+            kept = np.flatnonzero(is_labelled & ~terms.is_blank)
+            self._rows += int(is_labelled.sum())
+            self._rejects.reasons["no label"] += int((~is_labelled).sum())
+            census.add(_census(census.name, batch, {row: labels[row] for row in kept.tolist()}))
+            counted = pa.LargeListArray.from_arrays(terms.offsets, terms.counted)
+            # By what the model sees, so that no copy of a held-out text is learnt from.
+            seen = [None, pa.py_buffer(terms.offsets * terms.counted.itemsize), pa.py_buffer(terms.counted)]
+            folds = wide_hashes(pa.Array.from_buffers(pa.large_binary(), len(batch), seen))[:, 0] % FOLDS
+            statistics = pa.FixedSizeListArray.from_arrays(terms.statistics.ravel(), STATISTICS)
+            columns = [counted, statistics, pa.array(map(str, labels)), pa.array(folds, pa.uint8())]
+            yield pa.record_batch(columns, schema=_SCHEMA).take(kept)
+        self._repairs.update(reader.repairs)
 
 
 def _census(name: str, batch: Batch, labels: dict[int, Any]) -> Census:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from riffle.engine.output import load_manifest
-from riffle.engine.plan import load_plan
+from riffle.engine.output import plan_and_manifest
 from riffle.errors import RefusedError
 from riffle.formats.files.discovery import InputFile
 from riffle.inspect.labels import stored_labels
@@ -46,7 +45,7 @@ class Manifests:
 
 def _load(folder: Place) -> _Manifest | None:
     try:
-        if not (stored := (plan := load_plan(folder)) and load_manifest(folder, plan)):
+        if not (stored := plan_and_manifest(folder)[1]):
             return None
         rows = {(folder / f["name"], f["size"]): int(f["rows"]) for f in stored.get("files", ())}
         summary = stored.get("summary", {})

@@ -14,7 +14,6 @@ from riffle.engine.executors.base import Executor
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.machine import granted_cpus
 from riffle.engine.options import Options
-from riffle.engine.output import output_at
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, explain_os_error
 from riffle.formats.columns.fields import list_names
@@ -30,7 +29,7 @@ from riffle.inspect.report.tally import GROUPS, Tally
 from riffle.storage.atomic import replace_file
 from riffle.storage.folders import nearest_existing
 from riffle.storage.identity import hash_value
-from riffle.storage.places import Named, Place, local_side, name_from
+from riffle.storage.places import Named, Place, local_side, name_from, output_at
 
 
 def report(

@@ -8,7 +8,6 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from riffle.engine.output import output_at
 from riffle.engine.summary import Summary
 from riffle.errors import DataError, RefusedError, RiffleError, explain_os_error, explaining_os_errors
 from riffle.inspect.salvage.columns import allowing_nulls, columns_of
@@ -17,7 +16,7 @@ from riffle.inspect.salvage.pages import page_at
 from riffle.inspect.salvage.row_group import RowGroup
 from riffle.storage.atomic import PendingFile
 from riffle.storage.copies import temporary_copy
-from riffle.storage.places import Named, Place, place
+from riffle.storage.places import Named, Place, output_at, place
 
 
 @explaining_os_errors()

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from riffle.engine.loop import Loop
-from riffle.engine.output import load_manifest, outputs_within
-from riffle.engine.plan import is_of_run, load_plan, stage_of
+from riffle.engine.output import files_in, outputs_within, plan_and_manifest
+from riffle.engine.plan import is_of_run, stage_of
 from riffle.engine.records import SPILLS, Record, Written
 from riffle.engine.source import Source, bundled
 from riffle.engine.stage import Unit
@@ -80,12 +80,13 @@ def find_earlier(path: Place, source: Source, likeness: Likeness, output: Place 
 def _of_output(path: Place, source: Source, likeness: Likeness) -> Earlier:
     if stage_of(path) == "run":  # Its other folders hold the same rows again.
         path /= "deduped" if (path / "deduped").is_dir() else "annotated"
-    if (plan := load_plan(path)) is None or (manifest := load_manifest(path, plan)) is None:
+    plan, manifest = plan_and_manifest(path)
+    if plan is None or manifest is None:
         raise RefusedError(f"{path} is an unfinished output. Run its command again first.")
     own_field = plan.settings.get("--text-field", Source.text_field)
     source = replace(source, text_field=own_field) if source.text_field == Source.text_field else source
     folders = folder_of(likeness), folder_of(replace(likeness, threshold=1))
-    stored = [Written(**file) for file in manifest.get("files", ()) if file["name"].startswith(folders)]
+    stored = [file for file in files_in(manifest) if file.name.startswith(folders)]
     is_asked_for = source.text_field == own_field and not (source.include or source.exclude)
     serve = stored and is_asked_for and all(file.path_in(path).is_file() for file in stored)
     return Earlier("", path, source, stored if serve else None, may_be_empty=not manifest["summary"].get("rows_out"))
