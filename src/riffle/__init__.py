@@ -9,11 +9,11 @@ from riffle.errors import CacheWarning, DataError, RefusedError, RiffleError
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from riffle import sft
-    from riffle.commands.annotate.stage import annotate
-    from riffle.commands.bucket.stage import bucket
+    from riffle.commands.annotate import annotate
+    from riffle.commands.bucket import bucket
     from riffle.commands.calibrate import calibrate
     from riffle.commands.count import count
-    from riffle.commands.dedup.stage import dedup
+    from riffle.commands.dedup import dedup
     from riffle.commands.run.run import run
     from riffle.commands.shuffle.stage import shuffle
     from riffle.commands.tokenize import tokenize
@@ -78,15 +78,15 @@ _LAZY = {
     "main_process_first": "riffle.dataset.first",
     "mix": "riffle.dataset.mixture",
     "Summary": "riffle.engine.summary",
-    "annotate": "riffle.commands.annotate.stage",
-    "bucket": "riffle.commands.bucket.stage",
+    "annotate": "riffle.commands.annotate",
+    "bucket": "riffle.commands.bucket",
     "build": "riffle.recipe.build",
     "diff": "riffle.inspect.diff.compare",
     "init": "riffle.recipe.init.command",
     "sql": "riffle.inspect.query",
     "calibrate": "riffle.commands.calibrate",
     "count": "riffle.commands.count",
-    "dedup": "riffle.commands.dedup.stage",
+    "dedup": "riffle.commands.dedup",
     "tokenize": "riffle.commands.tokenize",
     "train": "riffle.commands.train.command",
     "report": "riffle.inspect.report",

@@ -13,8 +13,8 @@ from helpers import data_files, read_jsonl, read_lines, snapshot, write_bytes, w
 from xxhash import xxh3_128_digest
 
 import riffle
-from riffle.commands.dedup import stage
-from riffle.commands.dedup.stage import dedup
+from riffle.commands import dedup as stage
+from riffle.commands.dedup import dedup
 from riffle.engine.workspace import Workspace
 from riffle.formats.files.pieces import split
 from riffle.formats.jsonl.lines import Lines

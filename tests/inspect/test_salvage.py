@@ -155,7 +155,7 @@ def test_a_page_that_arrow_would_skip_moves_no_value(write, out):
 
 
 def test_rows_without_any_value_are_dropped(write, out, monkeypatch):
-    monkeypatch.setattr("riffle.inspect.salvage.row_group._TABLE_BYTES", 300)
+    monkeypatch.setattr("riffle.inspect.salvage.recover._TABLE_BYTES", 300)
     path = write()
     for leaf in (ID, URL, LANG, TAGS):
         wipe(path, 1, leaf)

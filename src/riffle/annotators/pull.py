@@ -15,7 +15,7 @@ from riffle.annotators.models.lock import (
     selected_pins,
     write_lock,
 )
-from riffle.annotators.models.source import ModelSource, Network
+from riffle.annotators.models.source import ModelSource, NetworkUse
 from riffle.annotators.profile import read_profile
 from riffle.annotators.tokens.end_of_text import fetch_configs
 from riffle.errors import RefusedError
@@ -33,7 +33,7 @@ def pull(
     earlier = selected_pins() if selected and selected.absolute() != target.absolute() else {}
     earlier |= {model: anchored(pin, target) for model, pin in stored.items()}
     pins, models, failures = dict(stored), [], []
-    network: Network = "if needed" if is_offline() and not update else "for the latest"
+    network: NetworkUse = "if needed" if is_offline() and not update else "for the latest"
     for annotator, folder in _with_models(profile, tokenizer):
         pin = earlier.get(annotator.model)
         try:

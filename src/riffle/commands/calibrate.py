@@ -29,7 +29,7 @@ from riffle.formats.files.discovery import Input
 from riffle.formats.files.pieces import Piece, split
 from riffle.formats.reader import PieceReader, View
 from riffle.steps.bucket import cuts_found, search_for_cuts
-from riffle.steps.ranking import Histogram, Search, sortable
+from riffle.steps.quantiles import Histogram, Search, sortable
 from riffle.storage.places import Place
 
 CALIBRATE_PHASES = [QueuedPhase("calibrate", "calibrate")]

@@ -58,7 +58,7 @@ _OF_MODULES = ("__file__", "__package__", "__path__", "__spec__", "__loader__")
 _OF_SKELETONS = ("__module__", "__slots__", "__orig_bases__")
 _NOT_OF_COPIES = ("__del__", "__abstractmethods__", "_abc_impl", "__slotnames__", FROZEN, *_OF_SKELETONS)
 
-Place = tuple[str, str]
+DottedName = tuple[str, str]
 """A module, and a dotted name within it."""
 
 
@@ -133,7 +133,7 @@ def is_importable(value: Any) -> bool:
     return False
 
 
-def place_in_library(value: object) -> Place | None:
+def place_in_library(value: object) -> DottedName | None:
     """Of a library's only object of its kind, such as a sentinel or the global random generator."""
     module = type(value).__module__
     if module == "builtins" or module not in sys.modules or library_version(module) is None:
@@ -154,7 +154,7 @@ class Copier:
         """What was not copied, and so must be checked."""
         self.originals: list[object] = []
         """Of the copied objects. One that went might take a file or a connection of its copy with it."""
-        self.places: list[tuple[object, Place]] = []
+        self.places: list[tuple[object, DottedName]] = []
         """Copies that a module or class holds, for one that cannot be pickled."""
         self._reach, self._is_cached = reach, is_cached
         self._copies: dict[int, tuple[object, Any]] = {}

@@ -22,8 +22,8 @@ import cloudpickle
 from riffle.functions.classes import has_own_pickling, is_compiled
 from riffle.functions.copying import (
     FROZEN,
+    DottedName,
     FrozenModule,
-    Place,
     class_skeleton,
     is_importable,
     names_of,
@@ -39,7 +39,7 @@ _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threa
 _UNPICKLABLE = (pickle.PicklingError, TypeError, RuntimeError, ValueError)
 
 
-def dumps(value: object, places: Iterable[tuple[object, Place]], extras: Iterable[object]) -> bytes:
+def dumps(value: object, places: Iterable[tuple[object, DottedName]], extras: Iterable[object]) -> bytes:
     """Two pickles: the value, and for each of `extras` itself if it went along, else None."""
     try:
         pickler = _pickled(value, {})
@@ -66,7 +66,7 @@ def _can_pickle(value: object) -> bool:
     return True
 
 
-def _pickled(value: object, imported: dict[int, Place] | None) -> Any:
+def _pickled(value: object, imported: dict[int, DottedName] | None) -> Any:
     # With the rules by which shared memory reaches a process that is being started.
     rules = ForkingPickler(io.BytesIO()).dispatch_table.items() - copyreg.dispatch_table.items()
     extra = {k: rule for k, rule in rules if k.__module__.partition(".")[0] not in ("builtins", "functools", "torch")}
@@ -79,7 +79,7 @@ def _pickled(value: object, imported: dict[int, Place] | None) -> Any:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Without `imported` it only tries one member of a module, and leaves the others out."""
 
-    def __init__(self, imported: dict[int, Place] | None) -> None:
+    def __init__(self, imported: dict[int, DottedName] | None) -> None:
         self.file, self._imported = io.BytesIO(), imported
         super().__init__(self.file)
 
@@ -115,7 +115,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _Imported(NamedTuple):
-    place: Place
+    place: DottedName
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _member, self.place

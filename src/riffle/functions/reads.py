@@ -27,7 +27,7 @@ from riffle.storage.folders import status_of
 from riffle.storage.identity import hash_value
 from riffle.storage.stamps import remembered_checksum, stamp
 
-Read = tuple[str, str]
+Dependency = tuple[str, str]
 """A kind and a name, which together say it to a user: ("file", "names.txt")."""
 
 FILE, STATUS, FOLDER, VARIABLE, MODULE = "file", "status of", "folder", "environment variable", "module"
@@ -53,7 +53,7 @@ class Reads:
 
     def __init__(self) -> None:
         self.since = time.time_ns()
-        self.seen: dict[Read, str] = {}
+        self.seen: dict[Dependency, str] = {}
         """Each with a checksum of what was found."""
         self.named_files: list[str] = []
         """Those that compiled code may open. Whichever exist count too, but a change to one stops nothing."""
@@ -61,11 +61,11 @@ class Reads:
         """Whether a path that it only looks for may come or go. That path then counts for nothing."""
         self._variables: dict[str, str | None] = dict(os.environ)
         self._folder, self._arguments = _working_folder(), sys.argv[:]
-        self._found: dict[Read, tuple[str | None, str | None]] = {}
+        self._found: dict[Dependency, tuple[str | None, str | None]] = {}
         """A stamp, and the state: None if the thing has changed since the function was handed over."""
         self._written: set[str] = set()
-        self._recent: dict[Read, None] = {}
-        self._has_changed: Read | None = None
+        self._recent: dict[Dependency, None] = {}
+        self._has_changed: Dependency | None = None
         self._calls = 0
         """Those that are running."""
 
@@ -90,7 +90,7 @@ class Reads:
             self.depend_on(os.path.join(path, name))
         self._settle()
 
-    def agrees(self, read: Read, state: str) -> bool:
+    def agrees(self, read: Dependency, state: str) -> bool:
         """Whether a value that was stored after this read holds here."""
         try:
             return self._state(read) == state
@@ -120,7 +120,7 @@ class Reads:
                 if self._recent or self.seen:
                     self._settle()
 
-    def _note(self, read: Read) -> None:
+    def _note(self, read: Dependency) -> None:
         if read not in self._recent and read[1] not in self._written:
             self._recent[read] = None
             try:
@@ -157,12 +157,12 @@ class Reads:
             self._has_changed = None
             raise ChangedError(" ".join(filter(None, ("The", *changed))))
 
-    def _is_own(self, read: Read, state: str) -> bool:
+    def _is_own(self, read: Dependency, state: str) -> bool:
         """Whether the function only looked at a path that it writes itself."""
         kind, name = read
         return name in self._written and kind != VARIABLE and (kind != FILE or state == _ABSENT)
 
-    def _is_as_found(self, read: Read) -> bool:
+    def _is_as_found(self, read: Dependency) -> bool:
         if read[1] in self._written or _is_download(read[1]):
             return True
         before, state = self._found.get(read, (None, self.seen[read]))
@@ -174,7 +174,7 @@ class Reads:
                 self._found[read] = now, state
         return True
 
-    def _state(self, read: Read) -> str | None:
+    def _state(self, read: Dependency) -> str | None:
         if read not in self._found:
             kind, name = read
             path = module_file(name) if kind == MODULE else name if kind == FILE else None
@@ -189,7 +189,7 @@ class Reads:
         is_later = status and stat.S_ISREG(status.st_mode) and self.since < status.st_ctime_ns <= time.time_ns()
         return bool(is_later) and not _is_download(path)
 
-    def _look(self, read: Read) -> str:
+    def _look(self, read: Dependency) -> str:
         kind, name = read
         if kind == VARIABLE:
             return _ABSENT if (value := self._variables.get(name)) is None else hash_value(value)
@@ -222,7 +222,7 @@ class Reads:
         self._written.update((path, os.path.dirname(path) or "."))
 
 
-def _stamp(read: Read) -> str | None:
+def _stamp(read: Dependency) -> str | None:
     kind, name = read
     return None if kind not in (FILE, FOLDER) else stamp(Path(name)) if status_of(name) else _ABSENT
 

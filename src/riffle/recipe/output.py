@@ -15,7 +15,7 @@ from riffle.engine.steps import Step
 from riffle.errors import RefusedError
 from riffle.keys import DocumentEnds, Sharding, TokenFormat, found
 from riffle.steps.annotate import Annotate
-from riffle.steps.mix import OUTPUT, TOKENS, Mix, Place
+from riffle.steps.mix import OUTPUT, TOKENS, Mix, Placing
 from riffle.steps.shuffle.settings import ShuffleSettings, parse_repeat
 from riffle.steps.tokenize.settings import TokenizeSettings, settle_tokenizer
 
@@ -49,7 +49,7 @@ class Output(DocumentEnds, Sharding):
         if tokens and not shares:
             group, shares = Sql.parse("'all'"), {"all": Fraction(1)}
         group.step = OUTPUT
-        steps: list[Step] = [place := Place(name=OUTPUT, group=group, holdout=self.holdout, seed=self.seed)]
+        steps: list[Step] = [place := Placing(name=OUTPUT, group=group, holdout=self.holdout, seed=self.seed)]
         if shares or self.repeat:
             amounts: dict[str, Any] = {"shares": shares, "tokens": tokens, "repeat": parse_repeat(self.repeat)}
             steps = [mix := Mix(name=OUTPUT, place=place, max_repeat=self.max_repeat, **amounts)]

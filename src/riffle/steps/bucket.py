@@ -21,8 +21,8 @@ from riffle.formats.batch import Batch, named
 from riffle.formats.columns import fields
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.reader import Peek
+from riffle.steps.quantiles import Search, as_floats, sortable
 from riffle.steps.ranked import Ranking, RankingStep, Ranks, group_numbers, groups_of, weights_of
-from riffle.steps.ranking import Search, as_floats, sortable
 from riffle.storage.places import below
 
 

@@ -15,8 +15,8 @@ from riffle.errors import DataError, RefusedError
 from riffle.formats.batch import Batch
 from riffle.formats.columns.hashes import seeded_hashes
 from riffle.keys import found
+from riffle.steps.quantiles import sortable
 from riffle.steps.ranked import Cuts, CutTable, Ranking, RankingStep, Ranks, groups_of, weights_of
-from riffle.steps.ranking import sortable
 
 NULL = "null"
 _WORDS = 3

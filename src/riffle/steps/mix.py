@@ -17,6 +17,7 @@ from riffle.errors import RefusedError
 from riffle.formats.batch import Batch, named
 from riffle.formats.columns.fields import list_names
 from riffle.formats.columns.hashes import held_rows, seeded_hashes
+from riffle.steps.quantiles import Search
 from riffle.steps.ranked import (
     Cuts,
     CutTable,
@@ -29,7 +30,6 @@ from riffle.steps.ranked import (
     cuts_by_group,
     group_numbers,
 )
-from riffle.steps.ranking import Search
 from riffle.storage.identity import derived_seed
 
 OUTPUT = "output"
@@ -42,7 +42,7 @@ _MOST_SKIPPED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class Place(RowStep):
+class Placing(RowStep):
     """Marks each row with its `group` and its `copies`, of which a row that is held out has none."""
 
     group: Sql
@@ -79,14 +79,14 @@ class Place(RowStep):
 
 
 def placement(batch: Batch) -> tuple[pa.DictionaryArray, NDArray[np.int64]]:
-    """The groups and copies that `Place` has marked."""
+    """The groups and copies that `Placing` has marked."""
     assert batch.marks is not None
     return batch.marks.column("group").dictionary_encode(), batch.marks.column("copies").to_numpy()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mix(RankingStep):
-    place: Place
+    place: Placing
     shares: dict[str, Fraction]
     tokens: int | None
     max_repeat: float

@@ -19,7 +19,7 @@ from riffle.engine.stage import Unit
 from riffle.engine.steps import CorpusStep, Noted, Noter
 from riffle.errors import RefusedError
 from riffle.formats.batch import Batch
-from riffle.steps.ranking import Histogram, Keys, Search, are_within
+from riffle.steps.quantiles import Histogram, Keys, Search, are_within
 from riffle.storage.atomic import PendingFile
 
 MOST_GROUPS = 100_000

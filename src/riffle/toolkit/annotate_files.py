@@ -17,8 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from typing_extensions import Unpack
 
-from riffle.commands.annotate.settings import AnnotateSettings, settle
-from riffle.commands.annotate.stage import annotate_stage
+from riffle.commands.annotate import AnnotateSettings, annotate_stage, settle
 from riffle.engine.activity import ActivityWriter
 from riffle.engine.call import Call
 from riffle.engine.executors.base import Advance, Executor, Task, Work

@@ -8,8 +8,7 @@ from typing_extensions import Unpack
 
 from riffle.annotators.profile import built_in_thresholds
 from riffle.annotators.thresholds import Thresholds, checked_thresholds
-from riffle.commands.bucket.columns import TRAINING_SCORES
-from riffle.commands.bucket.stage import BUCKET_PHASES, BucketSettings, settled_stage
+from riffle.commands.bucket import BUCKET_PHASES, TRAINING_SCORES, BucketSettings, settled_stage
 from riffle.commands.peeking import peek_files
 from riffle.engine.call import Call
 from riffle.engine.executors.base import Executor

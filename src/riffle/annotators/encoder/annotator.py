@@ -14,8 +14,7 @@ from riffle.annotators.encoder.architecture import Architecture
 from riffle.annotators.encoder.checkpoint import fetch_checkpoint, read_json, tensor_shapes, tokenizer_file
 from riffle.annotators.encoder.device import Device
 from riffle.annotators.encoder.families import own_architecture
-from riffle.annotators.encoder.settings import EncoderSettings, Output
-from riffle.annotators.encoder.template import TextTemplate
+from riffle.annotators.encoder.settings import EncoderSettings, Prediction, TextTemplate
 from riffle.annotators.models.files import ModelFile
 from riffle.annotators.models.source import ModelSource, open_model
 from riffle.annotators.thresholds import Thresholds
@@ -148,8 +147,8 @@ def _checked_limit(max_tokens: int | None, positions: int, tokenizer: ModelFile,
 
 
 def _checked_output(
-    output: Output | None, label: str | None, classes: tuple[str, ...], thresholds: Thresholds | None, column: str
-) -> Output:
+    output: Prediction | None, label: str | None, classes: tuple[str, ...], thresholds: Thresholds | None, column: str
+) -> Prediction:
     output = output or ("score" if len(classes) == 1 or label or thresholds else "class")
     if output == "class" and (len(classes) == 1 or label or thresholds):
         cause = "its model has one output" if len(classes) == 1 else "a class takes no `label` or `thresholds`"

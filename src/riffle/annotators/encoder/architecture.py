@@ -7,7 +7,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Names:
+class ModuleNames:
     """Of a checkpoint's modules. `{}` stands for the number of a layer."""
 
     words: str
@@ -46,7 +46,7 @@ class Sight:
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    names: Names
+    names: ModuleNames
     without_bias: frozenset[str] = frozenset()
     vocabulary: int
     types: int = 0

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
-from riffle.annotators.encoder.architecture import Architecture, Names, Rope, Shapes, Sight
+from riffle.annotators.encoder.architecture import Architecture, ModuleNames, Rope, Shapes, Sight
 from riffle.errors import RefusedError
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -55,9 +55,9 @@ class _Config(msgspec.Struct, kw_only=True):
         return Architecture(**sizes | others)
 
 
-def _bert_names(prefix: str) -> Names:
+def _bert_names(prefix: str) -> ModuleNames:
     embeddings, layer = f"{prefix}.embeddings", f"{prefix}.encoder.layer.{{}}"
-    return Names(
+    return ModuleNames(
         words=f"{embeddings}.word_embeddings",
         positions=f"{embeddings}.position_embeddings",
         types=f"{embeddings}.token_type_embeddings",
@@ -184,7 +184,7 @@ class _ModernBert(_Config, kw_only=True):
 
     def architecture(self) -> Architecture:
         layer = "model.layers.{}"
-        names = Names(
+        names = ModuleNames(
             words="model.embeddings.tok_embeddings",
             embedding_norm="model.embeddings.norm",
             attention_in=(f"{layer}.attn.Wqkv",),

@@ -16,8 +16,7 @@ from riffle.annotators.encoder.device import Device
 from riffle.annotators.encoder.network import Network
 from riffle.annotators.encoder.others import TransformersNetwork
 from riffle.annotators.encoder.prefixes import Ids, PrefixTokenizer
-from riffle.annotators.encoder.settings import EncoderSettings
-from riffle.annotators.encoder.template import TextTemplate
+from riffle.annotators.encoder.settings import EncoderSettings, TextTemplate
 from riffle.annotators.encoder.threads import HAS_THREADS, SideBySide
 from riffle.annotators.models.files import as_planned
 from riffle.errors import RiffleError

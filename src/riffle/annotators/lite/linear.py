@@ -11,7 +11,7 @@ from riffle.kernels.jit import kernel
 from riffle.kernels.operations import as_int, prefetch
 
 Floats = NDArray[np.float32]
-Rows = tuple[NDArray[np.uint32], Floats, NDArray[np.int64]]
+SparseRows = tuple[NDArray[np.uint32], Floats, NDArray[np.int64]]
 """Sparse: the row of the weights that each value is for, the values, and where those of each text begin."""
 
 DENSE = STATISTICS + 1
@@ -35,7 +35,7 @@ class Vocabulary:
     def size(self) -> int:
         return DENSE + int(np.count_nonzero(self.rarity))
 
-    def rows(self, terms: Terms) -> Rows:
+    def rows(self, terms: Terms) -> SparseRows:
         standard = ((terms.statistics - self.mean) / self.deviation).clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         dense = np.column_stack([standard * _STATISTIC_SCALE, np.full(len(standard), _BIAS_SCALE, np.float32)])
         return _weigh(terms.counted, terms.offsets, dense, self._entries, self._entries.view(np.float32))
@@ -50,7 +50,7 @@ class Vocabulary:
 @kernel
 def _weigh(
     counted: NDArray[np.uint32], offsets: NDArray[np.int64], dense: Floats, slots: NDArray[np.uint32], rarities: Floats
-) -> Rows:
+) -> SparseRows:
     room, table = len(counted) + dense.size + 1, as_int(slots.ctypes.data)
     places, values, ends = np.empty(room, np.uint32), np.empty(room, np.float32), np.zeros(len(offsets), np.int64)
     for row in range(len(dense)):

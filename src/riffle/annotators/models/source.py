@@ -16,13 +16,13 @@ from riffle.storage.places import place
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_SUFFIXES = (".bin", ".ftz", ".json")
 
-Network = Literal["never", "if needed", "for the latest"]
+NetworkUse = Literal["never", "if needed", "for the latest"]
 
 
 class ModelSource:
     """`model` is a path, relative to `folder` or to the current folder, or else a Hub id."""
 
-    def __init__(self, model: str, folder: Path, pin: Pin | None, network: Network = "if needed") -> None:
+    def __init__(self, model: str, folder: Path, pin: Pin | None, network: NetworkUse = "if needed") -> None:
         self.name, self._pin, self._network = model, pin or Pin(), network
         self.revision = self._pin.revision
         self.fetched: list[Path] = []

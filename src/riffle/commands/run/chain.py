@@ -5,9 +5,9 @@ import time
 from collections.abc import Iterator
 
 from riffle.annotators.quality import ALL_CATEGORIES, read_thresholds
-from riffle.commands.annotate.stage import annotate_stage
-from riffle.commands.bucket.stage import bucket_stage
-from riffle.commands.dedup.stage import dedup_stage
+from riffle.commands.annotate import annotate_stage
+from riffle.commands.bucket import bucket_stage
+from riffle.commands.dedup import dedup_stage
 from riffle.commands.peeking import peek_names
 from riffle.commands.run import totals
 from riffle.commands.run.calibration import Calibration

@@ -7,9 +7,9 @@ from functools import partial
 from typing_extensions import Unpack
 
 from riffle.annotators.quality import read_thresholds
-from riffle.commands.annotate.settings import settle
-from riffle.commands.bucket.columns import parse_selection
-from riffle.commands.dedup.stage import DedupSettings
+from riffle.commands.annotate import settle
+from riffle.commands.bucket import parse_selection
+from riffle.commands.dedup import DedupSettings
 from riffle.commands.run.chain import run_chain
 from riffle.commands.run.settings import RunSettings
 from riffle.engine.call import Call

@@ -7,11 +7,10 @@ from typing import Any
 from riffle.annotators.profile import built_in_thresholds
 from riffle.annotators.quality import ALL_CATEGORIES
 from riffle.annotators.thresholds import Thresholds
-from riffle.commands.annotate.settings import AnnotateSettings
-from riffle.commands.bucket.columns import Selection
-from riffle.commands.bucket.stage import BUCKET_PHASES, choose_scores, column_clash
+from riffle.commands.annotate import AnnotateSettings
+from riffle.commands.bucket import BUCKET_PHASES, Selection, choose_scores, column_clash
 from riffle.commands.calibrate import CALIBRATE_PHASES, scores_to_calibrate
-from riffle.commands.dedup.stage import DEDUP_PHASES, DedupSettings
+from riffle.commands.dedup import DEDUP_PHASES, DedupSettings
 from riffle.commands.shuffle.stage import SHUFFLE_PHASES
 from riffle.commands.tokenize import TOKENIZE_PHASES
 from riffle.engine.call import QueuedPhase

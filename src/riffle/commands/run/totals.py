@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from riffle.commands.bucket.stage import forecast_bucket
+from riffle.commands.bucket import forecast_bucket
 from riffle.commands.run.settings import RunSettings
 from riffle.commands.shuffle.stage import SHUFFLE_PHASES
 from riffle.engine.call import QueuedPhase

@@ -82,14 +82,13 @@ class _LabelledRows:
         return {"rows": self._rows, "repairs": self._repairs, **self._rejects.result()}
 
     def read(self, piece: Piece, advance: Advance) -> Iterator[pa.RecordBatch]:
-        census, text_field, predict = self.census, self._text_field, self._predict
+        census, text_field = self.census, self._text_field
         reader = PieceReader(piece, advance, partial(self._rejects.add, piece.file.name))
         footer = reader.footer()
         stored = class_label_features(footer) | labels_for(read_notes(footer).get("labels"))
         names = next((stored[name] for name in spellings(census.name, stored)), ())
-        reading = LabelReader(
-            predict or ("class" if names_an_id(census.name) else None), names, reader.has_only_strings
-        )
+        predict = self._predict or ("class" if names_an_id(census.name) else None)
+        reading = LabelReader(predict, names, reader.has_only_strings)
         for batch in reader.batches(View(text_field, columns=holders(text_field, census.name))):
             terms, labels = Terms.of(batch.texts), _labels(batch, reading, census.name, piece.file.reading.skip)
             is_labelled = np.array([label is not None for label in labels])

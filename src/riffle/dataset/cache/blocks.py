@@ -19,7 +19,7 @@ from riffle.storage.stamps import stamp
 _CHUNK_BYTES = 8 << 20
 _FETCHED_AT_ONCE = 8
 
-Block = tuple["CachedObject", int]
+ObjectBlock = tuple["CachedObject", int]
 
 
 class CachedObject:
@@ -57,7 +57,7 @@ class CachedObject:
         private.flush()
         return private
 
-    def lacking(self, start: int, end: int) -> list[Block]:
+    def lacking(self, start: int, end: int) -> list[ObjectBlock]:
         """The blocks of those bytes that this process has not yet found in the cache."""
         numbers = range(start // self._block_bytes, -(-min(end, self.size) // self._block_bytes) if start < end else 0)
         return [(self, number) for number in numbers if number not in self._files]
@@ -110,7 +110,7 @@ class CachedObject:
             raise unreadable(self.path, error) from error
 
 
-def fetch_all(blocks: Iterable[Block]) -> None:
+def fetch_all(blocks: Iterable[ObjectBlock]) -> None:
     """A few at a time, as each is in memory on its way."""
     wanted = list(dict.fromkeys(blocks))
     for first in range(0, len(wanted), _FETCHED_AT_ONCE):

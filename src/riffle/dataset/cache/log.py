@@ -39,7 +39,7 @@ Conditions = dict[tuple[int, str, str], str]
 
 
 @dataclass(eq=False)
-class Span:
+class StoredSegment:
     """A segment of rows, as a store knows it."""
 
     key: int
@@ -116,7 +116,7 @@ class LogWriter:
         self._declared: set[int] = set()
 
     def append(
-        self, conditions: Conditions, spans: Sequence[Span], rows: Sequence[int], frames: Sequence[bytes]
+        self, conditions: Conditions, spans: Sequence[StoredSegment], rows: Sequence[int], frames: Sequence[bytes]
     ) -> list[bytes]:
         """`conditions` are all so far, in their order. Gives the records written, which end with those of the rows."""
         records, data = [], list(frames)

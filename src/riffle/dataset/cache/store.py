@@ -33,7 +33,7 @@ from riffle.dataset.cache.log import (
     RECORD,
     Conditions,
     Log,
-    Span,
+    StoredSegment,
     declaration_checksum,
     decode_conditions,
     encode_conditions,
@@ -58,7 +58,7 @@ class FrameStore:
         self.folder = folder
         self.conditions: Conditions = {}
         """All on which the frames that it serves may depend. It only grows."""
-        self.spans: dict[int, Span] = {}
+        self.spans: dict[int, StoredSegment] = {}
         self.logs: dict[str, Log] = {}
         self.is_damaged = self.has_lost_files = False
         self._salt = int(folder.name[-16:], 16)
@@ -69,7 +69,7 @@ class FrameStore:
         self._places = np.zeros(1, np.int64)
         self._table: tuple[NDArray[np.uint64], NDArray[np.uint64], NDArray[np.uint64]] | None = None
 
-    def spans_for(self, segments: Sequence[tuple[int, int]]) -> list[Span]:
+    def spans_for(self, segments: Sequence[tuple[int, int]]) -> list[StoredSegment]:
         """For each key and number of rows."""
         new = {key: rows for key, rows in segments if key not in self.spans}
         if (slots := self._slots + sum(new.values())) > len(self._places):
@@ -79,11 +79,13 @@ class FrameStore:
             places[taken] = self._places[taken]
             self._places = places
         for key, rows in new.items():
-            self.spans[key] = Span(key, rows, xxh3_64_intdigest(key.to_bytes(8, "little"), self._salt), self._slots)
+            self.spans[key] = StoredSegment(
+                key, rows, xxh3_64_intdigest(key.to_bytes(8, "little"), self._salt), self._slots
+            )
             self._slots, self._table = self._slots + rows, None
         return [self.spans[key] for key, _ in segments]
 
-    def get(self, spans: Sequence[Span], rows: Sequence[int]) -> list[bytes | None]:
+    def get(self, spans: Sequence[StoredSegment], rows: Sequence[int]) -> list[bytes | None]:
         places, logs, frames = self._places.data, self._numbered, list[bytes | None]()
         for span, row in zip(spans, rows, strict=True):
             # The usual way is spelled out, as it decides the speed of a warm read.
@@ -100,7 +102,7 @@ class FrameStore:
             frames.append(self._find(span, row) if place or span.packs else None)
         return frames
 
-    def _find(self, span: Span, row: int) -> bytes | None:
+    def _find(self, span: StoredSegment, row: int) -> bytes | None:
         if place := self._places.item(slot := span.first_slot + row):
             log, at = self._numbered[(place >> _RECORD_BITS) - 1], (place & _RECORD_MASK) * RECORD.size
             if frame := self._read((log.index, log.data), lambda: _frame_in_log(log, at, span.seed ^ row)):
@@ -165,7 +167,9 @@ class FrameStore:
             self._numbers[name] = len(self._numbered)
         return self._numbers[name]
 
-    def note_appended(self, number: int, records: list[bytes], spans: Sequence[Span], rows: Sequence[int]) -> None:
+    def note_appended(
+        self, number: int, records: list[bytes], spans: Sequence[StoredSegment], rows: Sequence[int]
+    ) -> None:
         log, places = self._numbered[number - 1], self._places.data
         first = (number << _RECORD_BITS) + log.records_seen + len(records) - len(rows)
         self._hold(log, b"".join(records))
@@ -220,7 +224,7 @@ class FrameStore:
         if count < len(records):
             raise DamagedFrameError
 
-    def present(self, span: Span) -> NDArray[np.bool_]:
+    def present(self, span: StoredSegment) -> NDArray[np.bool_]:
         """For each row, whether there is a record of it. The frames themselves are not read."""
         present = self._places[span.first_slot : span.first_slot + span.rows] != 0
         for pack, index in span.packs:
@@ -231,7 +235,7 @@ class FrameStore:
                     present[first : first + len(entries)] |= entries.any(axis=1)
         return present
 
-    def frames(self) -> Iterator[tuple[Span, dict[int, bytes]]]:
+    def frames(self) -> Iterator[tuple[StoredSegment, dict[int, bytes]]]:
         """All that are sound, a few thousand at a time."""
         for span in list(self.spans.values()):
             present = np.flatnonzero(self.present(span))

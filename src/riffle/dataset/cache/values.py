@@ -14,7 +14,7 @@ from pathlib import Path
 
 from riffle.dataset.cache.entry import CacheEntry
 from riffle.dataset.cache.files import most_open
-from riffle.dataset.cache.log import Conditions, Log, LogWriter, Span
+from riffle.dataset.cache.log import Conditions, Log, LogWriter, StoredSegment
 from riffle.dataset.cache.store import GONE, FrameStore
 from riffle.functions.frozen import Frozen
 from riffle.storage.claims import Claim
@@ -90,7 +90,7 @@ class _Session:
                 for log in chosen:
                     log.delete()
 
-    def put(self, spans: Sequence[Span], rows: Sequence[int], frames: Sequence[bytes]) -> bool:
+    def put(self, spans: Sequence[StoredSegment], rows: Sequence[int], frames: Sequence[bytes]) -> bool:
         if not self._may_write:
             return False
         try:
@@ -169,7 +169,7 @@ class CachedFrames:
             self._conditions_adopted += len(new)
         return True
 
-    def _locate(self, indices: Sequence[int]) -> tuple[list[Span], Sequence[int]]:
+    def _locate(self, indices: Sequence[int]) -> tuple[list[StoredSegment], Sequence[int]]:
         spans, starts = self._spans, self._starts
         if len(spans) == 1:
             return spans * len(indices), indices

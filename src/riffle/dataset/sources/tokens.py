@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from riffle.dataset.cache.blocks import Block, CachedObject, fetch_all
+from riffle.dataset.cache.blocks import CachedObject, ObjectBlock, fetch_all
 from riffle.dataset.cache.files import most_open
 from riffle.dataset.cache.values import Segment
 from riffle.dataset.rows import Row
@@ -103,7 +103,7 @@ class _Object(_File):
         blocks = self._ids if path == self.file.path else self._index
         return contextlib.nullcontext((blocks.size, blocks.read))
 
-    def lacking(self, start: int, end: int) -> list[Block]:
+    def lacking(self, start: int, end: int) -> list[ObjectBlock]:
         """For those tokens."""
         width = self.file.width
         return [*self._index.lacking(0, 1), *self._ids.lacking(start * width, end * width)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from riffle.escaping import safe_line, safe_text
 from riffle.inspect.party.records import ShownRow, TokenIds
-from riffle.inspect.party.selector import Place, children, dotted
+from riffle.inspect.party.selector import KeyPath, children, dotted
 from riffle.phrases import many
 
 MOST_LINES, MOST_CHARACTERS, MOST_ITEMS = 12, 4000, 6
@@ -33,7 +33,7 @@ class Display:
         yield from self._fields(fields, labels)
         yield from self._origin(record)
 
-    def selected(self, record: ShownRow, matches: Sequence[tuple[Place, Any]], labels: Labels) -> Iterator[str]:
+    def selected(self, record: ShownRow, matches: Sequence[tuple[KeyPath, Any]], labels: Labels) -> Iterator[str]:
         yield from self._origin(record)
         yield from self._fields(matches, labels)
 
@@ -44,7 +44,7 @@ class Display:
         number = f"not counted (at byte {record.offset})" if record.number is None else str(record.number)
         yield from (self._heading("filename"), safe_line(str(record.path)), self._heading("line_number"), number)
 
-    def _fields(self, fields: Sequence[tuple[Place, Any]], labels: Labels) -> Iterator[str]:
+    def _fields(self, fields: Sequence[tuple[KeyPath, Any]], labels: Labels) -> Iterator[str]:
         # A stack, since JSON can nest deeper than Python's calls.
         waiting = list(reversed(fields))
         while waiting:

@@ -8,7 +8,7 @@ from typing import Any
 
 from riffle.errors import RefusedError
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 """The keys and indices that lead to a value."""
 _Step = str | int | None
 """A key, an index, or None for every item."""
@@ -45,7 +45,7 @@ class Selector:
             at = found.end()
         return cls(text, tuple(steps))
 
-    def matches(self, value: Any) -> list[tuple[Place, Any]]:
+    def matches(self, value: Any) -> list[tuple[KeyPath, Any]]:
         return list(_follow(value, self.steps, ()))
 
     def keys_among(self, keys: list[str]) -> list[str]:
@@ -66,7 +66,7 @@ def _step(found: re.Match[str]) -> _Step:
     return found[found.lastgroup] if found.lastgroup else None
 
 
-def _follow(value: Any, steps: tuple[_Step, ...], place: Place) -> Iterator[tuple[Place, Any]]:
+def _follow(value: Any, steps: tuple[_Step, ...], place: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     if not steps:
         yield place, value
     elif steps[0] is None:
@@ -90,7 +90,7 @@ def children(value: Any) -> list[tuple[str | int, Any]]:
     return list(enumerate(value)) if isinstance(value, list) else []
 
 
-def dotted(place: Place) -> str:
+def dotted(place: KeyPath) -> str:
     """It can be given back as a selector."""
     return ".".join(f"[{step}]" if isinstance(step, int) else _spelled(step) for step in place)
 

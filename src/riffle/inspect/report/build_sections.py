@@ -6,7 +6,7 @@ from typing import Any
 from riffle.inspect.report import charts
 from riffle.inspect.report.charts import Axis
 from riffle.inspect.report.fates import Commonest, Fates, Reason, RowFate
-from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag
+from riffle.inspect.report.markup import Fragment, Html, join, note, section, table, tag
 from riffle.inspect.report.sketch import Sketch
 from riffle.inspect.report.subject import Build
 from riffle.inspect.report.wording import number, percent, size
@@ -50,7 +50,7 @@ def funnel(build: Build) -> Html:
 
 
 def _funnel_table(funnel: Mapping[str, Any]) -> Html:
-    rows: list[list[Content]] = []
+    rows: list[list[Fragment]] = []
     before = funnel["rows"]
     for name, left in [(tag("em", "Read"), funnel), *funnel["steps"].items()]:
         dropped = before - left["rows"]
@@ -195,7 +195,7 @@ def commonest(key: str, noun: str, found: Commonest | None) -> Html | None:
     return section(key, f"Top {noun}s", note(f"Of the {many(read, 'row')} with a {noun}; {kept:,} kept."), both)
 
 
-def _with_share(shown: Content, part: int, whole: int) -> Html:
+def _with_share(shown: Fragment, part: int, whole: int) -> Html:
     return join(shown, " ", tag("small", percent(part, whole) if whole else None))
 
 

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from riffle.annotators import quality
-from riffle.inspect.report.markup import Content, Html, join, note, tag
+from riffle.inspect.report.markup import Fragment, Html, join, note, tag
 from riffle.inspect.report.sketch import Counts, Floats, Sketch
 from riffle.inspect.report.tally import BUCKETS, GROUPS
 from riffle.inspect.report.wording import percent
@@ -149,7 +149,7 @@ def _is_border(bucket: int) -> bool:
     return _GROUP_OF_BUCKET[bucket] != _GROUP_OF_BUCKET[bucket + 1]
 
 
-def _picture(description: str, height: int, *shapes: Content) -> Html:
+def _picture(description: str, height: int, *shapes: Fragment) -> Html:
     return tag("svg", *shapes, width="100%", height=height, role="img", aria_label=description)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from riffle.inspect.report import charts
 from riffle.inspect.report.charts import Axis
-from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag, with_commands
+from riffle.inspect.report.markup import Fragment, Html, join, note, section, table, tag, with_commands
 from riffle.inspect.report.sketch import Counts, Sketch
 from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import GROUPS, NO_LABEL, ROWS, TIE, UNSCORED, DrawnRow, Score, Tally
@@ -32,9 +32,9 @@ def categories(subject: Subject, tally: Tally) -> Html | None:
         remedy = with_commands("`riffle annotate` or `riffle run` adds one.")
         return section("categories", "Categories", note("No row has a quality score with thresholds. ", remedy))
     amounts = {"rows": tally.rows, **{unit_of(name): length.totals for name, length in tally.measures.items()}}
-    columns: list[tuple[Content, str]] = [("Category", "key"), ("", "bar wide")]
+    columns: list[tuple[Fragment, str]] = [("Category", "key"), ("", "bar wide")]
     columns += [(unit[:1].upper() + unit[1:] if " " not in unit else unit, "number") for unit in amounts]
-    rows: list[list[Content]] = [
+    rows: list[list[Fragment]] = [
         [
             _group_name(group),
             charts.stacked_bar(_by_group(tally.rows, [group]), int(tally.rows.max())),
@@ -188,7 +188,7 @@ def _sample(sample: DrawnRow, folder: str, tally: Tally) -> Html:
     )
 
 
-def _pair(*children: Content) -> Html:
+def _pair(*children: Fragment) -> Html:
     """Side by side, where there is room."""
     return tag("div", *children, class_="pair")
 

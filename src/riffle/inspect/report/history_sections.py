@@ -6,7 +6,7 @@ from typing import Any
 
 from riffle.annotators.quality import ALL_CATEGORIES
 from riffle.inspect.report.history import ANNOTATOR, FinishedStage, History
-from riffle.inspect.report.markup import Content, Html, join, note, section, table, tag
+from riffle.inspect.report.markup import Fragment, Html, join, note, section, table, tag
 from riffle.inspect.report.wording import percent, size
 from riffle.phrases import many
 
@@ -24,7 +24,7 @@ def steps(history: History) -> Html | None:
         return None
     changes = {key: title for key, title in _CHANGES.items() if history.total(key)}
     counts = {"rows_in": "Rows in", **changes, "rows_out": "Rows out"}
-    rows: list[list[Content]] = [
+    rows: list[list[Fragment]] = [
         [stage, *(history.total(key, stage) for key in counts)] for stage in history.by_stage()
     ]
     return section(
@@ -95,7 +95,7 @@ def changed_values(history: History) -> Html | None:
     return section("changed", "Values changed", table(columns, rows)) if rows else None
 
 
-def _by_kind(history: History, key: str) -> list[list[Content]]:
+def _by_kind(history: History, key: str) -> list[list[Fragment]]:
     return [[stage, *pair] for stage in history.by_stage() for pair in _commonest(history.counter(key, stage))]
 
 

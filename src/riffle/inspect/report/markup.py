@@ -13,19 +13,19 @@ class Html(str):
     """Markup. What string operations make of it is a plain `str` again, and so gets escaped."""
 
 
-Content = str | int | None | Iterable["Content"]
+Fragment = str | int | None | Iterable["Fragment"]
 
 
 def escape(text: str) -> str:
     return html.escape(without_controls(text))
 
 
-def join(*parts: Content) -> Html:
+def join(*parts: Fragment) -> Html:
     """Whole numbers get thousands separators, and None gives nothing."""
     return Html("".join(map(_render, parts)))
 
 
-def _render(part: Content) -> str:
+def _render(part: Fragment) -> str:
     if isinstance(part, str):
         return part if isinstance(part, Html) else escape(part)
     if isinstance(part, int):
@@ -33,7 +33,7 @@ def _render(part: Content) -> str:
     return "" if part is None else join(*part)
 
 
-def tag(name: str, /, *children: Content, **attributes: str | int | None) -> Html:
+def tag(name: str, /, *children: Fragment, **attributes: str | int | None) -> Html:
     """`class_` gives `class`, and `aria_label` gives `aria-label`."""
     return Html(f"{start_tag(name, **attributes)}{join(*children)}</{name}>")
 
@@ -49,18 +49,18 @@ def with_commands(text: str) -> Html:
     return join(tag("code", part) if index % 2 else part for index, part in enumerate(_COMMAND.split(text)))
 
 
-def section(key: str, title: str, *children: Content) -> Html:
+def section(key: str, title: str, *children: Fragment) -> Html:
     return join(tag("section", tag("h2", title), *children, id=key), "\n")
 
 
-def note(*children: Content) -> Html:
+def note(*children: Fragment) -> Html:
     return tag("p", *children, class_="note")
 
 
-def table(columns: Sequence[tuple[Content, str]], rows: Iterable[Sequence[Content]], *, total: bool = False) -> Html:
+def table(columns: Sequence[tuple[Fragment, str]], rows: Iterable[Sequence[Fragment]], *, total: bool = False) -> Html:
     """Each column is its heading and its classes. With `total`, the last row is one."""
 
-    def line(cell: str, cells: Iterable[Content]) -> Html:
+    def line(cell: str, cells: Iterable[Fragment]) -> Html:
         pairs = zip(cells, columns, strict=True)
         return join(tag("tr", (tag(cell, content, class_=kind) for content, (_, kind) in pairs)), "\n")
 

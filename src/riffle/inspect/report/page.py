@@ -13,7 +13,7 @@ from riffle._version import __version__
 from riffle.inspect.report import build_sections, corpus_sections, history_sections
 from riffle.inspect.report.fates import Fates
 from riffle.inspect.report.findings import Finding, can_judge_fit
-from riffle.inspect.report.markup import Content, Html, join, note, start_tag, tag, with_commands
+from riffle.inspect.report.markup import Fragment, Html, join, note, start_tag, tag, with_commands
 from riffle.inspect.report.subject import Subject
 from riffle.inspect.report.tally import UNSCORED, Tally
 from riffle.inspect.report.wording import compact, percent, size, unit_of
@@ -68,7 +68,7 @@ def render(subject: Subject, tally: Tally, fates: Fates, warnings: Sequence[Find
     return f'{_OPENING}{html.escape(json.dumps(summary))}">{head}</head>\n<body>{body}</body></html>\n'.encode()
 
 
-def _opening(subject: Subject, tally: Tally, fates: Fates, warnings: Sequence[Finding]) -> Content:
+def _opening(subject: Subject, tally: Tally, fates: Fates, warnings: Sequence[Finding]) -> Fragment:
     overview = [_verdict(subject, tally, warnings), _totals(subject, tally)]
     categories = corpus_sections.categories(subject, tally)
     if not (build := subject.build):

@@ -31,8 +31,8 @@ from riffle.inspect.report.tally import (
     TIE,
     UNSCORED,
     WORDS,
-    Cuts,
     DrawnRow,
+    ScoreCuts,
     Tally,
 )
 from riffle.storage.fetching import prefetch, prefetch_footers
@@ -105,7 +105,7 @@ def _excerpts(piece: Piece, rows: list[int], text_field: str, advance: Advance) 
 class _Columns:
     """The role of each column that the report reads."""
 
-    quality: dict[str, Cuts]
+    quality: dict[str, ScoreCuts]
     other_scores: list[str]
     lengths: list[str]
     classes: dict[str, tuple[str, ...]]
@@ -114,7 +114,7 @@ class _Columns:
 
     @classmethod
     def among(
-        cls, names: Sequence[str], cuts: dict[str, Cuts], labels: dict[str, tuple[str, ...]], text_field: str
+        cls, names: Sequence[str], cuts: dict[str, ScoreCuts], labels: dict[str, tuple[str, ...]], text_field: str
     ) -> "_Columns":
         # The objects of a source may have any keys, and their numbers are not about the document as it is now.
         plain = [name for name in names if "." not in name and name not in cuts]

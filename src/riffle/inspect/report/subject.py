@@ -15,7 +15,7 @@ from riffle.formats.files.options import Reading
 from riffle.inspect.outputs import find_parts
 from riffle.inspect.query import ROWS
 from riffle.inspect.report.history import ANNOTATOR, FinishedStage, History
-from riffle.inspect.report.tally import Cuts
+from riffle.inspect.report.tally import ScoreCuts
 from riffle.storage.places import Named, Place, absolute, listed, place
 
 _CUTS_SETTING = "thresholds of "
@@ -26,8 +26,8 @@ class Judging:
     """What the workers need to know. The cuts that a file stores rank between the two sets here."""
 
     text_field: str
-    default_cuts: dict[str, Cuts]
-    overriding_cuts: dict[str, Cuts]
+    default_cuts: dict[str, ScoreCuts]
+    overriding_cuts: dict[str, ScoreCuts]
     tries_cuts: bool
     """The user gave cuts, so rows are categorized by them even if they carry a category."""
     labels: dict[str, Any]
@@ -134,7 +134,11 @@ def find_subject(input: Named, reading: Reading, text_field: str, given: dict[st
 
 
 def _judging(
-    history: History, text_field: str, given: dict[str, Thresholds], default: dict[str, Cuts], used: dict[str, Cuts]
+    history: History,
+    text_field: str,
+    given: dict[str, Thresholds],
+    default: dict[str, ScoreCuts],
+    used: dict[str, ScoreCuts],
 ) -> Judging:
     annotated = history.first("annotate")
     return Judging(
@@ -146,7 +150,7 @@ def _judging(
     )
 
 
-def _cuts_of(bucketed: FinishedStage | None) -> dict[str, Cuts]:
+def _cuts_of(bucketed: FinishedStage | None) -> dict[str, ScoreCuts]:
     if bucketed is None:
         return {}
     origins = bucketed.summary["scores"]

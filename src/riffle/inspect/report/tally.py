@@ -26,7 +26,7 @@ TIE = ""
 
 _MOST_FIELDS = 200
 
-Cuts = tuple[Thresholds, str]
+ScoreCuts = tuple[Thresholds, str]
 """A score's thresholds, and where they came from."""
 
 
@@ -41,7 +41,7 @@ def _by_bucket() -> Counts:
 @dataclass
 class Score:
     sketch: Sketch = field(default_factory=Sketch)
-    cuts: dict[Cuts, None] = field(default_factory=dict)
+    cuts: dict[ScoreCuts, None] = field(default_factory=dict)
     """Empty unless it is a quality score. Several where the files disagree."""
     buckets: defaultdict[str, Counts] = field(default_factory=lambda: defaultdict(_by_bucket))
     """The rows with a finite score, weighted by ROWS and by each length column."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from riffle.inspect.salvage.columns import Column
+from riffle.inspect.salvage.columns import StoredColumn
 from riffle.inspect.salvage.file import READ_ERRORS, ParquetBytes, cause_of
 from riffle.inspect.salvage.pages import Page, last_pages, pages_from
 
@@ -32,7 +32,7 @@ class _WrongLength(OSError):
 class Chunk:
     """Creating one reads it through, to find its `losses`."""
 
-    def __init__(self, source: ParquetBytes, group: int, column: Column) -> None:
+    def __init__(self, source: ParquetBytes, group: int, column: StoredColumn) -> None:
         self._source, self._group, self.column = source, group, column
         self._rows: int = source.metadata.row_group(group).num_rows
         self._failure: str | None = None

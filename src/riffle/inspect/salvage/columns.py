@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 
 @dataclass(frozen=True)
-class Column:
+class StoredColumn:
     """A field that is no struct. Arrow reads it within structs that have no other field."""
 
     name: str
@@ -19,14 +19,14 @@ class Column:
     """With the structs around it."""
 
 
-def columns_of(fields: Sequence[pa.Field], leaf: int = 0) -> Iterator[Column]:
+def columns_of(fields: Sequence[pa.Field], leaf: int = 0) -> Iterator[StoredColumn]:
     for field, at in _with_leaves(fields, leaf):
         if not pa.types.is_struct(field.type):
-            yield Column(field.name, range(at, at + _count_leaves(field.type)), field.type)
+            yield StoredColumn(field.name, range(at, at + _count_leaves(field.type)), field.type)
             continue
         for child, child_at in _with_leaves(field.type, at):
             for inner in columns_of([child], child_at):
-                yield Column(f"{field.name}.{inner.name}", inner.leaves, pa.struct([child.with_type(inner.type)]))
+                yield StoredColumn(f"{field.name}.{inner.name}", inner.leaves, pa.struct([child.with_type(inner.type)]))
 
 
 def allowing_nulls(fields: Sequence[pa.Field], damaged: Collection[int], leaf: int = 0) -> list[pa.Field]:

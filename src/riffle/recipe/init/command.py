@@ -23,7 +23,7 @@ from riffle.keys import toml_pair
 from riffle.recipe.init.kinds import CHATS, CODE, LONG, PAGES, RECORDS, SHORT, Group, groups_of
 from riffle.recipe.init.paths import cover, held_out, is_plain_text, keys_reaching, open_with_text
 from riffle.recipe.init.sample import FileSample, take_samples
-from riffle.recipe.init.steps import StepChooser, Table, languages_of, listed_shares
+from riffle.recipe.init.steps import RecipeTable, StepChooser, languages_of, listed_shares
 from riffle.storage.places import name_from, on_disk
 
 _LARGE_INPUT_BYTES = 1 << 30
@@ -69,7 +69,7 @@ def init(
     for name, group in sources.items():
         own, warnings = _reading_of(group, keys)
         own = keys_reaching(group.files, found, own, target.parent)
-        tables.append(Table(f"[source.{name}]", own, [_introduction(group, seen[name]), *warnings]))
+        tables.append(RecipeTable(f"[source.{name}]", own, [_introduction(group, seen[name]), *warnings]))
         notes += (f"{name}: {warning}" for warning in warnings)
     chooser = StepChooser(sources)
     steps = list(chooser.steps())
@@ -80,7 +80,14 @@ def init(
     further = [_BLOCK] * any(sample.has_urls for sample in samples) + [_DECONTAMINATE, _TOKEN_FILES]
     _create(
         target,
-        as_toml([Table("", {}, [opening, *unsaid]), *tables, *steps, *(Table("", {}, [*own]) for own in further)]),
+        as_toml(
+            [
+                RecipeTable("", {}, [opening, *unsaid]),
+                *tables,
+                *steps,
+                *(RecipeTable("", {}, [*own]) for own in further),
+            ]
+        ),
     )
     return Summary(
         stage="init",
@@ -177,7 +184,7 @@ def _next_commands(target: Path, found: Input) -> Iterator[str]:
     yield f"riffle build {recipe} {shlex.quote(os.path.join(above, 'out/'))}"
 
 
-def as_toml(tables: Iterable[Table]) -> bytes:
+def as_toml(tables: Iterable[RecipeTable]) -> bytes:
     """A table without a title is only its comments."""
     text = "\n".join("".join(f"{line}\n" for line in _lines(table)) for table in tables)
     try:
@@ -187,7 +194,7 @@ def as_toml(tables: Iterable[Table]) -> bytes:
         raise RefusedError(f"A recipe cannot hold a name that is not UTF-8, as in {line!a}. Rename it.") from None
 
 
-def _lines(table: Table) -> Iterator[str]:
+def _lines(table: RecipeTable) -> Iterator[str]:
     for comment in table.comments:
         yield from (f"# {line}" for line in textwrap.wrap(printable(comment), _WIDTH - 2, break_on_hyphens=False))
     if table.title:

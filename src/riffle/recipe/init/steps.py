@@ -24,9 +24,7 @@ _RELAXED = {"gopher_below_avg_threshold": False, "gopher_above_avg_threshold": 1
 
 
 @dataclass(frozen=True)
-class Table:
-    """Of the recipe."""
-
+class RecipeTable:
     title: str
     keys: dict[str, Any]
     comments: Sequence[str] = ()
@@ -75,7 +73,7 @@ class StepChooser:
         self.notes: list[str] = []
         """What the steps lose or leave undone, for the summary."""
 
-    def steps(self) -> Iterator[Table]:
+    def steps(self) -> Iterator[RecipeTable]:
         languages = languages_of(group for group in self._sources.values() if group.kind == PAGES)
         kept = self._kept(languages)
         if languages:
@@ -94,11 +92,11 @@ class StepChooser:
             why = "Scores how educational an English page is, from 0 to 5. It drops nothing until a `keep` asks for it."
             yield self._step([PAGES], {"kind": "lite", "column": "edu"}, why, self._of_language("en", languages, kept))
 
-    def _step(self, kinds: list[str], keys: dict[str, Any], comment: str = "", condition: str = "") -> Table:
+    def _step(self, kinds: list[str], keys: dict[str, Any], comment: str = "", condition: str = "") -> RecipeTable:
         names = [name for name, group in self._sources.items() if group.kind in kinds]
         # Other sources have no `language`, so a condition on it leaves them out too.
         only = condition or (_among("source", names) if len(names) < len(self._sources) else "")
-        return Table("[[step]]", keys | ({"only": only} if only else {}), [comment] if comment else [])
+        return RecipeTable("[[step]]", keys | ({"only": only} if only else {}), [comment] if comment else [])
 
     @staticmethod
     def _kept(languages: Mapping[str, Language]) -> list[str]:
@@ -111,7 +109,7 @@ class StepChooser:
     def _of_language(self, code: str, languages: Mapping[str, Language], kept: list[str]) -> str:
         return "" if len(kept) == 1 and self._drops_others(languages, kept) else _among("language", [code])
 
-    def _keep(self, languages: Mapping[str, Language], kept: list[str]) -> Iterator[Table]:
+    def _keep(self, languages: Mapping[str, Language], kept: list[str]) -> Iterator[RecipeTable]:
         if not self._drops_others(languages, kept):
             self.notes.append(
                 "The pages are in many languages, and all are kept. To choose, add a `keep` on `language`."
@@ -128,7 +126,7 @@ class StepChooser:
         self.notes.append(comment := f"Pages in languages other than {', '.join(kept)} are dropped: {seen}.")
         yield self._step([PAGES], {"name": "languages", "kind": "keep", "where": where}, comment)
 
-    def _clean(self, languages: Mapping[str, Language], kept: list[str]) -> Iterator[Table]:
+    def _clean(self, languages: Mapping[str, Language], kept: list[str]) -> Iterator[RecipeTable]:
         pages = [sample for group in self._sources.values() if group.kind == PAGES for sample in group.samples]
         least = _LEAST_KEPT_OF_CRAWL if any(sample.has_urls for sample in pages) else _LEAST_KEPT
         cleaned = list[str]()

@@ -1,5 +1,6 @@
-"""Plan the sorting into categories."""
+"""`riffle bucket`: sort rows into categories by their quality scores, and keep a choice of their columns."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -8,12 +9,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from typing_extensions import Unpack
 
 from riffle.annotators import quality
 from riffle.annotators.thresholds import Thresholds
-from riffle.commands.bucket.columns import TRAINING_SCORES, Selection, check_selection, parse_selection, select
 from riffle.commands.peeking import peek_files
 from riffle.engine.call import Call, QueuedPhase
 from riffle.engine.executors.base import Executor
@@ -30,6 +31,7 @@ from riffle.errors import DataError, RefusedError, explaining_os_errors
 from riffle.formats.batch import Batch, columns_of, named
 from riffle.formats.columns import fields
 from riffle.formats.columns.names import holders
+from riffle.formats.columns.schema import is_json
 from riffle.formats.files.discovery import Input
 from riffle.formats.files.estimate import Volume
 from riffle.formats.files.opening import open_input
@@ -41,6 +43,24 @@ from riffle.storage.identity import hash_value
 
 # Parts that `annotate` wrote stay whole, so that five categories do not become many more files.
 _PIECE_BYTES = 128 << 20
+
+Selection = str | tuple[str, ...]
+""""all", "training", or names."""
+
+TRAINING_SCORES = ("fineweb_edu_classifier_score", "fasttext_eli5_score", "fasttext_preselect_score")
+
+# The schema that pretraining-data-toolkit hands to trainers, up to its bucket columns.
+_TRAINING = {
+    "text": pa.string(),
+    "subset": pa.string(),
+    "FormatClassifier": pa.int64(),
+    "TopicClassifier": pa.int64(),
+    **dict.fromkeys(TRAINING_SCORES, pa.float64()),
+    "jais_token_count": pa.int64(),
+    "meta.token_count": pa.int64(),
+    "meta.lang": pa.string(),
+    "meta.lang_score": pa.float64(),
+}
 
 BUCKET_PHASES = [QueuedPhase("bucket", "bucket")]
 
@@ -94,17 +114,17 @@ class BucketSettings(Sort):
             problem = f"the score {late[0]!r} first appears here or soon after, too late to be planned for"
             raise batch.error(0, f"{problem}. Give it in the file's first line too, if only as null")
         own = {column[0].name: column for column in self.sort(batch).columns}
-        added = added_columns(self.thresholds, self.selection)
+        added = _added_columns(self.thresholds, self.selection)
         buckets = [own.get(name) or named(name, np.zeros(len(batch), np.int32)) for name in added]
         return Change([*columns_of(select(batch, self.selection, added)), *buckets], replaces_all=True)
 
 
-def added_columns(scores: Iterable[str], selection: Selection) -> list[str]:
+def _added_columns(scores: Iterable[str], selection: Selection) -> list[str]:
     return list(bucket_columns(TRAINING_SCORES if selection == "training" else scores))
 
 
 def column_clash(names: Collection[str], scores: Iterable[str], selection: Selection) -> str | None:
-    name = next((name for name in added_columns(scores, selection) if name in names), None)
+    name = next((name for name in _added_columns(scores, selection) if name in names), None)
     if name is None or selection != "all":
         return None
     return f"already has a field {name!r}, which bucketing would overwrite. Choose the fields to keep with --columns"
@@ -140,9 +160,9 @@ def bucket_stage(
         if peeked.is_complete and not set(scores).intersection(fields.names_within(peeked.schema)):
             raise RefusedError(_unscored(file.path, scores))
     if peeks and all(peeked.is_complete for _, peeked in peeks):
-        check_selection(
+        _check_selection(
             selection,
-            [*(name for _, peeked in peeks for name in peeked.schema.names), *added_columns(scores, selection)],
+            [*(name for _, peeked in peeks for name in peeked.schema.names), *_added_columns(scores, selection)],
         )
 
     settings = BucketSettings(
@@ -211,3 +231,49 @@ def _bucket_piece(piece: Piece, settings: BucketSettings, workspace: Workspace) 
         if writer.rows:
             workspace.keep(writer.finish(), writer.rows)
     return loop.result()
+
+
+def parse_selection(columns: str | Sequence[str]) -> Selection:
+    if isinstance(columns, str) and columns in ("all", "training"):
+        return columns
+    names = [name.strip() for name in columns.split(",")] if isinstance(columns, str) else list(columns)
+    if not names or not all(names):
+        raise RefusedError(f"--columns must be all, training or names with commas between, not {columns!r}.")
+    return tuple(dict.fromkeys(names))
+
+
+def _check_selection(selection: Selection, present: Collection[str]) -> None:
+    unknown = [] if isinstance(selection, str) else [name for name in selection if name not in present]
+    if unknown:
+        raise RefusedError(
+            f"--columns names {unknown[0]!r}, which no input file has. They have {fields.list_names(list(present))}."
+        )
+
+
+def select(batch: Batch, selection: Selection, added: Collection[str]) -> pa.RecordBatch:
+    rows = batch.rows
+    if selection == "all":
+        return rows
+    if selection == "training":
+        return pa.RecordBatch.from_pydict({name: _training_column(batch, name) for name in _TRAINING})
+    # Naming a column that `bucket` adds asks for the new one.
+    return rows.select([name for name in selection if name in rows.schema.names and name not in added])
+
+
+def _training_column(batch: Batch, name: str) -> pa.Array:
+    if name == "text":  # Nulls in its place would drop every document without a word.
+        return fields.texts(batch, name).cast(pa.string())
+    field = batch.rows.schema.field(name) if name in batch.rows.schema.names else None
+    if name in ("subset", "meta.lang") and field and (is_json(field) or pa.types.is_nested(field.type)):
+        column = _spelled(field, batch.rows.column(name))
+    else:
+        column = fields.cast(batch, name, _TRAINING[name])
+    return column.fill_null("unknown") if name == "subset" else column
+
+
+def _spelled(field: pa.Field, column: pa.Array) -> pa.Array:
+    """Strings as they are, and other values as JSON. Corpora give a language as a string here and a list there."""
+    from riffle.formats.jsonl.encode import encode_values  # Loads numba, which other columns do not need.
+
+    texts = encode_values(field, column).to_pylist()
+    return pa.array([json.loads(text) if text and text.startswith('"') else text for text in texts], pa.string())

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from riffle.steps.bucket import search_for_cuts
-from riffle.steps.ranking import Histogram, Search, are_within, as_floats, sortable
+from riffle.steps.quantiles import Histogram, Search, are_within, as_floats, sortable
 
 NEAR_ONE = st.integers(0, 40).map(lambda steps: 1 + steps * 2.0**-52)
 WORD = st.integers(0, 3) | st.integers(2**64 - 3, 2**64 - 1) | st.integers(0, 2**64 - 1)

@@ -1,4 +1,4 @@
-"""Plan an annotation."""
+"""`riffle annotate`: write each file's rows again, with the annotators' columns."""
 
 import os
 from collections import Counter
@@ -7,19 +7,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.compute as pc
 from typing_extensions import Unpack
 
-from riffle.commands.annotate.settings import AnnotateSettings, settle
+from riffle.annotators.encoder.device import Device, check_choices
+from riffle.annotators.profile import load_profile
 from riffle.commands.counting import count_phase
 from riffle.commands.parts import require_room_for_parts, write_parts
 from riffle.commands.peeking import peek_names, require_text_field
-from riffle.engine.call import Call
+from riffle.engine.call import Call, QueuedPhase
 from riffle.engine.executors.base import Executor
 from riffle.engine.job import Job
 from riffle.engine.launch import launch
 from riffle.engine.loop import Loop, in_parts
-from riffle.engine.options import Running
+from riffle.engine.options import Options, Running
+from riffle.engine.plan import earlier_settings
 from riffle.engine.records import Record
 from riffle.engine.regrouping import share_of
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit, piece_unit
@@ -30,16 +33,81 @@ from riffle.engine.workspace import Workspace
 from riffle.errors import RefusedError, explaining_os_errors
 from riffle.formats.batch import Batch, columns_of
 from riffle.formats.columns import fields
+from riffle.formats.columns.chats import ChatToText, describe_chats, whole_chat
 from riffle.formats.files.discovery import Input
 from riffle.formats.files.estimate import Volume
 from riffle.formats.files.opening import open_input
+from riffle.formats.files.options import IN_PLANS
 from riffle.formats.files.pieces import Piece, largest_piece, split
 from riffle.formats.parquet.write import SHARE_OF_JSONL, PartWriter
 from riffle.formats.reader import View
 from riffle.keys import Hardware, TextField
-from riffle.steps.annotate import count_unscored
+from riffle.steps.annotate import Annotate, count_unscored, device_for
 from riffle.storage.identity import hash_value
 from riffle.storage.places import Place
+
+_UNIT_SIZE = "bytes in a unit"
+
+
+@dataclass(frozen=True)
+class AnnotateSettings:
+    step: Annotate
+    text_field: str
+    flatten: bool
+    unit_bytes: int | None
+    """Set where the annotators are so slow that a piece of input is too much for one unit."""
+    of_chat: ChatToText = whole_chat
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.step.adds)
+
+    @property
+    def device(self) -> Device | None:
+        return next((encoder.device for encoder in self.step.encoders), None)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "--text-field": self.text_field,
+            **(describe_chats(self.text_field) if self.of_chat is whole_chat else {}),
+            "--flatten": self.flatten,
+            **({"--dtype": self.device.dtype} if self.device else {}),
+            **({_UNIT_SIZE: self.unit_bytes} if self.unit_bytes else {}),
+            "columns": self.columns,
+            **self.step.describe(),
+        }
+
+    def notes(self) -> dict[str, Any]:
+        """Stored in each part, so that the cuts and the names of classes go wherever the columns do."""
+        return {"annotated": self.columns, **self.step.notes()}
+
+    def phases(self) -> list[QueuedPhase]:
+        scoring = QueuedPhase.of("annotate", "annotate", self.step.worker_needs, self.unit_bytes)
+        return [*[QueuedPhase("annotate", "count")] * bool(self.unit_bytes), scoring]
+
+    def source_columns(self, schema: pa.Schema) -> list[str]:
+        return [part.name for field in schema for part in (fields.flattened(field) if self.flatten else [field])]
+
+
+def settle(
+    output: Place,
+    profile: str | os.PathLike[str],
+    tokenizer: str | os.PathLike[str] | None,
+    text_field: str,
+    flatten: bool,
+    device: str,
+    dtype: str,
+    options: Options,
+    of_chat: ChatToText = whole_chat,
+) -> AnnotateSettings:
+    """What an earlier run chose for `output` is chosen again, so that the job can move to other hardware."""
+    check_choices(device, dtype)
+    step, earlier = Annotate.of(*load_profile(profile, tokenizer)), earlier_settings(output)
+    step = step.on(device_for(device, dtype, earlier, options)) if step.encoders else step
+    settings = AnnotateSettings(step, text_field, flatten, step.unit_bytes, of_chat)
+    earlier = {name: value for name, value in earlier.items() if name not in IN_PLANS}
+    resumed = replace(settings, unit_bytes=earlier.get(_UNIT_SIZE))
+    return resumed if hash_value(resumed.describe()) == hash_value(earlier) else settings
 
 
 @explaining_os_errors()

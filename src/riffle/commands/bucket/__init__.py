@@ -1,1 +1,0 @@
-"""`riffle bucket`: sort annotated documents into five quality categories."""

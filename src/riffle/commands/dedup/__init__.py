@@ -1,1 +1,0 @@
-"""`riffle dedup`: hash the texts, match the hashes, and write the first row of each text."""
