@@ -97,10 +97,15 @@ def footer_in(file: BinaryIO, magic: bytes) -> Any:
 
 @contextlib.contextmanager
 def open_spill(path: Path) -> Iterator[BinaryIO]:
+    with reading_spill(path), open(path, "rb", buffering=0) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def reading_spill(path: Path) -> Iterator[None]:
     """Within it, EOFError stands for any damage."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            yield file
+        yield
     except (FileNotFoundError, EOFError):
         raise DamagedSpillError(
             f"The temporary file {path} is missing or damaged. Check the disk.", str(path)

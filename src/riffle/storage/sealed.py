@@ -28,14 +28,15 @@ def unseal(data: bytes) -> dict[str, Any]:
     return contents
 
 
-def sealed_footer(footer: bytes) -> bytes:
-    return footer + _TRAILER.pack(len(footer), xxh3_64_intdigest(footer))
+def sealed_footer(footer: bytes, item_bytes: int = 1) -> bytes:
+    """With the number of its items, and its checksum."""
+    return footer + _TRAILER.pack(len(footer) // item_bytes, xxh3_64_intdigest(footer))
 
 
-def footer_before(end: int, read: Callable[[int, int], bytes]) -> bytes | None:
+def footer_before(end: int, read: Callable[[int, int], bytes], item_bytes: int = 1) -> bytes | None:
     """None if it is damaged. `read` takes an offset and a size."""
     if (end := end - _TRAILER.size) >= 0 and len(trailer := read(end, _TRAILER.size)) == _TRAILER.size:
-        size, checksum = _TRAILER.unpack(trailer)
-        if size <= end and xxh3_64_intdigest(footer := read(end - size, size)) == checksum:
+        items, checksum = _TRAILER.unpack(trailer)
+        if (size := items * item_bytes) <= end and xxh3_64_intdigest(footer := read(end - size, size)) == checksum:
             return footer
     return None

@@ -11,7 +11,7 @@ All numbers are 64-bit and little-endian.
 import os
 import weakref
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +19,18 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from riffle.errors import DamagedSpillError
+from riffle.engine.spills import reading_spill
 from riffle.storage.atomic import PendingFile
+from riffle.storage.sealed import footer_before, sealed_footer
 
 VERSION = 1
 BLOCK_ENTRIES = 256
 
 Entries = NDArray[Any]
 
-_MAGIC = int.from_bytes(b"rifdup%02d" % VERSION, "little")
+_MAGIC = b"rifdup%02d" % VERSION
 _WORD = np.dtype("<u8")
-_WORDS_OF_A_RUN = 5
-_TAIL_BYTES = 3 * _WORD.itemsize
+_RUN = np.dtype((_WORD, 5))
 
 
 class RunWriter:
@@ -53,9 +53,7 @@ class RunWriter:
     def finish(self) -> PendingFile:
         if self._held:
             self._write_run()
-        footer = np.array(self._footer, _WORD).tobytes()
-        tail = [len(self._footer) // _WORDS_OF_A_RUN, xxh3_64_intdigest(footer), _MAGIC]
-        self._file.write(footer + np.array(tail, _WORD).tobytes())
+        self._file.write(sealed_footer(np.array(self._footer, _WORD).tobytes(), _RUN.itemsize) + _MAGIC)
         return self._file
 
     def _write_run(self) -> None:
@@ -99,32 +97,23 @@ class RunFile:
     def read(self, kind: np.dtype[Any], keys: range) -> Iterator[Entries]:
         """The entries with those keys, run by run."""
         least, greatest = np.uint64(keys.start), np.uint64(keys.stop - 1)
-        try:
+        with reading_spill(self._path):
             file, runs = self._opened
             for offset, entries, first, last, checksum in runs:
                 if first <= least <= last or least <= first <= greatest:
                     found = _read_blocks(file, kind, offset, entries, checksum, least, greatest)
                     yield found[np.searchsorted(found["key"], least) : np.searchsorted(found["key"], greatest, "right")]
-        except (FileNotFoundError, _Damaged):
-            problem = f"The temporary file {self._path} is missing or damaged. Check the disk, then run again."
-            raise DamagedSpillError(problem, str(self._path)) from None
 
 
 def read_keys(path: Path, kind: np.dtype[Any], keys: range) -> Iterator[Entries]:
     return RunFile(path).read(kind, keys)
 
 
-class _Damaged(Exception):
-    pass
-
-
 def _read_footer(file: int) -> list[list[int]]:
-    end = os.fstat(file).st_size - _TAIL_BYTES
-    runs, checksum, magic = np.frombuffer(_read(file, end, _TAIL_BYTES), _WORD).tolist()
-    size = runs * _WORDS_OF_A_RUN * _WORD.itemsize
-    if magic != _MAGIC or xxh3_64_intdigest(footer := _read(file, end - size, size)) != checksum:
-        raise _Damaged
-    return np.frombuffer(footer, _WORD).reshape(runs, _WORDS_OF_A_RUN).tolist()
+    end, read = os.fstat(file).st_size - len(_MAGIC), partial(_read, file)
+    if read(end, len(_MAGIC)) != _MAGIC or (footer := footer_before(end, read, _RUN.itemsize)) is None:
+        raise EOFError
+    return np.frombuffer(footer, _RUN).tolist()
 
 
 def _read_blocks(
@@ -133,13 +122,13 @@ def _read_blocks(
     """Those of one run that may hold a key from `least` to `greatest`."""
     index = _read(file, offset + entries * kind.itemsize, -(-entries // BLOCK_ENTRIES) * 2 * _WORD.itemsize)
     if xxh3_64_intdigest(index) != checksum:
-        raise _Damaged
+        raise EOFError
     first_keys, checksums = np.frombuffer(index, _WORD).reshape(-1, 2).T
     first, end = max(int(first_keys.searchsorted(least)) - 1, 0), int(first_keys.searchsorted(greatest, "right"))
     start, stop = first * BLOCK_ENTRIES, min(end * BLOCK_ENTRIES, entries)
     data = _read(file, offset + start * kind.itemsize, (stop - start) * kind.itemsize)
     if _checksums(memoryview(data), kind) != checksums[first:end].tolist():
-        raise _Damaged
+        raise EOFError
     return np.frombuffer(data, kind)
 
 
@@ -150,5 +139,5 @@ def _checksums(data: memoryview, kind: np.dtype[Any]) -> list[int]:
 
 def _read(file: int, offset: int, size: int) -> bytes:
     if offset < 0 or len(data := os.pread(file, size, offset)) != size:
-        raise _Damaged
+        raise EOFError
     return data
