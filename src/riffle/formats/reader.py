@@ -33,7 +33,7 @@ from riffle.formats.streams.compression import find_damage
 from riffle.formats.streams.text import Content, EncodingError, from_code_page, unicode_chunks
 from riffle.formats.table import FORMATS
 from riffle.kernels.buffers import value_bytes
-from riffle.storage.fetching import Span, expect, prefetch, stage
+from riffle.storage.fetching import Span, expect, fetch_spans, prefetch
 from riffle.storage.identity import HashingReader, hash_spans
 
 _PEEK_BYTES = 1 << 16
@@ -163,7 +163,7 @@ class PieceReader:
             self.spans = source.spans(present or None)
             if not self._glance:
                 with self._naming_the_file():
-                    stage(self._path, source.needed(present or None))
+                    fetch_spans(self._path, source.needed(present or None))
             for batch in source.batches(present or None):
                 yield batch
                 done += len(batch)
@@ -180,7 +180,7 @@ class PieceReader:
         """The number of rows, and if `is_sized` about how many bytes they make. Each line of JSONL is checked."""
         rows = size = 0
         for source in self._columnar() if self.is_columnar else ():
-            stage(self._path, source.needed() if self._reading.skip else ())
+            fetch_spans(self._path, source.needed() if self._reading.skip else ())
             rows = sum(map(len, source.batches())) if self._reading.skip else source.rows
             size = source.decoded_bytes
         for lines in () if self.is_columnar else self.lines(needed=None if is_sized else ()):

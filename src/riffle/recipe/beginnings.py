@@ -4,20 +4,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.kernels.buffers import value_bytes
+from riffle.kernels.buffers import as_texts, value_bytes
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import LANES, as_int, copy_bytes, count_bits, lanes_below, load_byte
 
 
 def beginnings(texts: pa.Array, characters: int) -> pa.Array:
     """Of large strings without nulls."""
-    return pa.LargeStringArray.from_buffers(len(texts), *map(pa.py_buffer, _cut(*value_bytes(texts), characters)))
+    return as_texts(*_cut(*value_bytes(texts), characters))
 
 
 @kernel
 def _cut(
     data: NDArray[np.uint8], offsets: NDArray[np.int64], characters: int
-) -> tuple[NDArray[np.int64], NDArray[np.uint8]]:
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     ends, base = np.zeros(len(offsets), np.int64), as_int(data.ctypes.data)
     for row in range(len(offsets) - 1):
         at, end, left = base + offsets[row], base + offsets[row + 1], characters
@@ -29,4 +29,4 @@ def _cut(
     taken = np.empty(ends[-1], np.uint8)
     for row in range(len(offsets) - 1):
         copy_bytes(as_int(taken.ctypes.data) + ends[row], base + offsets[row], ends[row + 1] - ends[row])
-    return ends, taken
+    return taken, ends

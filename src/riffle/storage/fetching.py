@@ -98,7 +98,7 @@ def expect(file: IO[bytes] | Any, spans: Iterable[Span]) -> None:
         raw.expect(spans)
 
 
-def stage(path: Place, spans: Sequence[Span]) -> None:
+def fetch_spans(path: Place, spans: Sequence[Span]) -> None:
     """These bytes are about to be read, in any order."""
     if spans and isinstance(path, RemotePath):
         with path.open("rb", 0) as file:

@@ -20,6 +20,7 @@ from riffle.engine.launch import launch
 from riffle.engine.options import Options, Running
 from riffle.engine.output import files_in, plan_and_manifest
 from riffle.engine.records import SPILLS
+from riffle.engine.regrouping import share_of
 from riffle.engine.stage import Forecast, Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, count_repairs, count_rows
 from riffle.engine.workspace import Workspace
@@ -123,7 +124,7 @@ def _given(units: list[Unit], _: Records) -> list[Unit]:
 
 def _scatters(piles: Spills, spills: Spills, rows: int, size: int, seed: int) -> Iterator[Unit]:
     for number, spill in enumerate(spills):
-        positions = range(rows * number // spills.count, rows * (number + 1) // spills.count)
+        positions = share_of(rows, spills.count, number)
         share = size // spills.count
         work = _ScatterAgain(piles=piles, positions=positions, total_rows=rows, seed=seed, spill=spill, size=share)
         yield Unit(label=f"part {number} of the second shuffle", identity=spill, work=work, size=share)

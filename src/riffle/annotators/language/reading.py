@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from riffle.kernels.buffers import value_bytes
+from riffle.kernels.buffers import as_texts, value_bytes
 from riffle.kernels.jit import inline, kernel
 from riffle.kernels.operations import LANES, as_int, copy_bytes, count_bits, lanes_equal
 
@@ -28,7 +28,7 @@ _composed = partial(unicodedata.normalize, "NFC")
 def excerpts(texts: pa.Array, most_bytes: int) -> pa.Array:
     """In NFC, and in lower case where most letters are capitals. Empty for one without letters."""
     data, offsets, kinds = _excerpts(*value_bytes(texts), most_bytes, _letter_kinds())
-    cut = pa.LargeStringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(data))
+    cut = as_texts(data, offsets)
     is_loud = kinds[:, _CAPITAL] > kinds[:, _SMALL]
     may_change = is_loud | (kinds[:, _MAY_COMPOSE] > 0)
     chosen = zip(cut.filter(may_change).to_pylist(), is_loud[may_change].tolist(), strict=True)

@@ -35,7 +35,7 @@ def ask(request: Callable[[], _Answer]) -> _Answer:
             if is_unreachable(error):
                 may_pass = not tries and not is_offline()  # Many nodes have no network, and should not wait for one.
             else:
-                may_pass = status_of(error) in _PASSING_STATUSES or _is_among(error, _BROKEN_OFF)
+                may_pass = http_status(error) in _PASSING_STATUSES or _is_among(error, _BROKEN_OFF)
             if not may_pass:
                 raise
             time.sleep(pause_asked_for(getattr(getattr(error, "response", None), "headers", {}), seconds))
@@ -50,7 +50,7 @@ def cause_of(error: BaseException) -> str:
         error = error.__cause__ or error
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "offline mode is set"
-    if status := status_of(error):
+    if status := http_status(error):
         return f"it answered with the status {status}"
     first = (str(error).strip() or type(error).__name__).splitlines()[0].split(". ")[0].rstrip(".:")
     return re.sub(r"\w+://\S+|/\S*\?\S+", "its address", first)
@@ -60,5 +60,5 @@ def _is_among(error: BaseException, names: set[str]) -> bool:
     return any(kind.__name__ in names for kind in type(error).__mro__)
 
 
-def status_of(error: BaseException) -> int | None:
+def http_status(error: BaseException) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from riffle.annotators.models.asking import ask, cause_of, is_unreachable, status_of
+from riffle.annotators.models.asking import ask, cause_of, http_status, is_unreachable
 from riffle.errors import RefusedError
 from riffle.storage.atomic import replace_file, temporary_folder
 from riffle.storage.cache_folder import cache_folder, can_write
@@ -112,7 +112,7 @@ def _commit_without(repository: str, file: str, revision: str, error: Exception)
 
     if isinstance(error, errors.EntryNotFoundError):
         return str(error.response.headers.get("X-Repo-Commit", ""))  # type: ignore[attr-defined]
-    if type(error) is errors.HfHubHTTPError and status_of(error) == 404:
+    if type(error) is errors.HfHubHTTPError and http_status(error) == 404:
         # A mirror may drop the header that says what was not found. Then the list of files tells.
         with contextlib.suppress(Exception):
             about = ask(lambda: huggingface_hub.model_info(repository, revision=revision, timeout=_LISTING_SECONDS))

@@ -10,6 +10,7 @@ import numpy as np
 
 from riffle import permutation
 from riffle.commands.shuffle.blend import PieceRows, share_out
+from riffle.engine.executors.base import in_lots
 from riffle.engine.loop import Loop
 from riffle.engine.records import SPILLS, Record
 from riffle.engine.stage import Unit
@@ -51,15 +52,9 @@ class Counted:
 
     @cached_property
     def _groups(self) -> list[list[PieceRows]]:
-        groups, size = list[list[PieceRows]](), self._unit_bytes
-        for share in self._shares:
-            if size >= self._unit_bytes:
-                groups.append([])
-                size = 0
-            groups[-1].append(share)
-            # A small sample of a piece still takes reading all of it.
-            size += max(share.bytes, share.piece.size)
-        return groups
+        # A small sample of a piece still takes reading all of it.
+        sizes = (max(share.bytes, share.piece.size) for share in self._shares)
+        return list(map(list, in_lots(self._shares, sizes, self._unit_bytes)))
 
     def scatter_units(self) -> list[Unit]:
         units = []

@@ -24,6 +24,7 @@ from riffle.formats.files.pieces import Piece
 from riffle.formats.parquet.write import read_notes
 from riffle.formats.reader import PieceReader, View
 from riffle.inspect.labels import class_label_features, labels_for
+from riffle.kernels.buffers import as_binaries
 
 FOLDS = 5
 
@@ -98,8 +99,8 @@ class _LabelledRows:
             census.add(_census(census.name, batch, {row: labels[row] for row in kept.tolist()}))
             counted = pa.LargeListArray.from_arrays(terms.offsets, terms.counted)
             # By what the model sees, so that no copy of a held-out text is learnt from.
-            seen = [None, pa.py_buffer(terms.offsets * terms.counted.itemsize), pa.py_buffer(terms.counted)]
-            folds = wide_hashes(pa.Array.from_buffers(pa.large_binary(), len(batch), seen))[:, 0] % FOLDS
+            seen = as_binaries(terms.counted, terms.offsets * terms.counted.itemsize)
+            folds = wide_hashes(seen)[:, 0] % FOLDS
             statistics = pa.FixedSizeListArray.from_arrays(terms.statistics.ravel(), STATISTICS)
             columns = [counted, statistics, pa.array(map(str, labels)), pa.array(folds, pa.uint8())]
             yield pa.record_batch(columns, schema=_SCHEMA).take(kept)

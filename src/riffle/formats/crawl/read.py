@@ -18,6 +18,7 @@ from riffle.formats.crawl.records import CrawlRecord, Damage, RecordWalker
 from riffle.formats.files.options import Reading
 from riffle.formats.jsonl.converted import Converted, ConvertedRow, RefusedRecordError
 from riffle.formats.jsonl.lines import Lines
+from riffle.kernels.buffers import as_binaries
 
 _FIELDS = ("text", "url", "id", "date")
 _HTML = re.compile(rb"\s*(text/html|application/xhtml)", re.IGNORECASE)
@@ -124,7 +125,7 @@ def pages_as_batch(pages: Converted, repairs: Counter[str]) -> Batch:
 def _joined(values: Sequence[bytes]) -> pa.Array:
     """Arrow's builder would copy them again each time that it grows."""
     ends = np.cumsum(np.fromiter(chain([0], map(len, values)), np.int64, len(values) + 1))
-    return pa.Array.from_buffers(pa.large_binary(), len(values), [None, *map(pa.py_buffer, (ends, b"".join(values)))])
+    return as_binaries(b"".join(values), ends)
 
 
 def _strings(page: ConvertedRow, repairs: Counter[str]) -> list[str]:

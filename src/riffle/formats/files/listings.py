@@ -50,7 +50,7 @@ class Listings:
         return _decode(path.read_bytes(), reading)
 
 
-def listed(request: list[Any], reading: Reading, search: Callable[[], Input]) -> Input:
+def found_once(request: list[Any], reading: Reading, search: Callable[[], Input]) -> Input:
     """`request` and `reading` are all that decides what `search` looks for."""
     listings = _IN_USE.get()
     return listings._get(request, reading, search) if listings else search()

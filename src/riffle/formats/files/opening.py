@@ -9,7 +9,7 @@ from riffle.formats.columns.names import loose_name
 from riffle.formats.crawl.main_text import extractor_version
 from riffle.formats.files.discovery import Input, InputFile, find_input, named_format
 from riffle.formats.files.identify import identify
-from riffle.formats.files.listings import listed
+from riffle.formats.files.listings import found_once
 from riffle.formats.files.options import STRICT, Reading
 from riffle.formats.files.pieces import Piece
 from riffle.formats.files.splits import TRAIN, find_splits, would_leak
@@ -30,7 +30,7 @@ def open_input(source: Named, reading: Reading = STRICT, *, allow_empty: bool = 
         found = _of_one_split(find_input(source, reading, allow_empty=allow_empty), is_merged)
         return _with_strays_marked(_with_extractor(found) if reading.extract else found)
 
-    return listed([str(place(source)), allow_empty, is_merged], reading, search)
+    return found_once([str(place(source)), allow_empty, is_merged], reading, search)
 
 
 def _with_extractor(found: Input) -> Input:

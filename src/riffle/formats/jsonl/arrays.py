@@ -13,7 +13,7 @@ from riffle.formats.columns.chats import is_chat
 from riffle.formats.columns.names import loose_name
 from riffle.formats.files.options import WHOLE_OBJECT, Reading
 from riffle.formats.jsonl.converted import Conversion, ConvertedRow, RefusedRecordError
-from riffle.formats.jsonl.lines import is_json
+from riffle.formats.jsonl.lines import is_one_value
 from riffle.formats.jsonl.nesting import MAX_DEPTH, TOO_DEEP, Nesting
 from riffle.formats.jsonl.scanning import count_line_ends
 from riffle.formats.streams.text import Content
@@ -183,7 +183,7 @@ class _Text:
             size = self._size_of_bracketed() if first in b"{[" else self._size_of_scalar()
             if size > self._reading.max_record:
                 raise RefusedRecordError(line, self._reading.too_long())
-            if not is_json(self._buffer[self._at : self._at + size]):
+            if not is_one_value(self._buffer[self._at : self._at + size]):
                 raise _Broken(self._syntax_error(size) or f"not valid JSON. {_FIX}")
         except _Broken as broken:
             return self._up_to_next_record(broken.args[0])

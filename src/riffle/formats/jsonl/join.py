@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from riffle.kernels.buffers import as_texts
 from riffle.kernels.jit import inline, kernel
 from riffle.kernels.operations import (
     LANES,
@@ -68,7 +69,7 @@ def join_cells(cells: Sequence[Cell], suffix: bytes, rows: int) -> pa.Array:
     ends = np.zeros(rows + 1, np.int64)
     out = pa.allocate_buffer(_most_bytes(columns, rows) + rows * len(suffix) + 2 * LANES)
     _join(columns, np.frombuffer(suffix, np.uint8), out.address, ends)
-    return pa.Array.from_buffers(pa.large_string(), rows, [None, pa.py_buffer(ends), out])
+    return as_texts(out, ends)
 
 
 @inline

@@ -16,7 +16,7 @@ from riffle.formats.bad_input import BadInputError, Reject, bad_input
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.jsonl.scanning import count_line_ends, lines_before, rest_of_line, seek_line, text_start
 from riffle.formats.streams.text import Content
-from riffle.kernels.buffers import value_bytes
+from riffle.kernels.buffers import as_binaries, as_texts, value_bytes
 
 BATCH_BYTES = 4 << 20
 
@@ -105,8 +105,7 @@ class Lines:
         return Lines(data, offsets - offsets[0], lambda row, why: self.error(start + row, why), self.places[start:end])
 
     def as_array(self) -> pa.Array:
-        buffers = [None, pa.py_buffer(self.offsets), pa.py_buffer(self.data)]
-        return pa.Array.from_buffers(pa.large_binary(), len(self), buffers)
+        return as_binaries(self.data, self.offsets)
 
     def take(self, rows: NDArray[np.int64]) -> "Lines":
         data, offsets = value_bytes(self.as_array().take(rows))
@@ -125,9 +124,8 @@ class Lines:
         return bool((data[self.offsets[:-1]] == ord("{")).all() and (data[self.offsets[1:] - 2] == ord("}")).all())
 
     def are_utf8(self) -> bool:
-        bounds = pa.py_buffer(np.array([0, len(self.data)], np.int64))
         try:
-            pa.Array.from_buffers(pa.large_string(), 1, [None, bounds, pa.py_buffer(self.data)]).validate(full=True)
+            as_texts(self.data, np.array([0, len(self.data)], np.int64)).validate(full=True)
         except pa.ArrowInvalid:
             return False
         return True
@@ -160,7 +158,7 @@ class LineReader:
             start, offset = offset + mark, offset + len(block)
             if block[-1] not in (_LF, _CR):
                 whole = bytes(block)
-                if self._cut() and not is_json(whole[(last := max(whole.rfind(b"\n"), whole.rfind(b"\r")) + 1) :]):
+                if self._cut() and not is_one_value(whole[(last := max(whole.rfind(b"\n"), whole.rfind(b"\r")) + 1) :]):
                     whole, torn = whole[:last], whole[last:]
                 block = memoryview(whole if torn else whole + b"\n")
             if len(block) > mark and len(lines := self._split(block[mark:], start, scan)):
@@ -250,7 +248,7 @@ class LineReader:
         return f"line {self._lines_before + line_in_piece + 1}"
 
 
-def is_json(text: bytes | bytearray) -> bool:
+def is_one_value(text: bytes | bytearray) -> bool:
     """Whether it is one value, as strict JSON or as Python writes it. Its encoding is not judged."""
     try:
         msgspec.json.decode(text, type=msgspec.Raw)

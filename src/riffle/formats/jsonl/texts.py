@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.formats.jsonl.lines import Lines
-from riffle.kernels.buffers import value_bytes
+from riffle.kernels.buffers import as_binaries, as_texts, value_bytes
 from riffle.kernels.jit import inline, kernel
 from riffle.kernels.operations import (
     LANES,
@@ -49,7 +49,7 @@ def split_off_texts(key: str, lines: Lines) -> tuple[pa.Array, Lines] | None:
     if not (found := _texts_and_spans(key, lines)):
         return None
     bounds = np.concatenate(([0], found[1], [len(lines.data)]))
-    parts = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, *map(pa.py_buffer, (bounds, lines.data))])
+    parts = as_binaries(lines.data, bounds)
     rest, cut = value_bytes(parts.take(np.arange(0, len(parts), 2)))[0], np.cumsum(np.diff(bounds)[1::2])
     return found[0], Lines(rest.data, lines.offsets - np.concatenate(([0], cut)), lines.error, lines.places)
 
@@ -64,7 +64,7 @@ def _texts_and_spans(key: str, lines: Lines) -> tuple[pa.Array, NDArray[np.int64
         or not lines.are_utf8()
     ):
         return None
-    return pa.Array.from_buffers(pa.large_string(), len(lines), [None, pa.py_buffer(ends), out]), spans - data.address
+    return as_texts(out, ends), spans - data.address
 
 
 @inline

@@ -18,7 +18,7 @@ from riffle.formats.columns.schema import cast_leaves, with_leaves
 from riffle.formats.files.pieces import Piece
 from riffle.formats.jsonl.lines import BATCH_BYTES, places_of
 from riffle.formats.parquet.write import read_notes
-from riffle.storage.fetching import Span, open_for_arrow, stage
+from riffle.storage.fetching import Span, fetch_spans, open_for_arrow
 from riffle.storage.places import Place
 from riffle.storage.remote.reading import joined
 
@@ -238,7 +238,7 @@ class ArrowPiece(ColumnarPiece):
     kind, mend = "Arrow", "Copy or save the file again"
 
     def _open(self) -> pa.Schema:
-        stage(self._piece.file.path, [(0, self._piece.size)] * self._is_counted)
+        fetch_spans(self._piece.file.path, [(0, self._piece.size)] * self._is_counted)
         self._file = open_for_arrow(self._piece.file.path)
         # Mapped, the sizes of the batches cost no reading. A stream that is cut between two would look whole.
         with open_for_arrow(self._piece.file.path, mapped=True) as mapped:

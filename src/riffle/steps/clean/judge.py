@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from riffle.kernels.buffers import as_texts
 from riffle.kernels.characters import padded
 from riffle.steps.clean import c4, fineweb, gopher
 from riffle.steps.clean.lexicon import lexicon
@@ -34,7 +35,7 @@ class Judgement:
 
     def kept_texts(self) -> pa.Array:
         """A page that is dropped keeps the text that it came with."""
-        made = pa.LargeStringArray.from_buffers(len(self._given), *map(pa.py_buffer, (self._offsets, self._data)))
+        made = as_texts(self._data, self._offsets)
         return pc.if_else(np.isnan(self.values), made, self._given)
 
     def _measure(self, name: str) -> NDArray[np.float64]:

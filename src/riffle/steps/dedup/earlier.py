@@ -24,7 +24,7 @@ from riffle.formats.reader import View
 from riffle.steps.dedup.likeness import EARLIER, NUMBER_BITS, Likeness
 from riffle.steps.dedup.matching import Hashed
 from riffle.steps.dedup.signatures import EntryWriter, Sign, folder_of, read_stored
-from riffle.storage.fetching import stage
+from riffle.storage.fetching import fetch_spans
 from riffle.storage.folders import expanded
 from riffle.storage.identity import hash_file, hash_value
 from riffle.storage.places import Place, listed, name_from
@@ -110,7 +110,7 @@ def earlier_units(corpora: list[Earlier], read: list[Input], signing: Sign) -> I
 def _of_stored(
     title: str, root: Place, stored: Written, signing: Sign, name: str, workspace: Workspace
 ) -> dict[str, Any]:
-    stage(path := stored.path_in(root), [(0, stored.size)])
+    fetch_spans(path := stored.path_in(root), [(0, stored.size)])
     if hash_file(path) != stored.checksum:
         remedy = f"Run `riffle verify {root}`, and then that output's command again"
         raise DataError(f"{path}: has changed since riffle wrote it. {remedy}.", str(path))

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from riffle.kernels.buffers import as_texts, value_bytes
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import as_int, load_byte, store_byte, store_word
 
@@ -19,12 +20,11 @@ _WORD_BYTES = 8
 
 def normalized(texts: pa.Array) -> pa.Array:
     """Of large strings."""
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64)[texts.offset : texts.offset + len(texts) + 1].copy()
-    out = pa.allocate_buffer(_MOST_GROWTH * int(bounds[-1] - bounds[0]) + _WORD_BYTES)
+    data, bounds = value_bytes(texts)
+    out = pa.allocate_buffer(_MOST_GROWTH * len(data) + _WORD_BYTES)
     ends = np.zeros(len(bounds), np.int64)
-    _normalize(data.address, bounds, _replacements(), out.address, ends)
-    return pa.Array.from_buffers(pa.large_string(), len(texts), [None, pa.py_buffer(ends), out])
+    _normalize(data.ctypes.data, bounds, _replacements(), out.address, ends)
+    return as_texts(out, ends)
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from riffle.formats.parquet.write import ROW_GROUP_BYTES, PartWriter
-from riffle.kernels.buffers import value_bytes
+from riffle.kernels.buffers import as_binaries, value_bytes
 from riffle.storage.atomic import PendingFile
 
 _Bytes = NDArray[np.uint8]
@@ -28,7 +28,7 @@ def pack_rows(batch: pa.RecordBatch) -> pa.Array:
     streams = list(_streams(batch.to_struct_array(), np.arange(len(batch) + 1)))
     sizes = np.column_stack([np.diff(bounds) for _, bounds in streams]).astype(_SIZE)
     header = sizes.ravel().view(np.uint8), np.arange(len(batch) + 1) * sizes[0].nbytes
-    parts = (_binaries(*stream) for stream in (header, *streams))
+    parts = (as_binaries(*stream) for stream in (header, *streams))
     return pc.binary_join_element_wise(*parts, pa.scalar(b"", pa.large_binary()))
 
 
@@ -37,13 +37,9 @@ def unpack_rows(data: _Bytes, sizes: _Integers, schema: pa.Schema) -> pa.RecordB
     count = sum(1 for _ in _streams(pa.nulls(0, kind), np.zeros(1, np.int64)))
     starts, header = np.cumsum(sizes) - sizes, count * _SIZE.itemsize
     own = np.lib.stride_tricks.sliding_window_view(data, header)[starts].view(_SIZE)
-    parts = _binaries(data, np.concatenate(([0], np.cumsum(np.column_stack([np.full(rows, header), own])))))
+    parts = as_binaries(data, np.concatenate(([0], np.cumsum(np.column_stack([np.full(rows, header), own])))))
     streams = (value_bytes(parts.take(np.arange(rows) * (count + 1) + at + 1))[0] for at in range(count))
     return pa.RecordBatch.from_arrays(_array(kind, rows, streams).flatten(), schema=schema)
-
-
-def _binaries(data: _Bytes, bounds: _Integers) -> pa.Array:
-    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, [None, pa.py_buffer(bounds), pa.py_buffer(data)])
 
 
 def _streams(array: pa.Array, bounds: _Integers) -> Iterator[tuple[_Bytes, _Integers]]:

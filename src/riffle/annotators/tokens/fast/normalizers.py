@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from riffle.annotators.tokens.fast.characters import CharacterTable
 from riffle.annotators.tokens.fast.config import NotCoveredError, Settings, in_order
-from riffle.annotators.tokens.fast.spans import Bytes, Places, as_texts, cut_out
+from riffle.annotators.tokens.fast.spans import Bytes, Places, cut_out
 from riffle.annotators.tokens.reference import load_probe
-from riffle.kernels.buffers import value_bytes
+from riffle.kernels.buffers import as_texts, value_bytes
 from riffle.kernels.characters import read_code
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import as_int, copy_bytes

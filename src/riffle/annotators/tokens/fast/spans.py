@@ -4,15 +4,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from riffle.kernels.buffers import as_texts
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import as_int, copy_bytes
 
 Bytes = NDArray[np.uint8]
 Places = NDArray[np.int64]
-
-
-def as_texts(data: Bytes, offsets: Places) -> pa.Array:
-    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
 def cut_out(data: Bytes, starts: Places, ends: Places) -> pa.Array:
