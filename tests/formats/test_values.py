@@ -4,6 +4,7 @@ import csv
 import datetime as dt
 import json
 import math
+import struct
 import uuid
 from collections import Counter
 from decimal import Decimal
@@ -179,6 +180,40 @@ def test_every_file_of_the_parquet_project_is_shuffled_whole(shared, out):
     rows = read_rows(out)
     assert Counter(map(tuple, rows)) == expected
     assert not scalars - Counter(pair for row in rows for pair in row.items() if not isinstance(pair[1], list | dict))
+
+
+def test_sparks_96_bit_timestamps_are_those_that_the_parquet_project_lists(shared, out):
+    listed = [1704141296123456, 1704070800000000, 253402225200000000, 1735599600000000, None, 9089380393200000000]
+    riffle.shuffle(shared / "parquet/int96_from_spark.parquet", out / "shuffled")
+    found = [row["a"] and int(np.datetime64(row["a"], "us").astype(int)) for row in read_rows(out / "shuffled")]
+    assert Counter(found) == Counter(listed)
+    riffle.salvage(shared / "parquet/int96_from_spark.parquet", out / "copy.parquet")
+    assert pq.read_table(out / "copy.parquet")["a"].cast(pa.int64()).to_pylist() == listed
+
+
+@pytest.mark.parametrize("use_dictionary", [False, True])
+def test_96_bit_timestamps_keep_their_values_at_any_depth(tmp_path, cache, use_dictionary):
+    times = [dt.datetime(1, 1, 1), dt.datetime(1969, 12, 31, 23), None, dt.datetime(9999, 12, 31, 1, 2, 3, 4)] * 9
+    rows = [{"t": t, "deep": t and {"n": 1, "list": [t, None]}, "id": b"twelve bytes"} for t in times]
+    table = pa.Table.from_pylist(rows)
+    table = table.set_column(2, "id", table["id"].cast(pa.binary(12)))
+    table = table.append_column("map", pa.array([[("k", t)] for t in times], pa.map_(pa.string(), table["t"].type)))
+    path = tmp_path / "a.parquet"
+    pq.write_table(table, path, use_deprecated_int96_timestamps=True, use_dictionary=use_dictionary, compression="none")
+    # Older pyarrow counts back from the next midnight, before 1970.
+    hour, usual = 3600 * 10**9, path.read_bytes()
+    path.write_bytes(usual.replace(struct.pack("<qi", 23 * hour, 2440587), struct.pack("<qi", -hour, 2440588)))
+    assert path.read_bytes() != usual
+    (piece,) = split(find_input(path).files)
+    assert [row for batch in PieceReader(piece).batches() for row in batch.rows.to_pylist()] == table.to_pylist()
+
+
+@pytest.mark.parametrize("seconds", [10**13, -93 * 10**11])
+def test_a_96_bit_timestamp_that_microseconds_cannot_hold_is_refused(tmp_path, out, seconds):
+    table = pa.table({"t": pa.array([0, seconds], pa.timestamp("s"))})
+    pq.write_table(table, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True)
+    with pytest.raises(riffle.DataError, match=r"a.parquet, rows 1 to 2: .*96-bit timestamp"):
+        riffle.shuffle(tmp_path / "a.parquet", out)
 
 
 def test_the_parquet_projects_files_have_the_values_that_it_expects(shared, cache):

@@ -17,6 +17,7 @@ from riffle.formats.batch import Batch
 from riffle.formats.columns.schema import cast_leaves, with_leaves
 from riffle.formats.files.pieces import Piece
 from riffle.formats.jsonl.lines import BATCH_BYTES, places_of
+from riffle.formats.parquet.int96 import with_int96_decoded
 from riffle.formats.parquet.write import read_notes
 from riffle.storage.fetching import Span, fetch_spans, open_for_arrow
 from riffle.storage.places import Place
@@ -272,15 +273,17 @@ COLUMNAR: dict[str, type[ParquetPiece] | type[ArrowPiece]] = {"parquet": Parquet
 
 
 def open_parquet(source: Any, buffer_bytes: int, metadata: pq.FileMetaData | None = None) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        source,
-        metadata=metadata,
-        buffer_size=buffer_bytes,
-        pre_buffer=False,
-        page_checksum_verification=True,
-        # Spark's 96-bit timestamps overflow nanoseconds outside the years 1677 to 2262.
-        coerce_int96_timestamp_unit="us",
-    )
+    def under(footer: pq.FileMetaData | None) -> pq.ParquetFile:
+        return pq.ParquetFile(
+            source,
+            metadata=footer,
+            buffer_size=buffer_bytes,
+            pre_buffer=False,
+            page_checksum_verification=True,
+            coerce_int96_timestamp_unit="us",
+        )
+
+    return with_int96_decoded(under(metadata), under)
 
 
 def chunk_spans(file: pq.ParquetFile, group: int, leaves: list[int], if_damaged: Span) -> list[Span]:
