@@ -332,9 +332,38 @@ def test_a_stage_that_skips_lists_the_cut_file(tmp_path, out):
     assert (rejected["place"], rejected["reason"]) == ("record 4", "the web archive is cut short")
 
 
+@pytest.mark.parametrize(
+    ("warc", "wet"),
+    [
+        ("a.warc.gz", "a.warc.wet.gz"),
+        ("segments/1/warc/a.warc.gz", "segments/1/wet/a.warc.wet.gz"),
+        ("a.warc", "WETs/a.wet.gz"),
+        ("html/CC-MAIN-1.warc.gz", "text/CC-MAIN-1.warc.wet.gz"),
+    ],
+)
+def test_a_wet_file_beside_its_own_warc_file_asks_for_a_choice(tmp_path, out, warc, wet):
+    folder = forms.write(tmp_path / "in", {warc: members(WARC), wet: members(WET)})
+    recipe = {"source": {"web": {"path": [str(folder / warc), str(folder / wet)]}}}
+    for read in (
+        riffle.load,
+        riffle.count,
+        lambda f: riffle.shuffle(f / "**/*", out),
+        lambda _: riffle.build(recipe, out),
+    ):
+        with pytest.raises(riffle.RefusedError, match="hold the same pages"):
+            read(folder)
+    assert list(riffle.load(folder, include="*.wet*")) == ROWS
+    assert list(riffle.load(folder, exclude="*.wet*")) == PAGES
+
+
+def test_files_of_one_name_in_two_crawls_are_both_read(tmp_path):
+    folder = forms.write(tmp_path, {"2023/warc/0.warc.gz": members(WARC), "2024/wet/0.warc.wet.gz": members(WET)})
+    assert list(riffle.load(folder)) == [*PAGES, *ROWS]
+
+
 def test_a_crawls_lists_and_indexes_are_passed_over(tmp_path):
     beside = dict.fromkeys(["wet.paths.gz", "a.cdx", "cdx-00000.gz", "wat/b.warc.wat.gz"], gzip.compress(b"x y"))
-    folder = forms.write(tmp_path / "in", beside | {"a.warc.gz": members(WARC), "a.warc.wet.gz": members(WET)})
+    folder = forms.write(tmp_path / "in", beside | {"a.warc.gz": members(WARC), "b.warc.wet.gz": members(WET)})
     assert list(riffle.load(folder)) == [*PAGES, *ROWS]
     assert set(riffle.count(folder).ignored_examples) == set(beside)
     assert list(riffle.load(folder, include="*.wet*")) == list(riffle.load(folder / "**/*.wet.gz")) == ROWS

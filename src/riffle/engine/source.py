@@ -8,6 +8,7 @@ from typing import Any
 
 from riffle.errors import RefusedError
 from riffle.formats.files.discovery import Input, InputFile
+from riffle.formats.files.layouts import require_pages_once
 from riffle.formats.files.opening import open_input
 from riffle.formats.files.options import STRICT, Reading, ReadingKeywords, parse_reading
 from riffle.formats.files.pieces import Piece
@@ -54,7 +55,9 @@ class Source(TextField):
         above = [root[shared:] for root in roots]
         # Paths in several stores have no folder in common.
         prefixes = ("".join(f"{part.replace('://', ':')}/" for part in parts if part != "/") for parts in above)
-        return list(zip(prefixes, inputs, strict=True))
+        members = list(zip(prefixes, inputs, strict=True))
+        require_pages_once((prefix + f.name for prefix, own in members for f in own.files if f.size), "Of its paths")
+        return members
 
 
 def _below(folder: Place, path: str) -> str | Place:

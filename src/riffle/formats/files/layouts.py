@@ -1,12 +1,12 @@
-"""What other tools say through a folder's layout: Hive's columns, and the files of `save_to_disk`."""
+"""What other tools say through a folder's layout: Hive's columns, a crawl's twins, and `save_to_disk`'s files."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from riffle.errors import DataError
+from riffle.errors import DataError, RefusedError
 from riffle.storage.places import Place
 
 Partition = tuple[tuple[str, str | int | None], ...]
@@ -14,6 +14,8 @@ Partition = tuple[tuple[str, str | int | None], ...]
 
 _KEY_AND_VALUE = re.compile(r"(?:^|(?<=/))([^\W\d][^/=]*)=([^/]*)(?=/)")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_CRAWL_FILE = re.compile(r"(.*?)([^/]+?)\.(warc|(?:warc\.)?wet)(?:\.(?:gz|gzip|zst|zstd|bz2|xz))?", re.IGNORECASE)
+_KIND_OF_CRAWL = re.compile(r"(?<![a-z])(warc|wet)s?(?![a-z])/?", re.IGNORECASE)
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -25,6 +27,20 @@ def hive_partitions(names: Sequence[str]) -> list[Partition]:
         tuple((key, None if value == _NULL else value if key in of_text else int(value)) for key, value in one.items())
         for one in found
     ]
+
+
+def require_pages_once(names: Iterable[str], where: object) -> None:
+    """A WET file holds the pages of its WARC file with other texts, so neither is the one to read."""
+    seen: dict[str, re.Match[str]] = {}
+    for own in filter(None, (_CRAWL_FILE.fullmatch(name) for name in names if ".w" in name.lower())):
+        # Common Crawl's names are unique, wherever they were put.
+        folder = "" if own[2].startswith("CC-") else _KIND_OF_CRAWL.sub("", own[1])
+        first = seen.setdefault(folder + own[2], own)
+        if (first[3].lower() == "warc") != (own[3].lower() == "warc"):
+            raise RefusedError(
+                f"{where}: {first[0]} and {own[0]} hold the same pages, which would be read twice. Pass "
+                "--include '*.wet*' for the crawl's own text, or --exclude '*.wet*' to extract it from the HTML."
+            )
 
 
 def is_saved_dataset(names: Sequence[str]) -> bool:

@@ -9,6 +9,7 @@ from riffle.formats.columns.names import loose_name
 from riffle.formats.crawl.main_text import extractor_version
 from riffle.formats.files.discovery import Input, InputFile, find_input, named_format
 from riffle.formats.files.identify import identify
+from riffle.formats.files.layouts import require_pages_once
 from riffle.formats.files.listings import found_once
 from riffle.formats.files.options import STRICT, Reading
 from riffle.formats.files.pieces import Piece
@@ -28,6 +29,7 @@ def open_input(source: Named, reading: Reading = STRICT, *, allow_empty: bool = 
 
     def search() -> Input:
         found = _of_one_split(find_input(source, reading, allow_empty=allow_empty), is_merged)
+        require_pages_once((file.name for file in found.files if file.size), found.root)
         return _with_strays_marked(_with_extractor(found) if reading.extract else found)
 
     return found_once([str(place(source)), allow_empty, is_merged], reading, search)
