@@ -187,3 +187,24 @@ def test_an_output_of_a_newer_format_is_refused(corpus, out):
     plan.write_text(json.dumps(json.loads(plan.read_text()) | {"format": 99}))
     with pytest.raises(riffle.RefusedError, match="newer riffle"):
         riffle.shuffle(corpus, out, update=True)
+
+
+def test_a_dry_run_names_no_phase_that_only_terabytes_need(corpus, out):
+    assert riffle.shuffle(corpus, out, dry_run=True).not_yet_planned == ["scatter", "gather"]
+    assert riffle.dedup(corpus, out, dry_run=True).not_yet_planned == ["match", "write"]
+
+
+def test_a_job_that_has_work_left_for_a_gpu_is_refused_before_any_work_without_one(corpus, out, tmp_path, monkeypatch):
+    (tmp_path / "sized.py").write_text("def size(texts):\n    return list(map(len, texts))\n")
+    (recipe := tmp_path / "recipe.toml").write_text(
+        f'source.web.path = "{corpus}"\n'
+        'step = [{kind = "dedup"}, {kind = "python", column = "size", function = "sized:size", gpu = true}]'
+    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(riffle.RefusedError, match="none is visible on this machine"):
+        riffle.build(recipe, out)
+    assert not out.exists() and riffle.build(recipe, out, dry_run=True).units_to_run
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    rows = riffle.build(recipe, out).rows_out
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert riffle.build(recipe, out).rows_out == rows

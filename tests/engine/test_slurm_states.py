@@ -227,7 +227,7 @@ def test_an_array_that_is_submitted_as_the_user_cancels_is_cancelled_too(slurm, 
 )
 def test_a_users_own_request_for_gpus_stands_in_place_of_riffles(slurm, given, asked):
     options = Options.checked(executor="slurm", gpu_sbatch=given)
-    (array,) = arrays.plan_arrays("a", [QueuedPhase("a", "a", needs_gpus=True)], options, 0)
+    (array,) = arrays.plan_arrays("a", [QueuedPhase("a", "a", gpus=tuple)], options, 0)
     assert array.sbatch[1:] == asked
 
 

@@ -1,7 +1,7 @@
 """A command as plain data, so that other processes can recognize it or repeat it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
@@ -21,7 +21,8 @@ class QueuedPhase:
 
     stage: str
     phase: str
-    needs_gpus: bool = False
+    gpus: Callable[[], tuple[str, ...]] | None = None
+    """If it needs a GPU: lists those of this machine."""
     threads: int = 1
     memory: int = 0
     unit_bytes: float | None = None
@@ -29,7 +30,11 @@ class QueuedPhase:
 
     @classmethod
     def of(cls, stage: str, phase: str, needs: Needs, unit_bytes: float | None = None) -> "QueuedPhase":
-        return cls(stage, phase, needs.gpus is not None, needs.threads, needs.memory, unit_bytes)
+        return cls(stage, phase, needs.gpus, needs.threads, needs.memory, unit_bytes)
+
+    @property
+    def needs_gpus(self) -> bool:
+        return self.gpus is not None
 
     @property
     def name(self) -> str:

@@ -25,6 +25,7 @@ from riffle.engine.output import (
 )
 from riffle.engine.plan import Plan, describe_commits, plan_id, plan_path, refusal, require_standing, setting_changes
 from riffle.engine.records import SPILLS, Record
+from riffle.engine.regrouping import regroups
 from riffle.engine.spills import place_spills
 from riffle.engine.stage import Phase, Records, Stage, Unit
 from riffle.engine.summary import Summary, describe_forecast
@@ -348,7 +349,7 @@ class Job:
             up_to_date=not to_run and not self.changes and self.is_finished,
             units_to_run=to_run,
             units_reused=sum(len(work.units) for work in works) - to_run,
-            not_yet_planned=[phase.name for phase in self._stage.phases[len(works) :]],
+            not_yet_planned=[own.name for own in self._stage.phases[len(works) :] if not regroups(own.name)],
             changes=self.changes,
             **counts | describe_forecast([forecast], self._output, self._options.scratch),
         )

@@ -46,6 +46,8 @@ def launch(call: Call, options: Options, phases: list[QueuedPhase], lead: Lead) 
 
             with RayExecutor(options) as executor:
                 return lead(executor)
+        if options.tally is None and not options.dry_run:  # A task of SLURM's leaves such phases to another array.
+            _require_gpus(phases, options, lead)
         if (
             (options.rank.world > 1 or options.tally is not None)
             and not options.dry_run
@@ -75,6 +77,17 @@ def gpus_elsewhere(options: Options) -> bool | None:
 
         return cluster_has_gpus()
     return bool(options.gpus) if options.executor == "slurm" or options.gpus else None
+
+
+def _require_gpus(phases: list[QueuedPhase], options: Options, lead: Lead) -> None:
+    """Before the phases ahead of theirs. A job that is past those may go on without."""
+    if lacking := [phase for phase in phases if phase.gpus and not phase.gpus()]:
+        preview = _here(dataclasses.replace(options, dry_run=True, progress=False), lead)
+        if not preview["up_to_date"] and (due := [own for own in _work_left(phases, preview)[0] if own in lacking]):
+            raise RefusedError(
+                f"The phase {due[0].name!r} runs on GPUs, but none is visible on this machine. Start the job on "
+                "one that has some, or take `gpu = true` from its `python` annotator."
+            )
 
 
 def _here(options: Options, lead: Lead) -> Summary:

@@ -15,6 +15,11 @@ def is_due(spills: int, readers: int) -> bool:
     return bool(spills) and spills * readers > MOST_MEETINGS
 
 
+def regroups(phase: str) -> bool:
+    """Such a phase is named to the user only once it has units, as only terabytes give it any."""
+    return "regroup" in phase
+
+
 def share_of(whole: int, parts: int, number: int) -> range:
     return range(whole * number // parts, whole * (number + 1) // parts)
 

@@ -9,6 +9,7 @@ from riffle.engine.executors.slurm import commands, follow
 from riffle.engine.executors.slurm.submission import Submission
 from riffle.engine.receipts import output_name
 from riffle.engine.records import BOOKKEEPING
+from riffle.engine.regrouping import regroups
 from riffle.engine.summary import Summary
 from riffle.errors import RefusedError, RiffleError, explaining_os_errors
 from riffle.inspect.annotated import AnnotatedFolder, find_annotated
@@ -101,7 +102,7 @@ def _describe(part: StageOutput) -> tuple[list[dict[str, Any]], list[dict[str, A
     ]
     rows = []
     for name, total in units.items():
-        if "regroup" in name and not total:  # Only terabytes need it.
+        if regroups(name) and not total:
             continue
         done = min(part.ledger.count_whole(name), total or 0)
         # A finished stage has deleted its spills, and their records.
