@@ -20,6 +20,7 @@ from riffle.engine.executors.base import Task, Work
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.machine import Needs
 from riffle.engine.options import Options
+from riffle.toolkit import annotate_files
 
 COLUMNS = {
     **dict.fromkeys(["TopicClassifier", "FormatClassifier"], pa.int64()),
@@ -28,11 +29,11 @@ COLUMNS = {
 }
 
 
-def test_run_gives_the_toolkits_columns_from_the_toolkits_inputs(local_lock, tmp_path, out):
+def test_run_gives_the_toolkits_columns_wherever_the_url_is(local_lock, tmp_path, out):
     rows = make_rows(60, random.Random(1))
-    for row in rows[::2]:
-        row["meta"]["url"] = f"https://example.org/{row['id']}"
-    rows[1]["url"] = "https://example.org/the-toolkit-does-not-read-this"
+    urls = [f"https://example.org/{row['id']}" * (number % 5 > 0) for number, row in enumerate(rows)]
+    for number, (row, url) in enumerate(zip(rows, urls, strict=True)):
+        row |= [{}, {"meta": {"url": url}}, {"url": url}, {"URL": url}, {"metadata": {"url": url}}][number % 5]
     rows[3]["text"] = ""
     write_jsonl(tmp_path / "in/a.jsonl", rows)
     summary = json.loads(cli("run", tmp_path / "in", out, "--profile", "full", "--dtype", "float32", "--json").stdout)
@@ -42,7 +43,7 @@ def test_run_gives_the_toolkits_columns_from_the_toolkits_inputs(local_lock, tmp
     assert [(field.name, field.type) for field in pq.read_schema(part)][-6:] == list(COLUMNS.items())
     found = pa.Table.from_pylist(sorted(read_rows(out / "shuffled"), key=lambda row: row["id"])).to_pydict()
     texts, folder = [row["text"] for row in rows], local_lock.parent
-    with_urls = [f"{row['meta'].get('url', '')}\n\n{row['text']}" for row in rows]
+    with_urls = [f"{url}\n\n{text}" for url, text in zip(urls, texts, strict=True)]
     for column, name in [("TopicClassifier", "topic"), ("FormatClassifier", "format")]:
         assert found[column] == oracle_logits(folder / name, with_urls, 8192).argmax(1).tolist()
         assert len(set(found[column])) > 1
@@ -61,6 +62,14 @@ def test_run_gives_the_toolkits_columns_from_the_toolkits_inputs(local_lock, tmp
     assert '"--dtype": "float32"' in plan and all(pin["revision"] in plan for pin in lock.values())
     with pytest.raises(riffle.RefusedError, match='--dtype was "float32", now "bfloat16"'):
         riffle.run(tmp_path / "in", out, profile="full", dtype="bfloat16")
+
+
+def test_annotate_v2_reads_the_url_where_the_toolkit_does(local_lock, corpus, out, monkeypatch):
+    monkeypatch.setattr(annotate_files, "launch", lambda call, *_: call.planned)
+    planned = annotate_files.annotate_files(corpus, out)
+    assert {planned[f"annotator {kind}Classifier"]["template"] for kind in ("Topic", "Format")} == {
+        "{meta.url}\n\n{text}"
+    }
 
 
 def test_the_built_in_cuts_are_the_toolkits(shared):
@@ -129,7 +138,7 @@ def test_the_real_models_agree_with_their_published_results(shared, scored_pages
     # The published scores and ids were computed in bfloat16, and some of these pages were cut or edited since.
     assert np.median(np.abs(scores.to_numpy()[1:] - [page["score"] for page in scored_pages[:40]])) < 0.03
     pages = [page for page in read_jsonl(shared / "web/dclm-pool.jsonl.zst")[::50] if len(page["text"]) < 3000][:30]
-    urls = {"meta.url": [page["meta"]["url"] for page in pages]}
+    urls = {"url": [page["meta"]["url"] for page in pages]}
     columns = load_starter((topic, form))(pa.array([page["text"] for page in pages]), urls)()
     for ids, key in zip(columns, ["topic_id", "format_id"], strict=True):
         assert np.mean(ids.to_numpy() == [page["meta"][key] for page in pages]) >= 0.85

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from typing_extensions import Unpack
 
+from riffle.annotators.base import Annotator
 from riffle.annotators.encoder.device import Device, check_choices
 from riffle.annotators.profile import load_profile
 from riffle.commands.counting import count_phase
@@ -99,10 +100,11 @@ def settle(
     dtype: str,
     options: Options,
     of_chat: ChatToText = whole_chat,
+    adapted: Callable[[Annotator], Annotator] = lambda annotator: annotator,
 ) -> AnnotateSettings:
     """What an earlier run chose for `output` is chosen again, so that the job can move to other hardware."""
     check_choices(device, dtype)
-    step, earlier = Annotate.of(*load_profile(profile, tokenizer)), earlier_settings(output)
+    step, earlier = Annotate.of(*map(adapted, load_profile(profile, tokenizer))), earlier_settings(output)
     step = step.on(device_for(device, dtype, earlier, options)) if step.encoders else step
     settings = AnnotateSettings(step, text_field, flatten, step.unit_bytes, of_chat)
     earlier = {name: value for name, value in earlier.items() if name not in IN_PLANS}

@@ -17,6 +17,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from typing_extensions import Unpack
 
+from riffle.annotators.base import Annotator
+from riffle.annotators.encoder.annotator import EncoderAnnotator
 from riffle.commands.annotate import AnnotateSettings, annotate_stage, settle
 from riffle.engine.activity import ActivityWriter
 from riffle.engine.call import Call
@@ -71,7 +73,15 @@ def annotate_files(
         raise RefusedError(f"{output} holds the output of `riffle {stage_of(output)}`. Use a new output folder.")
     # Runs with other globs may be at work in the same output.
     roster = Roster(input_dir=os.path.abspath(input_dir), glob=glob)
-    settings = settle(roster.staging_in(output), profile, None, text_field, True, device, dtype, options, first_message)
+
+    def as_the_toolkits(annotator: Annotator) -> Annotator:
+        """Its files lie beside ours in one output, and it looks for a URL in one place."""
+        if profile == "full" and isinstance(annotator, EncoderAnnotator):
+            return dataclasses.replace(annotator, template=annotator.template.replace("{url}", "{meta.url}"))
+        return annotator
+
+    staging = roster.staging_in(output)
+    settings = settle(staging, profile, None, text_field, True, device, dtype, options, first_message, as_the_toolkits)
 
     def lead(executor: Executor) -> Summary:
         source, unusable = find_matches(Path(input_dir), glob)

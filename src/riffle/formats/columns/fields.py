@@ -104,10 +104,10 @@ def strings(batch: Batch, name: str) -> list[str]:
     """The field for a template: empty where it is absent or null. `url` is also looked for in the metadata."""
     found = [""] * len(batch)
     for place in URL_FIELDS if name == "url" else [name]:
-        column = _typed_column(batch.rows, place)
-        is_plain = column is not None and is_string(column.type)
-        values = column.to_pylist() if column is not None and is_plain else _python_values(batch.rows, place)
-        found = [old or ("" if new in (None, _ABSENT) else str(new)) for old, new in zip(found, values, strict=True)]
+        column = _typed_column(batch.rows, place, loosely=True)
+        is_plain = column is not None and is_string(column.type) and not column.null_count
+        own = column.to_pylist() if column is not None and is_plain else values(batch, place)
+        found = [old or ("" if new is None else str(new)) for old, new in zip(found, own, strict=True)]
     return found
 
 
