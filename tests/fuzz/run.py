@@ -63,7 +63,7 @@ def fuzz(name, options, folder):
                 failures.add(kind)
                 (WORK / name / kind).write_bytes(data)
                 print(f"{WORK / name / kind}: {error!a:.600}", flush=True)
-        if time.monotonic() > end:
+        if time.process_time() > end:
             done = f"{outcomes.total():,} executions in {time.process_time():.0f} s of processor time"
             print(f"{name}: {done}, {len(failures)} findings, {dict(outcomes)}", flush=True)
             shutil.rmtree(folder)
@@ -71,7 +71,7 @@ def fuzz(name, options, folder):
 
     for seed in seeds[:12]:  # They compile the kernels, which would pass for a hang.
         attempt(seed)
-    end = time.monotonic() + options.seconds
+    end = time.process_time() + options.seconds
     atheris.Setup(
         [name, str(corpus), f"-artifact_prefix={WORK / name}/", "-detect_leaks=0", "-verbosity=0", *LIMITS], attempt
     )
@@ -81,7 +81,7 @@ def fuzz(name, options, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("targets", nargs="*", help=", ".join(TARGETS))
-    parser.add_argument("--seconds", type=int, default=180, help="for each target")
+    parser.add_argument("--seconds", type=int, default=180, help="of processor time, for each target")
     parser.add_argument("--replay", metavar="FILE")
     parser.add_argument("--within", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
