@@ -67,7 +67,10 @@ def sentences(shared):
 
 def test_the_kernel_weighs_a_text_as_the_library_does(library):
     texts, own = [*PAGES.values(), NUMBERS, "the " * 500, "\0rivers\0flowing"], tables.load_tables()
-    found = log_likelihoods(*value_bytes(strings(texts)), own["slots"], own["costs"]) + own["priors"]
+    found = (
+        log_likelihoods(*value_bytes(strings(texts)), (own["seeds"], own["slots"]), own["costs"])[:, :142]
+        + own["priors"]
+    )
     np.testing.assert_allclose(found, [library._raw_score(text.encode()) for text in texts], rtol=1e-4)
 
 

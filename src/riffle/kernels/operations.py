@@ -15,6 +15,10 @@ from numba.extending import intrinsic
 LANES = 32
 """How many bytes the vector operations handle at once. LLVM splits them on narrower machines."""
 
+WIDTH = 16
+"""How many numbers of 32 bits the operations on those handle. LLVM's own loops take half as many."""
+FACTORS = 8
+
 as_int = cast(Callable[[Any], int], np.int64)
 """In a kernel, `int` is a signed 64-bit integer. Mixing one with an unsigned one would give a float."""
 
@@ -45,9 +49,17 @@ def _load(builder: Any, address: Any, kind: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def _repeated(builder: Any, value: Any, times: int) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, times), None), value, _I32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_I32, times), None))
+
+
 def _compare_lanes(builder: Any, operator: str, address: Any, byte: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_VECTOR, None), builder.trunc(byte, _I8), _I32(0))
-    repeated = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_I32, LANES), None))
+    repeated = _repeated(builder, builder.trunc(byte, _I8), LANES)
     matches = builder.icmp_unsigned(operator, _load(builder, address, _VECTOR), repeated)
     return builder.zext(builder.bitcast(matches, ir.IntType(LANES)), _I64)
 
@@ -65,12 +77,12 @@ def load_word(builder: Any, address: Any) -> Any:
 
 @operation(types.void, types.int64, types.int64)
 def store_byte(builder: Any, address: Any, value: Any) -> None:
-    builder.store(builder.trunc(value, _I8), builder.inttoptr(address, _I8.as_pointer()))
+    _store(builder, address, builder.trunc(value, _I8))
 
 
 @operation(types.void, types.int64, types.uint64)
 def store_word(builder: Any, address: Any, value: Any) -> None:
-    builder.store(value, builder.inttoptr(address, _I64.as_pointer()), align=1)
+    _store(builder, address, value)
 
 
 @operation(types.void, types.int64, types.int64, types.int64)
@@ -81,7 +93,32 @@ def copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
 
 @operation(types.void, types.int64, types.int64)
 def copy_lanes(builder: Any, target: Any, source: Any) -> None:
-    builder.store(_load(builder, source, _VECTOR), builder.inttoptr(target, _VECTOR.as_pointer()), align=1)
+    _store(builder, target, _load(builder, source, _VECTOR))
+
+
+@operation(types.void, types.int64, types.int64)
+def copy_lowered(builder: Any, target: Any, source: Any) -> None:
+    """LANES bytes, of which ASCII's letters and digits come out in lower case, and the rest as anything."""
+    _store(builder, target, builder.or_(_load(builder, source, _VECTOR), _repeated(builder, _I8(0x20), LANES)))
+
+
+@operation(types.void, types.int64, types.int64, types.float32)
+def add_scaled(builder: Any, totals: Any, terms: Any, factor: Any) -> None:
+    """To WIDTH float32, as many uint16 times the factor."""
+    floats = ir.VectorType(ir.FloatType(), WIDTH)
+    own = builder.uitofp(_load(builder, terms, ir.VectorType(ir.IntType(16), WIDTH)), floats)
+    scaled = builder.fmul(own, _repeated(builder, factor, WIDTH))
+    _store(builder, totals, builder.fadd(_load(builder, totals, floats), scaled))
+
+
+@operation(types.void, types.int64, types.int64, types.int64)
+def keep_least(builder: Any, least: Any, terms: Any, factors: Any) -> None:
+    """Of WIDTH uint32, and as many others times each of FACTORS more."""
+    old, own = (_load(builder, address, ir.VectorType(_I32, WIDTH)) for address in (least, terms))
+    for at in range(0, 4 * FACTORS, 4):
+        new = builder.mul(own, _repeated(builder, _load(builder, builder.add(factors, _I64(at)), _I32), WIDTH))
+        old = builder.select(builder.icmp_unsigned("<", new, old), new, old)
+    _store(builder, least, old)
 
 
 @operation(types.int64, types.int64, types.int64)
@@ -94,6 +131,12 @@ def lanes_equal(builder: Any, address: Any, byte: Any) -> Any:
 def lanes_below(builder: Any, address: Any, byte: Any) -> Any:
     """One bit for each of the LANES bytes at `address` that is less than `byte`."""
     return _compare_lanes(builder, "<", address, byte)
+
+
+@operation(types.int64, types.int64, types.int64, types.int64)
+def lanes_between(builder: Any, address: Any, first: Any, last: Any) -> Any:
+    """One bit for each of the LANES bytes at `address` that is from `first` to `last`."""
+    return builder.and_(_compare_lanes(builder, ">=", address, first), _compare_lanes(builder, "<=", address, last))
 
 
 @operation(types.int64, types.int64)

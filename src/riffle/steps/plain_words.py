@@ -15,13 +15,22 @@ from numpy.typing import NDArray
 
 from riffle.kernels.characters import TABLED, among, of_category, padded, read_character, within, without_spaces
 from riffle.kernels.jit import kernel
-from riffle.kernels.operations import LANES, as_int, lanes_below, load_byte, load_word, lowest_bit, store_word
+from riffle.kernels.operations import (
+    LANES,
+    as_int,
+    copy_lowered,
+    lanes_below,
+    lanes_between,
+    load_byte,
+    load_word,
+    lowest_bit,
+    store_word,
+)
 
 # What a character is. The last two are words by themselves.
 _BETWEEN, _INVISIBLE, NUMERAL, LETTER, SYLLABLE, IDEOGRAPH = range(6)
 _MOST_BYTES = 6
 _SLACK_BYTES = 2 * LANES
-_LOWER_CASE = np.uint64(0x2020202020202020)
 
 
 class PlainWords(NamedTuple):
@@ -70,24 +79,30 @@ def _split(
     for row in range(len(offsets) - 1):
         at, end, in_word = base + offsets[row], base + offsets[row + 1], False
         while at < end:
-            plain = lanes_below(at, 0x3A) & ~lanes_below(at, 0x30)
-            plain |= lanes_below(at, 0x5B) & ~lanes_below(at, 0x41) | lanes_below(at, 0x7B) & ~lanes_below(at, 0x61)
-            if plain & 1:  # ASCII's letters and digits, and a space after them.
-                width = length = min(lowest_bit(~plain), end - at)
-                kind, goes_on = NUMERAL + (load_byte(at) > 0x39), load_byte(at + width) != 0x20
-                for place in range(0, LANES, 8):
-                    store_word(target + written + place, load_word(at + place) | _LOWER_CASE)
-                width += not goes_on
-            else:
-                code, width = read_character(at)
-                entry = table[np.uint64(code)]
-                kind, length = as_int(entry >> np.uint64(56)), as_int(entry >> np.uint64(48)) & 0xFF
-                store_word(target + written, load_word(at) if code == TABLED - 1 else entry)
-                in_word = in_word and kind <= LETTER
-                goes_on = in_word if kind == _INVISIBLE else _INVISIBLE < kind <= LETTER
+            width = min(lowest_bit(~lanes_below(at, 0x80)), end - at)
+            if width:  # Of ASCII, whose words are found together.
+                plain = lanes_between(at, 0x30, 0x39) | lanes_between(at, 0x41, 0x5A) | lanes_between(at, 0x61, 0x7A)
+                plain &= (1 << width) - 1
+                begins, ends, goes_on = plain & ~(plain << 1), plain << 1 & ~plain, in_word & plain & 1
+                while begins:
+                    first = lowest_bit(begins)
+                    copy_lowered(target + written, at + first)
+                    starts[np.uint64(words)], kinds[np.uint64(words)] = (
+                        written,
+                        NUMERAL + (load_byte(at + first) > 0x39),
+                    )
+                    written, words, goes_on = written + lowest_bit(ends) - first, words + 1 - goes_on, 0
+                    begins, ends = begins & (begins - 1), ends & (ends - 1)
+                at, in_word = at + width, plain >> (width - 1) > 0
+                continue
+            code, width = read_character(at)
+            entry = table[np.uint64(code)]
+            kind, length = as_int(entry >> np.uint64(56)), as_int(entry >> np.uint64(48)) & 0xFF
+            store_word(target + written, load_word(at) if code == TABLED - 1 else entry)
             starts[np.uint64(words)], kinds[np.uint64(words)] = written, kind
-            words += kind > _INVISIBLE and not in_word
-            at, written, in_word = at + width, written + length, goes_on
+            words += kind > LETTER or (kind > _INVISIBLE and not in_word)
+            at, written = at + width, written + length
+            in_word = in_word if kind == _INVISIBLE else _INVISIBLE < kind <= LETTER
         firsts[row + 1] = words
     starts[words] = written
     return letters, starts[: words + 1], kinds[:words], firsts

@@ -87,7 +87,8 @@ def _probabilities(texts: pa.Array, most_bytes: int) -> _Floats:
     from riffle.annotators.language.scoring import log_likelihoods
 
     tables, (data, offsets) = load_tables(), value_bytes(excerpts(texts, most_bytes))
-    logs = log_likelihoods(data, offsets, tables["slots"], tables["costs"])
+    logs = log_likelihoods(data, offsets, (tables["seeds"], tables["slots"]), tables["costs"])
+    logs = logs[:, : len(tables["priors"])]
     logs[logs[:, 0] == 0] = np.nan
     # Overlapping n-grams make naive Bayes far too sure. This is the library's remedy.
     logs = (logs + tables["priors"]) / np.sqrt(np.diff(offsets).clip(min=1), dtype=np.float32)[:, None]

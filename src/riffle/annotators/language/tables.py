@@ -1,12 +1,14 @@
 """py3langid's model, naive Bayes over byte n-grams, as tables that are kept in the cache and mapped.
 
-The library finds the longest n-gram that ends at each byte with an automaton of 39 MB. A hash table of 2 MB finds the
+The library finds the longest n-gram that ends at each byte with an automaton of 39 MB. A hash table of 1 MB finds the
 same ones.
 """
 
 import contextlib
 import importlib.util
+from collections import defaultdict
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +21,14 @@ from riffle.storage.array_file import is_intact, map_arrays, save_arrays
 from riffle.storage.cache_folder import cache_folder, preferred_cache
 
 SHORTEST, LONGEST = 2, 6
-SLOT_BITS, FEATURE_BITS = 18, 17
+BUCKET_BITS, FEATURE_BITS = 15, 17
+COLUMNS = 144
+"""Of the costs: the classes, and zeros that fill the last vector."""
 ODD = 0x9E3779B97F4A7C15
 WEIGHT_STEP = 2.0**-9
 """Every weight, a float16 from -16 to -2, is a multiple of this. So integers hold them exactly."""
 
-_VERSION = 1
+_VERSION = 2
 _ROWS_AT_ONCE = 1 << 12
 
 Tables = dict[str, NDArray[Any]]
@@ -57,10 +61,11 @@ def _build() -> Tables:
     weights, priors, classes, moves, rows, outputs = load_model(model_file().path)
     keys = _feature_keys(np.asarray(moves).reshape(-1, 256), np.asarray(rows), np.asarray(outputs))
     del moves
-    costs = weights.view(np.uint16)  # In place, to spare the memory.
+    costs = np.zeros((len(weights), COLUMNS), np.uint16)
     for first in range(0, len(weights), _ROWS_AT_ONCE):
-        costs[first : first + _ROWS_AT_ONCE] = weights[first : first + _ROWS_AT_ONCE].astype(np.float32) / -WEIGHT_STEP
-    tables = {"slots": _slots(keys), "costs": costs, "priors": priors, "classes": np.array(classes)}
+        rows = slice(first, first + _ROWS_AT_ONCE)
+        costs[rows, : len(classes)] = weights[rows].astype(np.float32) / -WEIGHT_STEP
+    tables = {**_perfect_hash(keys), "costs": costs, "priors": priors, "classes": np.array(classes)}
     for table in tables.values():
         table.flags.writeable = False  # As when they are mapped, or numba would compile again.
     return tables
@@ -82,14 +87,19 @@ def _feature_keys(moves: NDArray[Any], rows: NDArray[Any], outputs: NDArray[Any]
     return keys
 
 
-def _slots(keys: dict[int, int]) -> NDArray[np.uint64]:
-    """Cuckoo hashing. A slot holds the upper bits of a key's hash, which name its two places, above its feature."""
-    slots = [0] * (1 << SLOT_BITS)
+def _perfect_hash(keys: dict[int, int]) -> Tables:
+    """Each bucket of keys has a seed that sends them to free slots. A slot holds a hash's upper bits and its feature."""
+    buckets, slots, seeds = defaultdict(list), [0] * (1 << FEATURE_BITS), np.zeros(1 << BUCKET_BITS, np.uint16)
     for feature, key in keys.items():
         mixed = key * ODD % 2**64
-        entry, slot = ((mixed ^ mixed >> 32) * ODD % 2**64) >> FEATURE_BITS << FEATURE_BITS | feature, -1
-        while entry:
-            first, second = entry >> (64 - SLOT_BITS), (entry >> (64 - 2 * SLOT_BITS)) % len(slots)
-            slot = second if slot == first else first
-            entry, slots[slot] = slots[slot], entry
-    return np.array(slots, np.uint64)
+        mixed = (mixed ^ mixed >> 32) * ODD % 2**64
+        buckets[mixed >> (64 - BUCKET_BITS)].append((mixed, feature))
+    for bucket, members in sorted(buckets.items(), key=lambda pair: -len(pair[1])):
+        for seed in count():
+            places = [(mixed ^ seed) * ODD % 2**64 >> (64 - FEATURE_BITS) for mixed, _ in members]
+            if not any(map(slots.__getitem__, places)) and len({*places}) == len(places):
+                break
+        seeds[bucket] = seed
+        for place, (mixed, feature) in zip(places, members, strict=True):
+            slots[place] = mixed >> FEATURE_BITS << FEATURE_BITS | feature
+    return {"slots": np.array(slots, np.uint64), "seeds": seeds}

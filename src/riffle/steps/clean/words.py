@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from riffle.kernels.characters import character_before, read_character
 from riffle.kernels.hashing import hash_span
 from riffle.kernels.jit import helper
-from riffle.kernels.operations import LANES, lanes_below, load_byte, lowest_bit
+from riffle.kernels.operations import LANES, lanes_below, lanes_between, lanes_equal, load_byte, lowest_bit
 from riffle.steps.clean.lexicon import (
     BEFORE_FULL_STOP,
     CLOSES,
@@ -24,7 +24,7 @@ from riffle.steps.clean.lexicon import (
     Lexicon,
     look_up,
 )
-from riffle.steps.clean.spans import SPACE, Pieces, find, three_bytes
+from riffle.steps.clean.spans import SPACE, Pieces, find, in_span, three_bytes
 
 _DOT, _COMMA, _DASH, _PLUS, _COLON, _AT, _DOLLAR = b".,-+:@$"
 _ELLIPSIS, _EN_DASH, _EM_DASH, _APOSTROPHE, _DEGREE = map(ord, "…–—’°")
@@ -38,23 +38,36 @@ _LONGEST_UNIT = 8
 def split_tokens(at: int, end: int, lexicon: Lexicon, tokens: Pieces, enough: int) -> int:
     """Fill in their hashes, lengths and flags, and give their number. It may stop once it has `enough`."""
     total = 0
-    while at < end and total < enough:
-        letters = lanes_below(at, 0x7B) & ~lanes_below(at, 0x61) | lanes_below(at, 0x5B) & ~lanes_below(at, 0x41)
-        stop = min(at + lowest_bit(~letters), end)
-        # Nineteen in twenty are a plain word, perhaps with a comma or a full stop after it.
-        mark, own = load_byte(stop), np.uint64(total)
-        is_marked = (mark == _COMMA) | (mark == _DOT)
-        following = load_byte(stop + is_marked)
-        if (stop > at) & (stop + is_marked < end) & ((following == 0x20) | (following == 0x0A)):
-            key = hash_span(at, stop)
-            if not look_up(lexicon.exceptions, key) and (mark != _DOT or _ends_sentence(at, stop, lexicon.exceptions)):
-                tokens.hashes[own], tokens.lengths[own], tokens.flags[own] = key, stop - at, _PLAIN_WORD
-                own += np.uint64(1)
-                tokens.hashes[own], tokens.lengths[own] = hash_span(stop, stop + 1), 1
-                tokens.flags[own] = SENTENCE_MARK * (mark == _DOT)
-                at, total = stop + is_marked + 1, total + is_marked + 1
-                continue
-        stop = space_after(stop, end, lexicon.classes)
+    for block in range(at, end + 1, LANES):
+        # No word waits for the one before it, as the gaps of a block are found together.
+        gaps = (lanes_equal(block, 0x20) | lanes_equal(block, 0x0A)) & in_span(block, end)
+        gaps |= (end - block < LANES) << (end - block) % LANES
+        while gaps:
+            stop, gaps = block + lowest_bit(gaps), gaps & (gaps - 1)
+            if stop > at:
+                total = _add_run(at, stop, lexicon, tokens, total)
+            at = stop + 1
+        if total >= enough:
+            break
+    return total
+
+
+@helper
+def _add_run(at: int, end: int, lexicon: Lexicon, tokens: Pieces, total: int) -> int:
+    # Nineteen in twenty are a plain word, perhaps with a comma or a full stop after it.
+    mark, own = load_byte(end - 1), np.uint64(total)
+    is_marked = (mark == _COMMA) | (mark == _DOT)
+    stop = end - is_marked
+    if (stop > at) & (lowest_bit(~(lanes_between(at, 0x61, 0x7A) | lanes_between(at, 0x41, 0x5A))) >= stop - at):
+        key = hash_span(at, stop)
+        if not look_up(lexicon.exceptions, key) and (mark != _DOT or _ends_sentence(at, stop, lexicon.exceptions)):
+            tokens.hashes[own], tokens.lengths[own], tokens.flags[own] = key, stop - at, _PLAIN_WORD
+            own += np.uint64(1)
+            tokens.hashes[own], tokens.lengths[own] = hash_span(end - 1, end), 1
+            tokens.flags[own] = SENTENCE_MARK * (mark == _DOT)
+            return total + is_marked + 1
+    while at < end:
+        stop = space_after(at, end, lexicon.classes)
         for part in range(_cut(at, stop, lexicon, tokens.cuts) if stop > at else 0):
             _describe(at, tokens.cuts[part], lexicon.classes, tokens, total)
             at, total = tokens.cuts[part], total + 1

@@ -5,8 +5,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from riffle.kernels.hashing import ODD, hash_span, mixed
-from riffle.kernels.jit import kernel
-from riffle.kernels.operations import as_int, count_bits
+from riffle.kernels.jit import inline, kernel
+from riffle.kernels.operations import FACTORS, WIDTH, as_int, count_bits, keep_least
 from riffle.steps.dedup.likeness import MIN_HASHES, SKETCH_WORDS
 from riffle.steps.plain_words import PlainWords, plain_words
 
@@ -21,10 +21,18 @@ def minhashes(texts: pa.Array) -> NDArray[np.uint8]:
     return _minhashes(plain_words(texts))
 
 
+@inline
+def _aligned(size: int) -> NDArray[np.uint32]:
+    """A vector across two lines of the cache takes twice as long."""
+    room = np.empty(size + WIDTH, np.uint32)
+    return room[-as_int(room.ctypes.data) // 4 % WIDTH :][:size]
+
+
 @kernel
 def _minhashes(words: PlainWords) -> NDArray[np.uint8]:
     made, base = np.zeros((len(words.firsts) - 1, MIN_HASHES), np.uint8), as_int(words.letters.ctypes.data)
-    factors, least, four = np.empty(MIN_HASHES, np.uint32), np.empty(MIN_HASHES, np.uint32), np.empty(4, np.uint32)
+    factors, least = _aligned(MIN_HASHES), _aligned(MIN_HASHES)
+    shingles = np.empty(FACTORS, np.uint32)
     state = ODD
     for lane in range(MIN_HASHES):
         state = mixed(state, ODD)
@@ -32,16 +40,13 @@ def _minhashes(words: PlainWords) -> NDArray[np.uint8]:
     for row in range(len(made)):
         first, last = words.firsts[row], words.firsts[row + 1] - _SHINGLE
         least[:] = 0xFFFFFFFF
-        for start in range(first, last + 1, 4):
-            for later in range(4):
+        for start in range(first, last + 1, FACTORS):
+            for later in range(FACTORS):
                 word = np.uint64(min(start + later, last))
                 span = hash_span(base + words.starts[word], base + words.starts[word + np.uint64(_SHINGLE)])
-                four[later] = mixed(span, ODD) >> np.uint64(32) | np.uint64(1)
-            a, b, c, d = four[0], four[1], four[2], four[3]
-            for lane in range(MIN_HASHES):
-                own = factors[lane]
-                lower = min(min(np.uint32(own * a), np.uint32(own * b)), min(np.uint32(own * c), np.uint32(own * d)))
-                least[lane] = min(least[lane], lower)
+                shingles[later] = mixed(span, ODD) >> np.uint64(32) | np.uint64(1)
+            for lane in range(0, 4 * MIN_HASHES, 4 * WIDTH):
+                keep_least(least.ctypes.data + lane, factors.ctypes.data + lane, shingles.ctypes.data)
         for lane in range(MIN_HASHES if last >= first else 0):
             made[row, lane] = mixed(np.uint64(least[lane]) * ODD, np.uint64(lane)) >> np.uint64(56)
     return made
