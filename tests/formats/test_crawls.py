@@ -310,6 +310,7 @@ def test_no_flipped_byte_of_gzip_alters_a_row(read):
         *((record("conversion", b"Text", length=length), "damaged header") for length in ("", "-4", "4x")),
         (WET[1].replace(b"WARC-Type", b"WARC-Typo"), "damaged header"),
         (WET[1][:50], "damaged header"),
+        (WET[1][:50] + bytes(len(WET[1])) + WET[1][50:], "damaged header"),
         (WET[1][:-30], "Content-Length"),
         (b"X" + WET[1][1:], "no WARC record"),
         pytest.param(b"\0garbage" * 300_000, "no WARC record", id="garbage"),

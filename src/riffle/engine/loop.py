@@ -26,7 +26,7 @@ GIVEN = "given "
 """Before the name of each mark that keeps what a step gave a row, whatever later steps do to that column."""
 
 Dropped = Callable[[Batch, pa.Array, pa.Array, pa.Array | None], None]
-"""Takes the rows that are dropped, with the names of the steps, the reasons and the details."""
+"""Takes the rows that are dropped, as they reached the step but with its marks, and the steps, reasons and details."""
 
 
 class Loop:
@@ -147,7 +147,7 @@ class Loop:
             self.counts[step.name].update(change.counts)
             left, rows, names = _with_change(batch, change, chosen), np.zeros(0, np.int64), pa.array([], pa.string())
             if change.reasons is not None and change.reasons.null_count < len(change.reasons):
-                rows, names = self._drop(step, left, change, chosen)
+                rows, names = self._drop(step, replace(batch, marks=left.marks), change, chosen)
                 left = left.without(rows)
             if self._sizes is not None:
                 _weigh(self._sizes, step, batch, left, rows, names)

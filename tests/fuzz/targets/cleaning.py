@@ -57,7 +57,7 @@ def _limits(name):
 
 def _outcomes(texts, name):
     judged = Judgement(exact_strings(texts), [name], _limits(name), _table(ENGLISH))
-    kept = judged.kept_texts().to_pylist()
+    kept = judged.texts().to_pylist()
     return [(why, None if why else text) for why, text in zip(judged.reasons, kept, strict=True)]
 
 

@@ -74,7 +74,7 @@ def _judged(texts: pa.Array, measure: Callable[[_Floats], _Floats]) -> tuple[NDA
     for first in range(0, len(texts), _ROWS_AT_ONCE):
         rows = slice(first, first + _ROWS_AT_ONCE)
         probabilities = _probabilities(texts[rows], _FIRST_BYTES)
-        is_sure = probabilities[:, _languages() != _NO_LANGUAGE].max(axis=1) >= _SURE
+        is_sure = (probabilities.max(axis=1) >= _SURE) & (_languages()[probabilities.argmax(axis=1)] != _NO_LANGUAGE)
         if (has_more := ~is_sure & (np.diff(value_bytes(texts[rows])[1]) > _FIRST_BYTES)).any():
             probabilities[has_more] = _probabilities(texts[rows].filter(has_more), _MOST_BYTES)
         best[rows], measured[rows] = probabilities.argmax(axis=1), measure(probabilities)
@@ -91,8 +91,10 @@ def _probabilities(texts: pa.Array, most_bytes: int) -> _Floats:
     logs = logs[:, : len(tables["priors"])]
     logs[logs[:, 0] == 0] = np.nan
     # Overlapping n-grams make naive Bayes far too sure. This is the library's remedy.
-    logs = (logs + tables["priors"]) / np.sqrt(np.diff(offsets).clip(min=1), dtype=np.float32)[:, None]
-    odds = np.exp(logs - logs.max(axis=1, keepdims=True))
+    logs = logs + tables["priors"]
+    logs /= np.sqrt(np.diff(offsets).clip(min=1), dtype=np.float32)[:, None]
+    logs -= logs.max(axis=1, keepdims=True)
+    odds = np.exp(logs, out=logs)
     rare, firsts, seconds, doubled = _classes()
     odds[:, rare] /= _RARITY
     others, odds = odds[:, seconds], odds.take(firsts, axis=1)

@@ -1,8 +1,7 @@
 """Hashes of texts."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from itertools import repeat
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +13,12 @@ from riffle.kernels.buffers import value_bytes
 
 def wide_hashes(texts: pa.Array) -> NDArray[np.uint64]:
     """The two halves of each one's XXH3-128. Of large strings or binaries."""
-    digests = np.fromiter(_each(xxh3_128_digest, texts), "S16", len(texts))
+    digests = np.fromiter(map(xxh3_128_digest, _views(texts)), "S16", len(texts))
     return digests.view(">u8").reshape(-1, 2).astype(np.uint64)
 
 
 def seeded_hashes(texts: pa.Array, seed: int = 0) -> NDArray[np.uint64]:
-    return np.fromiter(_each(partial(xxh3_64_intdigest, seed=seed % 2**64), texts), np.uint64, len(texts))
+    return np.fromiter(map(xxh3_64_intdigest, _views(texts), repeat(seed % 2**64)), np.uint64, len(texts))
 
 
 def held_rows(texts: pa.Array, share: float | None) -> NDArray[np.bool_]:
@@ -29,7 +28,7 @@ def held_rows(texts: pa.Array, share: float | None) -> NDArray[np.bool_]:
     return seeded_hashes(texts) < np.uint64(np.ceil(share * 2**64))
 
 
-def _each(function: Callable[[Any], Any], texts: pa.Array) -> Iterator[Any]:
+def _views(texts: pa.Array) -> Iterator[memoryview]:
     data, offsets = value_bytes(texts)
     bounds = offsets.tolist()
-    return map(function, map(data.data.__getitem__, map(slice, bounds, bounds[1:])))
+    return map(data.data.__getitem__, map(slice, bounds, bounds[1:]))

@@ -92,8 +92,7 @@ class RecordWalker:
     def _record(self, found: re.Match[bytes]) -> CrawlRecord | Damage:
         line_end, kind, url, record_id, date, payload_type, content_type, length, _ = found.groups(b"")
         header, ending = found[0], 2 * line_end
-        # A header that was cut, with another file joined to it, runs on into the next.
-        if not length or not kind or (header.rfind(b"WARC/") > 0 and _is_two_headers(header)):
+        if not length or not kind or _is_two_headers(header):
             return self._damage(_BAD_HEADER)
         if (size := int(length)) > self._limit:
             record = CrawlRecord(kind, url, record_id, date, payload_type, content_type, header, b"", False)
@@ -160,7 +159,12 @@ class RecordWalker:
 
 
 def _is_two_headers(header: bytes) -> bool:
-    """A URL may end as a record begins."""
+    """One runs on into a later one if it was cut with another file joined to it, or if a stretch became zeros."""
+    if 0 in header and b"\0\0" in header:
+        return True
+    if header.rfind(b"WARC/") <= 0:
+        return False
+    # A URL may end as a record begins.
     return header.lower().count(b"\nwarc-type:") > 1 or bool(_START.search(_URL_LINE.sub(b"", header), 1))
 
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from riffle.kernels.buffers import as_texts
@@ -20,7 +19,7 @@ class Judgement:
     def __init__(
         self, texts: pa.Array, filters: Sequence[str], limits: Mapping[str, Limit], stop_words: NDArray[np.uint64]
     ) -> None:
-        self._limits, self._stop_words, self._given = limits, stop_words, texts
+        self._limits, self._stop_words = limits, stop_words
         self._data, self._offsets = padded(texts)
         self._pieces = Pieces.for_pages(self._offsets)
         self._left = np.arange(len(texts))
@@ -33,10 +32,9 @@ class Judgement:
         for name in filters:
             self._apply(FILTERS[name], self._measure(name))
 
-    def kept_texts(self) -> pa.Array:
-        """A page that is dropped keeps the text that it came with."""
-        made = as_texts(self._data, self._offsets)
-        return pc.if_else(np.isnan(self.values), made, self._given)
+    def texts(self) -> pa.Array:
+        """Of the pages that are kept. The others' are anything."""
+        return as_texts(self._data, self._offsets)
 
     def _measure(self, name: str) -> NDArray[np.float64]:
         pages = (self._data, self._offsets, self._left, lexicon(), self._pieces)

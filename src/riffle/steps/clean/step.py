@@ -74,7 +74,7 @@ class Clean(RowStep):
         doubtful = texts.filter(judged.lacks_stop_words & ~judged.is_spaceless)
         counts.update(plainly_foreign(doubtful).drop_null().to_pylist())
         return Change(
-            [named("text", judged.kept_texts())] if self.adds else [],
+            [named("text", judged.texts())] if self.adds else [],
             reasons=pa.array(judged.reasons, pa.string()),
             details=pa.array(judged.values.round(6), from_pandas=True),
             counts=counts,
