@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib import import_module
 from numbers import Integral
 from types import ModuleType
@@ -119,3 +119,9 @@ def as_integer(option: str, value: object, *, minimum: int | None = None) -> int
     if minimum is not None and int(value) < minimum:
         raise RefusedError(f"{option} must be at least {minimum}, not {value}.")
     return int(value)
+
+
+def require_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        listed = " or ".join(choices) if len(choices) == 2 else f"one of {', '.join(choices)}"
+        raise RefusedError(f"{option} must be {listed}, not {value!r}.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from riffle.engine.rank import Rank, find_rank
-from riffle.errors import RefusedError, as_integer
+from riffle.errors import RefusedError, as_integer, require_choice
 from riffle.formats.files.options import STRICT, Reading, ReadingKeywords, parse_reading, parse_size
 from riffle.keys import as_names
 from riffle.storage.places import on_disk
@@ -86,8 +86,7 @@ class Options:
             **{name: given.pop(name) for name in ReadingKeywords.__annotations__ if name in given}
         )
         executor = given.get("executor", "local")
-        if executor not in EXECUTORS:
-            raise RefusedError(f"--executor must be one of {', '.join(EXECUTORS)}, not {executor!r}.")
+        require_choice("--executor", executor, EXECUTORS)
         if executor != "slurm" and not private and (name := next(filter(given.get, _FOR_SLURM), None)):
             raise RefusedError(f"--{name.replace('_', '-')} is for SLURM. Add --executor slurm, or leave it out.")
         for name, minimum in (("workers", 1), ("tasks", 1), ("gpus", 0)):

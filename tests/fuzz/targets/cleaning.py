@@ -8,7 +8,7 @@ from fuzz_inputs import exact_strings, picked, random_seeds, text_of
 
 from riffle.steps.clean.judge import Judgement
 from riffle.steps.clean.rules import chosen_limits
-from riffle.steps.clean.step import ENGLISH, _table
+from riffle.steps.clean.step import ENGLISH, stop_word_table
 
 PEERS = {
     "gopher_repetition": filters.GopherRepetitionFilter(),
@@ -56,7 +56,7 @@ def _limits(name):
 
 
 def _outcomes(texts, name):
-    judged = Judgement(exact_strings(texts), [name], _limits(name), _table(ENGLISH))
+    judged = Judgement(exact_strings(texts), [name], _limits(name), stop_word_table(ENGLISH))
     kept = judged.texts().to_pylist()
     return [(why, None if why else text) for why, text in zip(judged.reasons, kept, strict=True)]
 

@@ -8,12 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import get_args, get_type_hints
 
-from riffle.errors import RefusedError
+from riffle.errors import RefusedError, require_choice
 from riffle.keys import Hardware
 
 DEVICES, DTYPES = (get_args(get_type_hints(Hardware)[key]) for key in ("device", "dtype"))
 
-_CPU_DESCRIPTION = Path("/proc/cpuinfo")
 # Of NVIDIA, its Jetsons, AMD, and WSL.
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/nvmap", "/dev/kfd", "/dev/dxg")
 
@@ -25,9 +24,8 @@ class Device:
 
 
 def check_choices(device: str, dtype: str) -> None:
-    for option, value, allowed in (("--device", device, DEVICES), ("--dtype", dtype, DTYPES)):
-        if value not in allowed:
-            raise RefusedError(f"{option} must be one of {', '.join(allowed)}, not {value!r}.")
+    require_choice("--device", device, DEVICES)
+    require_choice("--dtype", dtype, DTYPES)
 
 
 def choose_device(device: str, dtype: str, gpus_elsewhere: bool | None = None) -> Device:
@@ -56,7 +54,7 @@ def visible_gpus() -> tuple[str, ...]:
 
 
 @cache
-def cpu_flags(description: Path = _CPU_DESCRIPTION) -> set[str]:
+def cpu_flags() -> set[str]:
     with contextlib.suppress(OSError):
-        return set(description.read_text().split())
+        return set(Path("/proc/cpuinfo").read_text().split())
     return set()

@@ -26,7 +26,7 @@ from riffle.engine.options import Running
 from riffle.engine.records import Record
 from riffle.engine.source import bundled
 from riffle.engine.summary import BAD_FILES, Summary, count_repairs, count_rows
-from riffle.errors import DataError, RefusedError, explaining_os_errors
+from riffle.errors import DataError, RefusedError, explaining_os_errors, require_choice
 from riffle.formats.columns import fields
 from riffle.formats.files.discovery import Input
 from riffle.formats.files.pieces import Piece, split
@@ -58,8 +58,8 @@ def train(
     """
     call, options = call_for("train", locals(), model)
     target = call.output
-    if predict not in (None, *PREDICTIONS):
-        raise RefusedError(f"--predict must be {' or '.join(PREDICTIONS)}, not {predict!r}.")
+    if predict is not None:
+        require_choice("--predict", predict, PREDICTIONS)
 
     def lead(executor: Executor) -> Summary:
         started, source = time.monotonic(), open_finished(input, options)

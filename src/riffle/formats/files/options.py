@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath, PurePosixPath
 from typing import TypedDict
 
-from riffle.errors import RefusedError
+from riffle.errors import RefusedError, require_choice
 
 MAX_RECORD_BYTES = 256 << 20
 WHOLE_OBJECT = "."
@@ -104,10 +104,9 @@ def parse_reading(
     for option, value in (("lines", lines), ("extract", extract)):
         if not isinstance(value, bool):
             raise RefusedError(f"`{option}` must be true or false, not {value!r}.")
-    if quotes not in (None, "text", "csv"):
-        raise RefusedError(f"--quotes must be text or csv, not {quotes!r}.")
-    if on_error not in ("fail", "skip"):
-        raise RefusedError(f"--on-error must be fail or skip, not {on_error!r}.")
+    if quotes is not None:
+        require_choice("--quotes", quotes, ("text", "csv"))
+    require_choice("--on-error", on_error, ("fail", "skip"))
     return Reading(
         skip=on_error == "skip",
         include=_patterns(include),

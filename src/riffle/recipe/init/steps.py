@@ -8,9 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from riffle.annotators.language.model import identify
+from riffle.phrases import some_of
 from riffle.recipe.init.kinds import CHATS, CODE, ENOUGH_ROWS, LONG, PAGES, SHORT, Group
 from riffle.steps.clean.rules import chosen_filters, chosen_limits
-from riffle.steps.clean.step import ENGLISH
+from riffle.steps.clean.step import ENGLISH, stop_word_table
 
 _LARGE_SHARE, _MOST_DROPPED, _MOST_KEPT_LANGUAGES, _MOST_CLEANED_LANGUAGES = 0.05, 0.15, 8, 3
 _SURE, _MOSTLY = 0.65, 0.9
@@ -59,8 +60,7 @@ def languages_of(groups: Iterable[Group]) -> dict[str, Language]:
 
 
 def listed_shares(shares: Mapping[str, float], most: int = 6) -> str:
-    named = ", ".join(f"{code} {_percent(share)}" for code, share in list(shares.items())[:most])
-    return named + f" and {len(shares) - most} more" * (len(shares) > most)
+    return some_of([f"{code} {_percent(share)}" for code, share in shares.items()], most)
 
 
 def _percent(share: float) -> str:
@@ -165,9 +165,8 @@ def _rules_for(code: str, texts: list[str]) -> Iterator[dict[str, Any]]:
 def _share_kept(texts: list[str], keys: Mapping[str, Any]) -> float:
     """None of a script without spaces, which `clean` refuses."""
     from riffle.steps.clean.judge import Judgement  # Loads numba.
-    from riffle.steps.clean.lexicon import word_table
 
-    words = word_table({word: number for number, word in enumerate(keys.get("stop_words", ENGLISH), 1)})
+    words = stop_word_table(tuple(keys.get("stop_words", ENGLISH)))
     limits = chosen_limits(keys["rules"], keys.get("set", {}))
     judged = Judgement(pa.array(texts, pa.large_string()), chosen_filters(keys["rules"]), limits, words)
     return 0 if judged.is_spaceless.mean() > _LARGE_SHARE else judged.reasons.tolist().count(None) / len(texts)

@@ -69,7 +69,8 @@ class Clean(RowStep):
     def _clean(self, texts: pa.Array) -> Change:
         from riffle.steps.clean.judge import Judgement  # Loads numba.
 
-        judged = Judgement(texts, chosen_filters(self.rules), dict(self.limits), _table(self.stop_words or ENGLISH))
+        stop_words = stop_word_table(self.stop_words or ENGLISH)
+        judged = Judgement(texts, chosen_filters(self.rules), dict(self.limits), stop_words)
         counts = Counter({_PAGES: int((~judged.is_blank).sum()), _SPACELESS: int(judged.is_spaceless.sum())})
         doubtful = texts.filter(judged.lacks_stop_words & ~judged.is_spaceless)
         counts.update(plainly_foreign(doubtful).drop_null().to_pylist())
@@ -90,7 +91,7 @@ class Clean(RowStep):
 
 
 @lru_cache(maxsize=16)
-def _table(stop_words: tuple[str, ...]) -> NDArray[np.uint64]:
+def stop_word_table(stop_words: tuple[str, ...]) -> NDArray[np.uint64]:
     from riffle.steps.clean.lexicon import word_table
 
     return word_table({word: number for number, word in enumerate(stop_words, 1)})

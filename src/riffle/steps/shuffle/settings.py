@@ -8,7 +8,7 @@ from typing import Any
 from typing_extensions import Self
 
 from riffle import permutation
-from riffle.errors import RefusedError, as_integer
+from riffle.errors import RefusedError, as_integer, require_choice
 from riffle.formats.columns.chats import describe_chats
 from riffle.formats.columns.fields import list_names
 from riffle.formats.streams.compression import SUFFIXES
@@ -29,8 +29,7 @@ class ShuffleSettings(TextField, Sharding):
     def __post_init__(self) -> None:
         object.__setattr__(self, "seed", as_integer("--seed", self.seed))
         object.__setattr__(self, "lines_per_shard", as_integer("--lines-per-shard", self.lines_per_shard, minimum=1))
-        if self.compression not in SUFFIXES:
-            raise RefusedError(f"--compression must be one of {', '.join(SUFFIXES)}, not {self.compression!r}.")
+        require_choice("--compression", self.compression, SUFFIXES)
         if self.holdout is not None and not (isinstance(self.holdout, int | float) and 0 <= self.holdout < 1):
             raise RefusedError(f"--holdout must be a share below 1, such as 0.001, not {self.holdout!r}.")
 

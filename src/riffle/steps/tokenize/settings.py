@@ -9,7 +9,7 @@ from riffle.annotators.models.files import ModelFile
 from riffle.annotators.models.source import open_model
 from riffle.annotators.tokens.end_of_text import end_of_text, start_of_text
 from riffle.annotators.tokens.reference import vocabulary_size
-from riffle.errors import RefusedError
+from riffle.errors import RefusedError, require_choice
 from riffle.formats.tokens.write import WRITERS, id_width
 from riffle.storage.remote.stores import is_address
 
@@ -59,8 +59,7 @@ def settle_tokenizer(
     folder: Path = Path(),
 ) -> TokenizeSettings:
     """Makes every refusal that does not depend on the input, and downloads what is missing."""
-    if format not in FORMATS:
-        raise RefusedError(f"The format of token files must be {' or '.join(FORMATS)}, not {format!r}.")
+    require_choice("The format of token files", format, FORMATS)
     if not tokenizer:
         raise RefusedError("Token files need --tokenizer: a Hub id such as openai-community/gpt2, or a path.")
     source = open_model(os.fspath(tokenizer), folder)
