@@ -52,10 +52,21 @@ def hub(tmp_path, monkeypatch):
         point_at(server.address, monkeypatch)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.cache))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        set_offline(False, monkeypatch)
         monkeypatch.setattr(asking, "_PAUSES", (0, 0))
         monkeypatch.chdir(tmp_path)
         yield server
+    drop_sessions()
+
+
+def drop_sessions():
+    """Before version 1, the client reads the offline mode only as it opens a session, and keeps that."""
+    getattr(huggingface_hub.utils, "reset_sessions", lambda: None)()
+
+
+def set_offline(is_offline, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+    drop_sessions()
 
 
 def point_at(address, monkeypatch):
@@ -71,7 +82,7 @@ def disconnect(request, hub, monkeypatch):
     def disconnect():
         hub.shutdown()
         hub.server_close()
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", request.param == "offline mode")
+        set_offline(request.param == "offline mode", monkeypatch)
 
     return disconnect
 
@@ -190,7 +201,7 @@ def test_pull_pins_no_older_copy_as_the_latest(hub, monkeypatch):
     hub.latest, hub.troubles["tokenizer.json"] = NEW, itertools.repeat(503)
     with pytest.raises(riffle.RefusedError, match="status 503"):
         pull.pull(profile="lite", tokenizer=MODEL)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    set_offline(True, monkeypatch)
     with pytest.raises(riffle.RefusedError, match="offline mode"):
         pull.pull(profile="lite", tokenizer=MODEL, update=True)
     assert pull.pull(profile="lite", tokenizer=MODEL)["models"][0]["revision"] == OLD
@@ -215,7 +226,7 @@ def test_a_password_in_the_address_of_the_hub_is_in_no_message(hub, monkeypatch)
     point_at(hub.address.replace("//", "//me:made-up@"), monkeypatch)
     hub.troubles["weights"] = itertools.repeat(418)
     for is_offline in (False, True):
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        set_offline(is_offline, monkeypatch)
         with pytest.raises(riffle.RefusedError, match="weights could not be fetched") as refusal:
             weights()
         assert "made-up" not in str(refusal.value)
@@ -235,8 +246,8 @@ def test_a_classifier_that_transformers_loads_from_the_cache_loads(hub, disconne
     (folder / ".gitattributes").write_text("*.safetensors filter=lfs")
     hub.repositories[MODEL] = {path.name: path for path in folder.iterdir()}
     if filled_by == "transformers":
-        transformers.AutoTokenizer.from_pretrained(MODEL)
-        transformers.AutoModelForSequenceClassification.from_pretrained(MODEL)
+        transformers.AutoTokenizer.from_pretrained(MODEL, cache_dir=hub.cache)
+        transformers.AutoModelForSequenceClassification.from_pretrained(MODEL, cache_dir=hub.cache)
     else:
         huggingface_hub.snapshot_download(MODEL)
     if filled_by == "an older hf download":
