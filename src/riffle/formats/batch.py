@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,11 @@ from numpy.typing import NDArray
 
 from riffle.formats.bad_input import BadInputError
 from riffle.formats.jsonl.lines import Lines, Places
+from riffle.kernels.buffers import as_texts, joined, views
 
 Column = tuple[pa.Field, pa.Array]
+
+_LONG_TEXT_BYTES = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,8 @@ class Batch:
         return self._chosen(lambda values: values[start:end], lambda row: start + row, lines)
 
     def take(self, rows: NDArray[np.int64]) -> "Batch":
-        def taken(values: Any) -> Any:
-            is_bare = isinstance(values, pa.RecordBatch) and not values.num_columns
-            return no_columns(len(rows)) if is_bare else values.take(rows)
-
-        return self._chosen(taken, lambda row: int(rows[row]), None if self.lines is None else self.lines.take(rows))
+        lines = None if self.lines is None else self.lines.take(rows)
+        return self._chosen(partial(_taken, rows), lambda row: int(rows[row]), lines)
 
     def without(self, rows: Sequence[int] | NDArray[np.int64]) -> "Batch":
         return self.take(np.delete(np.arange(len(self)), rows))
@@ -65,6 +66,16 @@ class Batch:
         return Batch(
             choose(self.rows), lambda row, why: error(origin(row), why), choose(self.places), texts, lines, marks
         )
+
+
+def _taken(rows: NDArray[np.int64], values: Any) -> Any:
+    if isinstance(values, pa.RecordBatch):
+        columns = [(field, _taken(rows, array)) for field, array in columns_of(values)]
+        return as_rows(columns) if columns else no_columns(len(rows))
+    is_text = isinstance(values, pa.LargeStringArray) and not values.null_count
+    if is_text and values.nbytes > _LONG_TEXT_BYTES * len(values):
+        return as_texts(*joined(list(views(values, rows))))
+    return values.take(rows)
 
 
 def no_columns(rows: int) -> pa.RecordBatch:

@@ -40,6 +40,8 @@ _PEEK_BYTES = 1 << 16
 _FILES_FETCHED_AT_ONCE = 32
 _BUFFER_BYTES = 1 << 16
 _SMALLEST_SPLIT_BYTES, _LONG_LINE_BYTES = 1 << 20, 256
+# Each step costs some milliseconds a batch. HTML is too slow for such batches to show progress.
+_WET_BATCH_BYTES = 4 * BATCH_BYTES
 _MOST_BYTES_OF_A_BAD_FILE = 1 << 20
 # These come from `reject`, not from the input.
 _OF_WRITING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -289,7 +291,7 @@ class PieceReader:
 
     def _page_batches(self, needed: Container[int] | None) -> Iterator[Batch]:
         with self._naming_the_file(), self._open() as file:
-            for pages in self._pages(file, BATCH_BYTES, needed):
+            for pages in self._pages(file, _WET_BATCH_BYTES if self._form.layout == "wet" else BATCH_BYTES, needed):
                 self._has_given_lines = True
                 yield pages_as_batch(pages, self.repairs)
                 self._report(file.tell())

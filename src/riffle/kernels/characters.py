@@ -4,12 +4,10 @@ import functools
 import unicodedata
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.kernels.buffers import value_bytes
 from riffle.kernels.jit import helper
-from riffle.kernels.operations import LANES, load_byte
+from riffle.kernels.operations import load_byte
 
 TABLED = 0x20001
 """The code points that a table has. Nearly all beyond it are ideographs, as its last is, which stands for them."""
@@ -48,12 +46,6 @@ def within(*ranges: tuple[int, int]) -> NDArray[np.bool_]:
 def without_spaces() -> NDArray[np.bool_]:
     """The scripts that put no space between words."""
     return within(*_WITHOUT_SPACES)
-
-
-def padded(texts: pa.Array) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """A copy of the bytes of large strings that may be read past its end, and their offsets in it."""
-    data, offsets = value_bytes(texts)
-    return np.concatenate([data, np.zeros(2 * LANES, np.uint8)]), offsets
 
 
 @helper

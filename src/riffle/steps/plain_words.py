@@ -13,7 +13,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.kernels.characters import TABLED, among, of_category, padded, read_character, within, without_spaces
+from riffle.kernels.buffers import padded
+from riffle.kernels.characters import TABLED, among, of_category, read_character, within, without_spaces
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import (
     LANES,

@@ -88,7 +88,7 @@ def _feature_keys(moves: NDArray[Any], rows: NDArray[Any], outputs: NDArray[Any]
 
 
 def _perfect_hash(keys: dict[int, int]) -> Tables:
-    """Each bucket of keys has a seed that sends them to free slots. A slot holds a hash's upper bits and its feature."""
+    """A bucket's seed sends its keys to free slots. A slot holds a hash's upper bits, and its feature."""
     buckets, slots, seeds = defaultdict(list), [0] * (1 << FEATURE_BITS), np.zeros(1 << BUCKET_BITS, np.uint16)
     for feature, key in keys.items():
         mixed = key * ODD % 2**64

@@ -1,6 +1,5 @@
 """Hashes of texts."""
 
-from collections.abc import Iterator
 from itertools import repeat
 
 import numpy as np
@@ -8,17 +7,17 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from riffle.kernels.buffers import value_bytes
+from riffle.kernels.buffers import views
 
 
 def wide_hashes(texts: pa.Array) -> NDArray[np.uint64]:
     """The two halves of each one's XXH3-128. Of large strings or binaries."""
-    digests = np.fromiter(map(xxh3_128_digest, _views(texts)), "S16", len(texts))
+    digests = np.fromiter(map(xxh3_128_digest, views(texts)), "S16", len(texts))
     return digests.view(">u8").reshape(-1, 2).astype(np.uint64)
 
 
 def seeded_hashes(texts: pa.Array, seed: int = 0) -> NDArray[np.uint64]:
-    return np.fromiter(map(xxh3_64_intdigest, _views(texts), repeat(seed % 2**64)), np.uint64, len(texts))
+    return np.fromiter(map(xxh3_64_intdigest, views(texts), repeat(seed % 2**64)), np.uint64, len(texts))
 
 
 def held_rows(texts: pa.Array, share: float | None) -> NDArray[np.bool_]:
@@ -26,9 +25,3 @@ def held_rows(texts: pa.Array, share: float | None) -> NDArray[np.bool_]:
     if not share:
         return np.zeros(len(texts), np.bool_)
     return seeded_hashes(texts) < np.uint64(np.ceil(share * 2**64))
-
-
-def _views(texts: pa.Array) -> Iterator[memoryview]:
-    data, offsets = value_bytes(texts)
-    bounds = offsets.tolist()
-    return map(data.data.__getitem__, map(slice, bounds, bounds[1:]))

@@ -2,12 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from functools import lru_cache
-from itertools import chain
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
 from riffle.formats.batch import Batch
@@ -18,7 +16,7 @@ from riffle.formats.crawl.records import CrawlRecord, Damage, RecordWalker
 from riffle.formats.files.options import Reading
 from riffle.formats.jsonl.converted import Converted, ConvertedRow, RefusedRecordError
 from riffle.formats.jsonl.lines import Lines
-from riffle.kernels.buffers import as_binaries
+from riffle.kernels.buffers import as_binaries, joined
 
 _FIELDS = ("text", "url", "id", "date")
 _HTML = re.compile(rb"\s*(text/html|application/xhtml)", re.IGNORECASE)
@@ -115,17 +113,11 @@ def pages_as_batch(pages: Converted, repairs: Counter[str]) -> Batch:
     """Without the way through JSON, which would take as long as all the rest."""
     columns = [[page.data for page in pages.rows], *zip(*(page.cells for page in pages.rows), strict=True)]
     try:
-        arrays = [_joined(column).cast(pa.large_string()) for column in columns]
+        arrays = [as_binaries(*joined(column)).cast(pa.large_string()) for column in columns]
     except pa.ArrowInvalid:
         mended = zip(*(_strings(page, repairs) for page in pages.rows), strict=True)
         arrays = [pa.array(column, pa.large_string()) for column in mended]
     return Batch(pa.RecordBatch.from_arrays(arrays, _FIELDS), pages.error, pages.places)
-
-
-def _joined(values: Sequence[bytes]) -> pa.Array:
-    """Arrow's builder would copy them again each time that it grows."""
-    ends = np.cumsum(np.fromiter(chain([0], map(len, values)), np.int64, len(values) + 1))
-    return as_binaries(b"".join(values), ends)
 
 
 def _strings(page: ConvertedRow, repairs: Counter[str]) -> list[str]:

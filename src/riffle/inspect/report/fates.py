@@ -24,7 +24,7 @@ _REPEATS = ("repeat", "near repeat")
 _ADDRESS = re.compile(r"([^/]*)/(.*), row (\d+)", re.DOTALL)
 _PAGE = "((source, file, row), dropped_by, reason, detail, bytes, excerpt, url)"
 # The pattern is slow, so it sees each beginning once.
-_BEGINNING = "concat_ws('/', split_part(url, '/', 1), split_part(url, '/', 2), split_part(url, '/', 3))"
+_BEGINNING = "left(url, strpos(url, '//') + 1 + strpos(substr(url, strpos(url, '//') + 2) || '/', '/'))"
 _DOMAIN = r"regexp_extract(lower(value), '^\s*(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#]*@)?(?:www\.)?([^/?#:\s]*)', 1)"
 
 Address = tuple[str, str, int]

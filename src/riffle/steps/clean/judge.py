@@ -7,8 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.kernels.buffers import as_texts
-from riffle.kernels.characters import padded
+from riffle.kernels.buffers import as_texts, padded
 from riffle.steps.clean import c4, fineweb, gopher
 from riffle.steps.clean.lexicon import lexicon
 from riffle.steps.clean.rules import EMPTY, FILTERS, GOPHER_REPETITION, STOP_WORDS, Limit, Rule
@@ -42,7 +41,8 @@ class Judgement:
             return fineweb.measure(*pages, math.inf if (own := self._limits["list_ratio"]) is False else float(own))
         if name == "c4":
             limits = c4.Limits(*(math.ceil(self._limits[rule]) for rule in c4.Limits._fields))
-            self._data, self._offsets, values = c4.rewrite(*pages, limits)
+            *made, values = c4.rewrite(*pages, limits)
+            self._data, self._offsets = padded(as_texts(*made))
             self._gopher = None
             return values
         if self._gopher is None:

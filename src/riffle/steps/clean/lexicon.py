@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.kernels.characters import among, of_category, padded, within, without_spaces
+from riffle.kernels.buffers import padded
+from riffle.kernels.characters import among, of_category, within, without_spaces
 from riffle.kernels.hashing import hash_span
 from riffle.kernels.jit import helper, kernel
 from riffle.kernels.operations import as_int

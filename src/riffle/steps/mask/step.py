@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from riffle.engine.steps import Change, Context, RowFunction, RowStep, Step, Upstream
 from riffle.errors import RefusedError
 from riffle.formats.batch import Batch, columns_of, named
+from riffle.kernels.buffers import as_texts, joined, padded, views
 from riffle.steps.mask import emails, ips
 from riffle.steps.mask.chats import with_chats_rewritten
 
@@ -60,19 +61,17 @@ class Mask(RowStep):
 
     def masked(self, texts: pa.Array, counts: Counter[str]) -> pa.Array:
         """The same array if nothing changes."""
-        from riffle.kernels.characters import padded  # Loads numba.
-        from riffle.steps.mask.signs import find_signs
+        from riffle.steps.mask.signs import find_signs  # Loads numba.
 
-        has_sign, changed = dict(zip(_KINDS, find_signs(*padded(texts)), strict=True)), dict[int, str]()
+        has_sign, changed = dict(zip(_KINDS, find_signs(*padded(texts)), strict=True)), dict[int, bytes]()
         for row in np.flatnonzero(np.any([has_sign[kind] for kind in self.what], axis=0)).tolist():
             old = texts[row].as_py() or ""
             if (new := _masked(old, [kind for kind in self.what if has_sign[kind][row]], counts)) != old:
-                changed[row] = new
+                changed[row] = new.encode()
         if not changed:
             return texts
-        is_changed = np.zeros(len(texts), np.bool_)
-        is_changed[list(changed)] = True
-        return pc.replace_with_mask(texts, is_changed, pa.array(changed.values(), texts.type))
+        made = as_texts(*joined([changed.get(row, own) for row, own in enumerate(views(texts))]))
+        return pc.if_else(texts.is_valid(), made, None) if texts.null_count else made
 
 
 def _masked(text: str, kinds: list[str], counts: Counter[str]) -> str:
