@@ -128,7 +128,7 @@ def test_a_page_runs_from_top_to_bottom(page, folder, monkeypatch, capsys):
     for repository in HUB_TOKENIZERS:
         if any(repository in block for _, block in blocks(page)):
             hub_tokenizer(repository)
-    if "model=model" in text:
+    if "Trainer(model" in text:
         script.model = tiny_model()
     if "riffle cache why" in text:
         monkeypatch.setenv("RIFFLE_CACHE", str(folder / "cache"))

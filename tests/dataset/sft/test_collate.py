@@ -35,7 +35,7 @@ PLAIN = [{"input_ids": ids, "labels": ids} for ids in PACKS[1]]
 
 
 def collated(rows, **options):
-    batch = sft.collate(TOKENIZER, trust_model=True, **options)(rows)
+    batch = sft.collate(TOKENIZER, **options)(rows)
     return {name: value.tolist() if torch.is_tensor(value) else value for name, value in batch.items()}
 
 
@@ -57,7 +57,7 @@ def test_a_packed_batch_has_the_edges_no_mask_and_padding_as_one_more_document()
         "max_length_k": 4,
         "use_cache": False,
     }
-    batch = sft.collate(TOKENIZER, trust_model=True)(ROWS)
+    batch = sft.collate(TOKENIZER)(ROWS)
     assert {batch[name].dtype for name in ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")} == {torch.int32}
     assert {batch[name].dtype for name in ("input_ids", "labels", "position_ids")} == {torch.int64}
 
@@ -168,17 +168,8 @@ def largest_error(model, batch, documents):
 def test_a_model_is_refused_exactly_if_its_documents_get_other_logits_than_alone(kind):
     model = tiny(kind)
     verdicts = [is_refused(model, flatten=flatten) for flatten in (False, True)]
-    leaks = largest_error(model.eval(), sft.collate(TOKENIZER, trust_model=True)(ROWS), PACKS[0] + PACKS[1]) > 1e-5
+    leaks = largest_error(model.eval(), sft.collate(TOKENIZER)(ROWS), PACKS[0] + PACKS[1]) > 1e-5
     assert [*verdicts, is_refused(model.bfloat16())] == [leaks] * 3
-
-
-@pytest.mark.parametrize("kind", ["llama", "bloom", "mamba", "lfm2"])
-def test_without_a_model_to_try_no_document_sees_another(kind):
-    model, documents, batch = tiny(kind).eval(), PACKS[0] + PACKS[1], sft.collate(TOKENIZER)(ROWS)
-    assert largest_error(model, batch, documents) < 1e-5
-    assert [[label for label in row if label != NO] for row in batch["labels"].tolist()] == [d[1:] for d in documents]
-    with pytest.raises(riffle.RefusedError, match="Pass model="):
-        sft.collate(TOKENIZER, flatten=True)
 
 
 def test_a_model_that_leaks_is_refused_for_packs_and_flatten_only():

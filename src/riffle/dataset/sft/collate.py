@@ -4,7 +4,6 @@ import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,8 +20,6 @@ class Collate:
     pad_id: int
     flatten: bool
     shift_labels: bool | None
-    joins: bool
-    """Whether documents may share a row. Otherwise each gets its own, which is right for any model."""
     objection: str | None
     """Why the model must not get packed rows. Only a batch shows whether the rows are packed."""
 
@@ -33,13 +30,12 @@ class Collate:
                 self.objection
                 or "Trainer removed both seq_lengths and position_ids from packed rows, as the model's forward names "
                 "neither, so their documents would see each other. Train on rows that are not packed. Or set "
-                "remove_unused_columns=False."
+                "remove_unused_columns=False, and pass model= to collate, which checks that it keeps them apart."
             )
         for row, has_edges in zip(rows, packed, strict=True):
             if not has_edges:
                 _require_labels(row)
         if not (self.flatten or any(packed)):
-            _warn_of_empty((np.asarray(row["labels"]) for row in rows), len(rows))
             return self._padded(rows)
         if self.objection:
             raise RefusedError(self.objection)
@@ -54,15 +50,7 @@ class Collate:
                 raise RefusedError("Some rows have shifted labels, and others none. Pass shift_labels=True to collate.")
         targets = [row.targets(shifted) for row in documents]
         _warn_of_empty(targets, len(rows))
-        if self.joins:
-            return lay_out(documents, targets, self.pad_id, self.flatten)
-        return self._padded(
-            [
-                {"input_ids": row.ids[start:end], "labels": labels[start:end]}
-                for row, labels in zip(documents, targets, strict=True)
-                for start, end in pairwise([0, *row.ends])
-            ]
-        )
+        return lay_out(documents, targets, self.pad_id, self.flatten)
 
     def _padded(self, rows: Sequence[Row]) -> dict[str, Any]:
         import torch
@@ -74,6 +62,7 @@ class Collate:
             length = len(row["input_ids"])
             for name, column in batch.items():
                 column[number, :length] = row[name] if has(row, name) else 1
+        _warn_of_empty(batch["labels"], len(rows))
         return {name: torch.from_numpy(column) for name, column in batch.items()}
 
 
@@ -108,30 +97,19 @@ def _warn_of_empty(labels: Iterable[Integers], rows: int) -> None:
         )
 
 
-def collate(
-    tokenizer: Any,
-    *,
-    model: Any = None,
-    flatten: bool = False,
-    shift_labels: bool | None = None,
-    trust_model: bool = False,
-) -> Collate:
+def collate(tokenizer: Any, *, model: Any = None, flatten: bool = False, shift_labels: bool | None = None) -> Collate:
     """A `collate_fn` that pads on the right, keeps the documents of packed rows apart, and leaves other columns out.
 
     Padding is masked by its position, so EOS is trained on even where it is the pad token too. `flatten` joins the
     batch into one row, with no padding. `model` is tried on two tiny documents, and is not kept: if one sees the other,
-    `flatten` is refused at once, and packed rows when they come. Without it, each document of a packed row gets a row
-    of its own, unless `trust_model` vouches for the model. `shift_labels` says whether the labels of joined documents
-    are the next tokens; by default each batch shows that.
+    `flatten` is refused at once, and packed rows when they come. `shift_labels` says whether the labels of joined
+    documents are the next tokens; by default each batch shows that.
     """
     require_tokenizer(tokenizer)
     candidates = tokenizer.pad_token_id, tokenizer.eos_token_id
     # Any id will do, as it is masked. SentencePiece gives -1 for a token that it lacks.
     pad_id = next((token for token in candidates if token is not None and token >= 0), 0)
-    joins = model is not None or trust_model
-    if flatten and not joins:
-        raise RefusedError("With flatten=True, some models let documents see each other. Pass model= to try yours.")
     objection = None if model is None else objection_to(model, flatten)
     if objection and flatten:
         raise RefusedError(objection)
-    return Collate(pad_id, flatten, shift_labels, joins, objection)
+    return Collate(pad_id, flatten, shift_labels, objection)

@@ -54,7 +54,7 @@ def _unwrapped(model: Any) -> Any:
 def _cannot_try(model: Any, reason: str, remedy: str) -> RefusedError:
     return RefusedError(
         f"collate cannot try whether {type(model).__name__} keeps documents apart: {reason}. {remedy}, "
-        "or pass a small model of the same architecture, or trust_model=True in its place to skip the trial."
+        "or pass a small model of the same architecture, or leave model= out to go without the check."
     )
 
 
