@@ -14,7 +14,7 @@ import riffle
 from riffle import sft
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore::riffle.sft.NoLabelsWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:The chat template has no place", "ignore::riffle.sft.NoLabelsWarning")
 
 HAVE_REASONING = {"qwen with reasoning", "deepseek-r1", "gpt-oss", "glm"}
 HAVE_TOOLS = set(FAMILIES) - {"gemma", "deepseek-r1"}

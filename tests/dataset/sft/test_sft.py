@@ -203,10 +203,11 @@ def test_sharegpt_trains_on_answers_and_calls_but_not_observations(smol, glaive)
         assert all(f'"function": {{"name": "{tool["name"]}"' in text for tool in json.loads(source["tools"] or "[]"))
 
 
-def test_calls_are_refused_by_a_template_without_them(smol):
+def test_calls_are_not_lost_in_a_template_without_them(smol):
     messages = [*turns("Weather?"), {"role": "assistant", "tool_calls": [CALL]}]
-    with pytest.raises(riffle.RiffleError, match=r"leaves out the calls of tools.*Pass a chat_template"):
-        sft.chat(smol)({"messages": messages})
+    with pytest.warns(UserWarning, match="no place for tool calls"):
+        row = sft.chat(smol)({"messages": messages})
+    assert trained(row, smol) == ['{"name": "weather", "arguments": {"city": "Zürich"}}<|im_end|>']
 
 
 def test_messages_come_from_a_column_a_function_or_format_strings(smol):

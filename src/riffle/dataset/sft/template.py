@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -79,10 +80,12 @@ class Template:
         if (asked := parts.with_question_first(messages)) != messages and self._takes_greeting_for_question():
             messages = asked
         if any("tool_calls" in message for message in messages) and not self._forms_of_calls:
-            raise RiffleError(
-                f"{self.name} leaves out the calls of tools, so it has no form of them to teach the model. Pass a "
-                "chat_template that renders tool_calls, write them into the assistant's text, or filter such rows out."
+            warnings.warn(
+                "The chat template has no place for tool calls, so they are written as JSON in the assistant's text. "
+                "Pass a chat_template that renders tools and tool_calls.",
+                stacklevel=2,
             )
+            messages = list(map(_calls_in_content, messages))
         repairs: list[parts.Repair] = [parts.with_last_thought_as_field]
         if "think>" in self._source or parts.CLOSES_THOUGHT in self._tokenizer.get_added_vocab():
             repairs.append(parts.with_last_thought_hidden)
@@ -168,3 +171,9 @@ def _with_arguments(message: Message, convert: Callable[[Any], Any]) -> Message:
         for call in message["tool_calls"]
     ]
     return {**message, "tool_calls": calls}
+
+
+def _calls_in_content(message: Message) -> Message:
+    calls = [_as_text(call["function"]) for call in message.get("tool_calls", ())]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return {**rest, "content": "\n".join(filter(None, [message["content"], *calls]))}
