@@ -23,9 +23,7 @@ _MEMORY, _MOST_THREADS = "512MB", 4
 _REPEATS = ("repeat", "near repeat")
 _ADDRESS = re.compile(r"([^/]*)/(.*), row (\d+)", re.DOTALL)
 _PAGE = "((source, file, row), dropped_by, reason, detail, bytes, excerpt, url)"
-# The pattern is slow, so it sees each beginning once.
-_BEGINNING = "left(url, strpos(url, '//') + 1 + strpos(substr(url, strpos(url, '//') + 2) || '/', '/'))"
-_DOMAIN = r"regexp_extract(lower(value), '^\s*(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#]*@)?(?:www\.)?([^/?#:\s]*)', 1)"
+_DOMAIN = r"regexp_extract(lower(url), '^\s*(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#]*@)?(?:www\.)?([^/?#:\s]*)', 1)"
 
 Address = tuple[str, str, int]
 """A row's source, file and number."""
@@ -88,7 +86,7 @@ def read_fates(files: Sequence[InputFile], language_columns: Sequence[str], thre
             samples = _samples(db)
             repeated = [page.repeats for pages in samples.values() for page in pages if page.repeats]
             languages = _commonest(db, language) if language else None
-            return Fates(_spreads(db), samples, _pages(db, repeated), _commonest(db, _BEGINNING, _DOMAIN), languages)
+            return Fates(_spreads(db), samples, _pages(db, repeated), _commonest(db, _DOMAIN), languages)
         except duckdb.Error as error:
             if stored.failures:
                 raise stored.failures[0] from None
@@ -122,9 +120,8 @@ def _spreads(db: Any) -> dict[Reason, Sketch]:
     return dict(spreads)
 
 
-def _commonest(db: Any, value: str, name: str = "value") -> Commonest | None:
-    values = f"SELECT {value} AS value, count(*) AS met, count(*) - count(dropped_by) AS kept FROM rows GROUP BY 1"
-    counted = f"SELECT {name} AS name, sum(met) AS met, sum(kept) AS kept FROM ({values}) GROUP BY 1"
+def _commonest(db: Any, value: str) -> Commonest | None:
+    counted = f"SELECT {value} AS name, count(*) AS met, count(*) - count(dropped_by) AS kept FROM rows GROUP BY 1"
     ranked = ", ".join(f"min_by((name, met, kept), (-{key}, name), {_MOST_RANKED})" for key in ("met", "kept"))
     query = f"SELECT {ranked}, sum(met), sum(kept) FROM ({counted}) WHERE name <> ''"
     ((read, kept, *totals),) = db.sql(query).fetchall()
