@@ -336,7 +336,6 @@ def test_a_stage_that_skips_lists_the_cut_file(tmp_path, out):
 @pytest.mark.parametrize(
     ("warc", "wet"),
     [
-        ("a.warc.gz", "a.warc.wet.gz"),
         ("segments/1/warc/a.warc.gz", "segments/1/wet/a.warc.wet.gz"),
         ("a.warc", "WETs/a.wet.gz"),
         ("html/CC-MAIN-1.warc.gz", "text/CC-MAIN-1.warc.wet.gz"),
@@ -355,6 +354,12 @@ def test_a_wet_file_beside_its_own_warc_file_asks_for_a_choice(tmp_path, out, wa
             read(folder)
     assert list(riffle.load(folder, include="*.wet*")) == ROWS
     assert list(riffle.load(folder, exclude="*.wet*")) == PAGES
+
+
+def test_twins_that_were_put_side_by_side_are_both_read(tmp_path):
+    folder = forms.write(tmp_path, {"a.warc.gz": members(WARC), "a.warc.wet.gz": members(WET)})
+    with pytest.warns(UserWarning, match="each comes twice"):
+        assert list(riffle.load(folder)) == [*PAGES, *ROWS]
 
 
 def test_files_of_one_name_in_two_crawls_are_both_read(tmp_path):

@@ -53,8 +53,9 @@ def test_the_step_in_a_comment_has_valid_keys(name, tmp_path):
 def test_fineweb_takes_real_crawl_files_and_pages_together(shared, out):
     recipe = read_toml(RECIPES / "fineweb.toml", "recipe")
     recipe["step"][0]["domains"] = RECIPES / "blocked.txt"
-    recipe["source"] = {name: {"path": shared / name, "exclude": "whirlwind.warc.gz"} for name in ("crawl", "web")}
-    summary = riffle.build(recipe, out)
+    recipe["source"] = {name: {"path": shared / name} for name in ("crawl", "web")}
+    with pytest.warns(UserWarning, match="whirlwind.* the same pages"):
+        summary = riffle.build(recipe, out)
     assert 7000 < summary.rows_out < 7750 and summary.rows_in > 12_934
     assert riffle.sql(out, "select distinct language from data")[0].to_pylist() == ["en"]
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -30,17 +31,25 @@ def hive_partitions(names: Sequence[str]) -> list[Partition]:
 
 
 def require_pages_once(names: Iterable[str], where: object) -> None:
-    """A WET file holds the pages of its WARC file with other texts, so neither is the one to read."""
-    seen: dict[str, re.Match[str]] = {}
+    """A WET file holds the pages of its WARC file with other texts, so neither is the one to read.
+
+    A crawl keeps them in two folders. Whoever puts them side by side may want both texts.
+    """
+    seen, side_by_side = dict[str, re.Match[str]](), ""
     for own in filter(None, (_CRAWL_FILE.fullmatch(name) for name in names if ".w" in name.lower())):
         # Common Crawl's names are unique, wherever they were put.
         folder = "" if own[2].startswith("CC-") else _KIND_OF_CRAWL.sub("", own[1])
         first = seen.setdefault(folder + own[2], own)
         if (first[3].lower() == "warc") != (own[3].lower() == "warc"):
-            raise RefusedError(
-                f"{where}: {first[0]} and {own[0]} hold the same pages, which would be read twice. Pass "
+            problem = (
+                f"{where}: {first[0]} and {own[0]} hold the same pages, so each comes twice. Pass "
                 "--include '*.wet*' for the crawl's own text, or --exclude '*.wet*' to extract it from the HTML."
             )
+            if first[1] != own[1]:
+                raise RefusedError(problem)
+            side_by_side = side_by_side or problem
+    if side_by_side:
+        warnings.warn(side_by_side, stacklevel=2)
 
 
 def is_saved_dataset(names: Sequence[str]) -> bool:

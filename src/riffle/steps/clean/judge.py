@@ -41,8 +41,8 @@ class Judgement:
             return fineweb.measure(*pages, math.inf if (own := self._limits["list_ratio"]) is False else float(own))
         if name == "c4":
             limits = c4.Limits(*(math.ceil(self._limits[rule]) for rule in c4.Limits._fields))
-            *made, values = c4.rewrite(*pages, limits)
-            self._data, self._offsets = padded(as_texts(*made))
+            data, offsets, values = c4.rewrite(*pages, limits)
+            self._data, self._offsets = padded(as_texts(data, offsets))
             self._gopher = None
             return values
         if self._gopher is None:
