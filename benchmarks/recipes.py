@@ -65,6 +65,7 @@ def more_steps(corpus: Corpus, rounds: int) -> Iterator[Row]:
             name: build_command(corpus, name, corpus.jsonl(), own)
             for name, own in (("without", steps), ("with", steps + _CHEAP))
         }
+        median_seconds({"filling its cache": commands["with"]}, corpus.work / "out", 1)
         seconds = median_seconds(commands, corpus.work / "out", rounds)
         yield at_most(f"Ten more `keep` steps after {title}", seconds["with"], "without", seconds["without"], 1.2)
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count, cycle
 from pathlib import Path
 
@@ -81,12 +81,13 @@ def _require_like_real_pages(corpus: Corpus, source: Path) -> None:
         raise SystemExit("The new pages do not fare as real ones do, so their speed means nothing.")
 
 
-def _bare_seconds(corpus: Corpus, source: Path) -> float:
-    """Within the kernels of one more build, and for zlib-ng alone to unpack the input."""
+def _one_worker(corpus: Corpus, source: Path) -> tuple[float, float]:
+    """The processor seconds of a build; and those within its kernels, and for zlib-ng alone to unpack the input."""
     clear(corpus.work / "out")
     (log := corpus.work / "kernels.log").write_text("")
-    seconds_of([sys.executable, "-m", "benchmarks.kernel_time", log, *_command(corpus, source)[len(RIFFLE) :]])
-    parts, started = Counter[str](), time.process_time()
+    words, before = _command(corpus, source)[len(RIFFLE) :], children_seconds()
+    seconds_of([sys.executable, "-m", "benchmarks.kernel_time", log, *words, "--workers", "1"])
+    whole, parts, started = children_seconds() - before, Counter[str](), time.process_time()
     for path in source.iterdir():
         with gzip_ng.open(path) as file:
             while file.read(1 << 18):
@@ -95,24 +96,25 @@ def _bare_seconds(corpus: Corpus, source: Path) -> float:
     for name, seconds in map(str.split, log.read_text().splitlines()):
         parts[name] += float(seconds)
     print(*(f"  {name}: {seconds:.1f} s" for name, seconds in parts.most_common(12)), sep="\n", flush=True)
-    return parts.total()
+    return whole, parts.total()
 
 
-def _measured(corpus: Corpus, source: Path) -> tuple[float, float, float]:
-    """Seconds, megabytes and processor seconds."""
-    before = children_seconds()
-    return *timed_peak(_command(corpus, source), corpus.work / "out"), children_seconds() - before
+def _medians(turns: Iterable[tuple[float, ...]]) -> list[float]:
+    return [*map(statistics.median, zip(*turns, strict=True))]
 
 
 def road(corpus: Corpus, rounds: int) -> Iterator[Row]:
-    """riffle's figures are of the whole command, which also shuffles and writes shards, `rows` and the report."""
+    """riffle's figures are of the whole command, which also shuffles and writes shards, `rows` and the report.
+
+    Processor time is taken with one worker on each side, as busy cores slow each other. The sides take turns.
+    """
     sizes = 0.15 * corpus.gigabytes, 1.5 * corpus.gigabytes
     sources = [_wet_files(corpus, size) for size in sizes]
     _require_like_real_pages(corpus, sources[0])
-    theirs = _peer_rate(corpus)
-    turns = [[_measured(corpus, source) for source in sources] for _ in range(rounds)]
-    small, large = ([*map(statistics.median, zip(*own, strict=True))] for own in zip(*turns, strict=True))
-    yield rates(f"WET files to token files, {sizes[1]:g} GB", sizes[1] * 1e9 / large[2], "datatrove", theirs, 100)
-    yield at_most("The same", large[2], "its kernels and unpacking", _bare_seconds(corpus, sources[1]), 1.5)
+    theirs, ours, bare = _medians((_peer_rate(corpus), *_one_worker(corpus, sources[1])) for _ in range(rounds))
+    yield rates(f"WET files to token files, {sizes[1]:g} GB", sizes[1] * 1e9 / ours, "datatrove", theirs, 100)
+    yield at_most("The same", ours, "its kernels and unpacking", bare, 1.5)
+    turns = [[timed_peak(_command(corpus, source), corpus.work / "out") for source in sources] for _ in range(rounds)]
+    small, large = map(_medians, zip(*turns, strict=True))
     yield at_most("The same, by the clock", large[0], f"{sizes[0]:g} GB", small[0], 11)
     yield at_most("The same, peak memory", large[1], f"{sizes[0]:g} GB", small[1], 1.2, "MB")

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
 
@@ -56,6 +57,7 @@ def guarded(command: Callable[[], int], words: list[str], *, resumes: bool = Tru
     # Libraries make many lasting objects. Searching them for garbage, on import and at exit, costs half a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
     try:
         return command()
     except BrokenPipeError:  # As in `riffle count . | head -1`.
