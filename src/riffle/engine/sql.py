@@ -17,8 +17,9 @@ from typing_extensions import Self
 from riffle.errors import RefusedError
 from riffle.formats.batch import Batch, Column, named
 from riffle.formats.columns import fields
-from riffle.formats.columns.conform import interleave
-from riffle.formats.columns.schema import column_from_values, is_json, with_leaves
+from riffle.formats.columns.conform import interleave, unquoted
+from riffle.formats.columns.originals import with_originals
+from riffle.formats.columns.schema import column_from_values, contains_json, is_json, with_leaves
 
 NO_EXTENSIONS = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _WORD = re.compile(r"(?!true$|false$|null$)[^\W\d]\w*", re.IGNORECASE)
@@ -31,6 +32,7 @@ _BEYOND_ONE_ROW = {"WINDOW": "a window", "SUBQUERY": "a subquery", "STAR": "`*`"
 _BEYOND_ONE_ROW["POSITIONAL_REFERENCE"] = "a column's number"
 # Some functions must know the type of a field that is absent.
 _TYPES_OF_ABSENT = (pa.null(), pa.timestamp("us"), pa.float64())
+_WIDE_INTEGER = pa.decimal128(38, 0)
 
 
 def connect(**settings: Any) -> Any:
@@ -130,19 +132,29 @@ class Sql:
 
     def column(self, batch: Batch, name: str = "value") -> Column:
         """An absent field or a NaN is null. A row's result depends on that row alone."""
-        columns = [_field(batch, own) for own in self.fields]
+        columns = [_field(batch, own, exact=True) for own in self.fields]
         if self.is_field and not self.is_condition:
             return columns[0][0].with_name(name), columns[0][1]
-        mixed = [fields.values(batch, field.name) for field, _ in columns if is_json(field)]
+        mixed = [fields.values(batch, field.name) for field, _ in columns if contains_json(field)]
         if not mixed:
             return named(name, self._evaluate(batch, columns))
-        alike: dict[tuple[type, ...], list[int]] = {}
+        alike: dict[tuple[object, ...], list[int]] = {}
         for row, values in enumerate(zip(*mixed, strict=True)):
-            alike.setdefault(tuple(map(type, values)), []).append(row)
-        parts = [(rows := np.array(own), batch.take(rows)) for own in alike.values()]
-        return interleave(
-            [(rows, named(name, self._evaluate(part, [_field(part, n) for n in self.fields]))) for rows, part in parts]
-        )
+            alike.setdefault(tuple(map(_kind, values)), []).append(row)
+        return interleave([(rows := np.array(own), self._of_alike(batch.take(rows), name)) for own in alike.values()])
+
+    def _of_alike(self, batch: Batch, name: str) -> Column:
+        """SQL has one type for a field, so it sees these rows loosely."""
+        columns = [_for_sql(batch, own) for own in self.fields]
+        result = named(name, self._evaluate(batch, columns))
+        nested = [column for column in columns if pa.types.is_nested(column[1].type)]
+        if not nested or not pa.types.is_nested(result[1].type):
+            return result
+        seen = batch.of_columns(nested)
+        pairs = [zip(fields.values(seen, f.name), fields.values(batch, f.name), strict=True) for f, _ in nested]
+        results = fields.values(batch.of_columns([result]), name)
+        restored = [with_originals(value, own) for value, *own in zip(results, *pairs, strict=True)]
+        return column_from_values(name, restored, exact=True)
 
     def numbers(self, batch: Batch) -> NDArray[np.float64]:
         """NaN for null."""
@@ -279,10 +291,24 @@ def _literal(node: dict[str, Any]) -> str | None:
     return value if isinstance(value := value or node.get("value", {}).get("value"), str) else None
 
 
-def _field(batch: Batch, name: str) -> Column:
+def _kind(value: Any) -> object:
+    if type(value) is not int or -(2**63) <= value < 2**63:
+        return type(value)
+    return _WIDE_INTEGER if abs(value) < 10**_WIDE_INTEGER.precision else "digits"
+
+
+def _for_sql(batch: Batch, name: str) -> Column:
+    """Of rows in which the field is of one kind."""
+    field, array = _field(batch, name)
+    if is_json(field) and _kind(fields.values(batch.part(0, 1), name)[0]) is _WIDE_INTEGER:
+        return named(name, array.cast(_WIDE_INTEGER))
+    return unquoted(field, array)
+
+
+def _field(batch: Batch, name: str, *, exact: bool = False) -> Column:
     if name.lower() == "file":
         return named(name, batch.mark("file"))
-    field, array = fields.column(batch, name)
+    field, array = fields.column(batch, name, exact=exact)
     return (
         (field, _without_nan(array)) if array.null_count < len(array) else column_from_values(name, [None] * len(array))
     )

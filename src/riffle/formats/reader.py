@@ -69,6 +69,8 @@ class View:
     """A hint: others may be read too, and those that the file lacks are absent."""
     as_stored: bool = False
     """Lines are passed on in `Batch.lines`, and parsed no further than the text needs."""
+    exact: bool = False
+    """No object gets another's keys, and no integer becomes a float: such a field is JSON text."""
 
     @property
     def scan(self) -> Scan:
@@ -364,7 +366,7 @@ def as_lines(batch: Batch, repairs: Counter[str]) -> pa.Array:
 
 def parse_lines(batches: Iterable[Lines], view: View, repairs: Counter[str], reject: Reject) -> Iterator[Batch]:
     # What the parser repairs in lines that are passed on as they are is not a repair of the output.
-    parser = JsonParser(Counter() if view.as_stored else repairs)
+    parser = JsonParser(Counter() if view.as_stored else repairs, exact=view.exact)
     for lines in batches:
         if view.as_stored:
             yield from _as_stored(parser, lines, view, reject)

@@ -1,6 +1,7 @@
 """`riffle sql`: ask DuckDB about the rows that a build read, and about its shards."""
 
 import contextlib
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -140,13 +141,23 @@ def _failure(error: Exception, files: DuckDBFiles) -> RiffleError:
     return RiffleError(f"The query failed: {problem}.")
 
 
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
 def relation(db: Any, files: DuckDBFiles, paths: list[Place], columns: dict[str, str]) -> Any:
     if not paths:
         nulls = (f"NULL::{kind} AS {quoted_name(name)}" for name, kind in (columns or {"source": "VARCHAR"}).items())
         return db.sql(f"SELECT {', '.join(nulls)} WHERE false")
     patterns = files.patterns(paths)
     if paths[0].suffix == ".parquet":
-        return db.read_parquet(patterns, hive_partitioning=False)
+        stored = db.read_parquet(patterns, hive_partitioning=False)
+        typed = [
+            f"json_transform({quoted_name(name)}, {_literal(json.dumps(columns[name]))}) AS {quoted_name(name)}"
+            for name, kind in zip(stored.columns, stored.types, strict=True)
+            if str(kind) == "JSON" and name in columns
+        ]
+        return stored.select(f"* REPLACE ({', '.join(typed)})") if typed else stored
     # To DuckDB, names that differ in case are one. That in lower case wins.
     own = {name.lower(): name for name in sorted(columns)}.values()
     columns = {name: kind for name, kind in columns.items() if name in own}

@@ -38,7 +38,6 @@ from riffle.recipe.fates import JoinFates, rows_schema, warm_up_fates
 from riffle.recipe.file import Document, Recipe, blaming, read_recipe
 from riffle.recipe.passes import Pass, PassPlanner, divide
 from riffle.recipe.sample import Sample
-from riffle.recipe.schemas import as_written
 from riffle.recipe.shards import Shards, prefix_units, tokenize_units
 from riffle.recipe.sources import bundles, fields_read
 from riffle.recipe.summary import summarize
@@ -273,7 +272,7 @@ class _Build:
         )
 
     def _conclude(self, records: Records, counts: dict[str, Any]) -> dict[str, Any]:
-        write_card(self._output / "README.md", self._recipe, counts, as_written(self._shards(records).schema))
+        write_card(self._output / "README.md", self._recipe, counts, self._shards(records).columns)
         fates = hash_value([file.checksum for record in records["rows"] for file in record.written])
         return {"report": write_build_report(self._output, self._settings, counts, fates, self._executor)}
 

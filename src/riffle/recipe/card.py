@@ -2,17 +2,18 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from riffle.engine.sql import quoted_name
 from riffle.errors import RefusedError
-from riffle.formats.columns.schema import is_list
+from riffle.formats.columns.schema import contains_json, is_json, is_list
 from riffle.formats.streams.compression import SUFFIXES
 from riffle.keys import toml_key, toml_pair
 from riffle.recipe.file import Recipe
+from riffle.recipe.schemas import ColumnType
 from riffle.recipe.shards import DATA, HOLDOUT
 from riffle.storage.atomic import replace_file
 from riffle.storage.folders import status_of
@@ -36,7 +37,7 @@ def require_room_for_card(card: Place) -> None:
         raise RefusedError(f"{card} is not as riffle wrote it, and this build would replace it. Move it first.")
 
 
-def write_card(card: Place, recipe: Recipe, counts: Mapping[str, Any], schema: pa.Schema) -> None:
+def write_card(card: Place, recipe: Recipe, counts: Mapping[str, Any], columns: Mapping[str, ColumnType]) -> None:
     import yaml
 
     output = recipe.output
@@ -47,7 +48,7 @@ def write_card(card: Place, recipe: Recipe, counts: Mapping[str, Any], schema: p
     ]
     header: dict[str, Any] = {"configs": [{"config_name": "default", "data_files": files}]}
     if output.format == "jsonl":  # The first rows of a shard need not show every type.
-        header["dataset_info"] = {"features": [{"name": field.name, **_feature(field.type)} for field in schema]}
+        header["dataset_info"] = {"features": [{"name": name, **_column_feature(own)} for name, own in columns.items()]}
     toml = "\n".join(_toml(recipe.tables))
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", toml)))
     lines = [
@@ -97,6 +98,20 @@ def _escaped(text: str) -> str:
     return re.sub(r"[^\w .,-]|^_|_$", lambda found: f"&#{ord(found[0])};", text)
 
 
+def _column_feature(column: ColumnType) -> dict[str, Any]:
+    """One `json` makes `datasets` round all fractions of a file, so a flat object gets nulls instead, as a row does."""
+    kind = column.seen.type
+    is_flat = not contains_json(column.seen) and not _holds(
+        kind, lambda own: is_list(own) and pa.types.is_struct(own.value_type)
+    )
+    is_open = _holds(kind, lambda own: pa.types.is_map(own) or isinstance(own, pa.JsonType))
+    return {"dtype": "json"} if is_open or (is_json(column.stored) and not is_flat) else _feature(kind)
+
+
+def _holds(kind: pa.DataType, test: Callable[[pa.DataType], bool]) -> bool:
+    return test(kind) or any(_holds(kind.field(index).type, test) for index in range(kind.num_fields))
+
+
 def _feature(kind: pa.DataType) -> dict[str, Any]:
     if pa.types.is_struct(kind):
         return {"struct": [{"name": field.name, **_feature(field.type)} for field in kind]}
@@ -104,8 +119,9 @@ def _feature(kind: pa.DataType) -> dict[str, Any]:
 
 
 def sql_type(kind: pa.DataType) -> str:
-    """As DuckDB is to read it from JSON."""
-    if pa.types.is_struct(kind):
+    """As DuckDB is to read it from JSON. Into text it reads a string as itself, and any other value as JSON."""
+    # Its structs have no room for a key that is empty, or differs from another only in case.
+    if pa.types.is_struct(kind) and len({name.lower() for name in kind.names if name}) == kind.num_fields:
         members = (f"{quoted_name(field.name)} {sql_type(field.type)}" for field in kind)
         return f"STRUCT({', '.join(members)})"
     return f"{sql_type(kind.value_type)}[]" if is_list(kind) else _in_json(kind)[1]

@@ -13,9 +13,10 @@ from riffle.engine.loop import GIVEN
 from riffle.engine.steps import Step
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch, as_rows, columns_of, named
+from riffle.formats.columns.schema import contains_json
 from riffle.formats.parquet.write import PartWriter
 from riffle.inspect.query import ROWS_VERSION
-from riffle.recipe.schemas import SchemaTally, as_written, in_schema, unified
+from riffle.recipe.schemas import SchemaTally, column_types, in_schema
 from riffle.steps.mix import TOKENS
 from riffle.storage.atomic import PendingFile
 
@@ -79,7 +80,8 @@ def rows_schema(tallies: list[dict[str, Any]], given: list[str]) -> pa.Schema:
     declared = SchemaTally()
     declared.add(as_rows(named(name, pa.nulls(0, kind)) for name, kind in _OWN.items()))
     declared.add(as_rows(named(name, pa.nulls(0)) for name in ("source", *map(_name_in_rows, given))))
-    return unified([declared.result(), *tallies])
+    seen = (column.seen for column in column_types([declared.result(), *tallies]).values())
+    return pa.schema(pa.field(field.name, _TEXT) if contains_json(field) else field for field in seen)
 
 
 @dataclass(frozen=True)
@@ -93,9 +95,9 @@ class JoinFates:
 
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
         writer = PartWriter(partial(workspace.create, self.name), {"rows": ROWS_VERSION}, "zstd")
-        written, at = as_written(self.schema), self.schema.get_field_index("row")
+        at = self.schema.get_field_index("row")
         for (rows,) in (section for spill in self.spills for section in BatchReader(workspace.spills / spill)):
-            rows = in_schema(rows, self.schema, written)
+            rows = in_schema(rows, self.schema)
             writer.write(rows.set_column(at, "row", pc.add(rows.column(at), self.first_record)))
         workspace.keep(writer.finish(), writer.rows)
         return {}

@@ -1,82 +1,163 @@
-"""One schema for rows of many, from what each unit saw."""
+"""The types of a build's columns, from what each unit saw: as the shards store them, and as SQL sees them."""
 
 import base64
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from riffle.errors import RiffleError
-from riffle.formats.columns.conform import conform
-from riffle.formats.columns.schema import MAX_KEYS, is_json, is_list, json_field, storable, unify
+from riffle.formats.batch import Column, as_rows, columns_of
+from riffle.formats.columns.conform import conform, loosened, unquoted
+from riffle.formats.columns.schema import (
+    MAX_KEYS,
+    contains_json,
+    is_json,
+    is_list,
+    is_string,
+    json_field,
+    storable,
+    unify,
+)
 
 _Leaf = tuple[tuple[str, ...], Any]
+_types = pa.types
 
 
 class SchemaTally:
     def __init__(self) -> None:
-        self._schema = pa.schema([])
+        self._exact = self._loose = pa.schema([])
         self._delicate: set[tuple[tuple[str, ...], str]] = set()
         """Leaves with values that a wider type would not hold."""
+        self._spelled: set[str] = set()
+        """Columns with a type that JSON lacks."""
+        self._not_text: set[str] = set()
+        """Columns with a value that JSON does not spell as a string."""
 
     def add(self, rows: pa.RecordBatch) -> None:
-        self._schema = unify(self._schema, rows.schema)
-        for path, array in _leaves((), rows.to_struct_array()):
-            is_time = pa.types.is_timestamp(array.type)
-            if is_time or (pa.types.is_integer(array.type) and array.type.bit_width == 64):
+        self._exact = unify(self._exact, rows.schema, exact=True)
+        loose = as_rows(loosened(*column) for column in columns_of(rows))
+        self._loose = unify(self._loose, loose.schema)
+        self._not_text.update(field.name for field in loose.schema if not _is_text(field))
+        for path, array in _leaves((), loose.to_struct_array()):
+            if _is_spelled(array.type) or _types.is_map(array.type):
+                self._spelled.add(path[0])
+            is_time = _types.is_timestamp(array.type)
+            if is_time or (_types.is_integer(array.type) and array.type.bit_width == 64):
                 try:
                     array.cast(pa.timestamp("ns", array.type.tz) if is_time else pa.float64())
                 except pa.ArrowInvalid:
                     self._delicate.add((path, str(array.type)))
 
     def result(self) -> dict[str, Any]:
-        return {"schema": base64.b64encode(self._schema.serialize()).decode(), "delicate": sorted(self._delicate)}
+        schemas = {"exact": self._exact, "loose": self._loose}
+        sets: dict[str, set[Any]] = {"delicate": self._delicate, "spelled": self._spelled, "not_text": self._not_text}
+        result: dict[str, Any] = {key: base64.b64encode(own.serialize()).decode() for key, own in schemas.items()}
+        return result | {key: sorted(own) for key, own in sets.items()}
 
 
-def unified(tallies: Iterable[dict[str, Any]], *, as_json: bool = False) -> pa.Schema:
-    """A field whose types disagree is JSON text. With `as_json`, so is one whose keys would differ from row to row."""
-    schema, delicate, stored = pa.schema([]), set[_Leaf](), dict[str, None]()
-    for tally in tallies:
-        stored[tally["schema"]] = None
-        delicate.update((tuple(path), kind) for path, kind in tally["delicate"])
-    for own in stored:
-        schema = unify(schema, pa.ipc.read_schema(pa.py_buffer(base64.b64decode(own))))
-    if len(schema) > MAX_KEYS:
+@dataclass(frozen=True)
+class ColumnType:
+    stored: pa.Field
+    """In Parquet. It is JSON unless one type holds all values as they are, or they are all numbers or all text."""
+    seen: pa.Field
+    """By SQL: objects have each other's keys, numbers are of one type, and only where kinds differ is it JSON."""
+    is_spelled: bool = False
+    """Whether it holds a type that JSON lacks, such as a timestamp."""
+    has_widened_numbers: bool = False
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether SQL's one type for it is not that of every value."""
+        return self.has_widened_numbers or contains_json(self.seen)
+
+    def is_retyped(self, format: str) -> bool:
+        """Whether shards give a value back in another type than it had."""
+        if format == "jsonl":
+            return self.is_spelled
+        is_text = is_string(self.stored.type)
+        return self.has_widened_numbers or (self.is_spelled and is_text)
+
+
+def column_types(tallies: Sequence[dict[str, Any]]) -> dict[str, ColumnType]:
+    exact, loose = (_unified((tally[key] for tally in tallies), key == "exact") for key in ("exact", "loose"))
+    if len(loose) > MAX_KEYS:
         raise RiffleError(
             f"The rows have over {MAX_KEYS:,} distinct fields. Choose some with a step of the kind `select`."
         )
-    types = {path: array.type for path, array in _leaves((), pa.nulls(0, pa.struct(schema)))}
-    as_text = {path[0] for path, kind in delicate if path in types and str(types[path]) != kind}
-    as_text |= {
-        p[0] for p, kind in types.items() if as_json and (pa.types.is_map(kind) or isinstance(kind, pa.JsonType))
-    }
-    return pa.schema(json_field(f.name) if f.name in as_text else _plain(storable(f), True) for f in schema)
+    spelled, not_text = ({name for tally in tallies for name in tally[key]} for key in ("spelled", "not_text"))
+    leaves = {path: str(array.type) for path, array in _leaves((), pa.nulls(0, pa.struct(loose)))}
+    delicate = ((tuple(path), kind) for tally in tallies for path, kind in tally["delicate"])
+    too_wide = {path[0] for path, kind in delicate if leaves.get(path, kind) != kind}
+    types = {}
+    for stored, seen in zip(map(storable, exact), map(storable, loose), strict=True):
+        name = seen.name
+        is_irregular = contains_json(stored) or name in too_wide
+        if name in too_wide:
+            seen = json_field(name)
+        if is_irregular and name not in not_text:
+            stored = seen = pa.field(name, pa.large_string())
+        elif is_irregular:
+            stored = seen if _types.is_floating(seen.type) else json_field(name)
+        has_widened_numbers = is_irregular and _types.is_floating(stored.type)
+        types[name] = ColumnType(_nullable(stored), _nullable(seen), name in spelled, has_widened_numbers)
+    return types
 
 
-def as_written(schema: pa.Schema) -> pa.Schema:
-    """JSON text is then a string like any other."""
-    return pa.schema(_plain(field, False) for field in schema)
+def _unified(serialized: Iterable[str], exact: bool) -> pa.Schema:
+    schema = pa.schema([])
+    for own in dict.fromkeys(serialized):
+        schema = unify(schema, pa.ipc.read_schema(pa.py_buffer(base64.b64decode(own))), exact=exact)
+    return schema
 
 
-def in_schema(rows: pa.RecordBatch, schema: pa.Schema, written: pa.Schema) -> pa.RecordBatch:
-    columns = zip(conform(rows, schema).columns, written, strict=True)
-    return pa.RecordBatch.from_arrays([array.view(field.type) for array, field in columns], schema=written)
+def with_names(rows: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
+    """For JSONL, which needs no common types."""
+    own = {field.name: (field, array) for field, array in columns_of(rows)}
+    absent = pa.nulls(len(rows))
+    return as_rows(own.get(name) or (pa.field(name, absent.type), absent) for name in names)
 
 
-def _plain(field: pa.Field, keeps_marks: bool) -> pa.Field:
-    """Nullable throughout, since rows of another source may lack it."""
+def in_schema(rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """`schema` has each column's `stored` or `seen` field, or a string."""
+    columns = zip(columns_of(with_names(rows, schema.names)), schema, strict=True)
+    return conform(as_rows(_towards(*column, wanted) for column, wanted in columns), schema)
+
+
+def _towards(field: pa.Field, array: pa.Array, wanted: pa.Field) -> Column:
+    if is_json(wanted) or _types.is_null(field.type):
+        return field, array
+    if is_string(wanted.type) and (is_json(field) or not is_string(field.type)):
+        return unquoted(*columns_of(conform(as_rows([(field, array)]), pa.schema([json_field(field.name)])))[0])
+    return loosened(field, array)
+
+
+def _is_spelled(kind: pa.DataType) -> bool:
+    """Whether JSON has only a string for it."""
+    is_native = _types.is_null(kind) or _types.is_boolean(kind) or _types.is_integer(kind) or _types.is_floating(kind)
+    is_other_extension = isinstance(kind, pa.BaseExtensionType) and not isinstance(kind, pa.UuidType)
+    return not (is_native or is_string(kind) or _types.is_nested(kind) or is_other_extension)
+
+
+def _is_text(field: pa.Field) -> bool:
+    return not is_json(field) and (is_string(field.type) or _types.is_null(field.type) or _is_spelled(field.type))
+
+
+def _nullable(field: pa.Field) -> pa.Field:
+    """Throughout, since rows of another source may lack it."""
     kind = field.type
     if is_json(field):
-        return json_field(field.name) if keeps_marks else pa.field(field.name, pa.large_string())
-    if pa.types.is_struct(kind):
-        kind = pa.struct([_plain(child, keeps_marks) for child in kind])
-    elif pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        kind = pa.list_(_plain(kind.value_field, keeps_marks).type)
+        return json_field(field.name)
+    if _types.is_struct(kind):
+        kind = pa.struct(list(map(_nullable, kind)))
+    elif _types.is_list(kind) or _types.is_large_list(kind):
+        kind = pa.list_(_nullable(kind.value_field).type)
     return pa.field(field.name, kind)
 
 
 def _leaves(path: tuple[str, ...], array: pa.Array) -> Iterator[_Leaf]:
-    if pa.types.is_struct(array.type):
+    if _types.is_struct(array.type):
         for field, child in zip(array.type, array.flatten(), strict=True):
             yield from _leaves((*path, field.name), child)
     elif is_list(array.type):

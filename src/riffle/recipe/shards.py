@@ -17,8 +17,8 @@ from riffle.engine.executors.base import in_lots
 from riffle.engine.records import SPILLS, Record
 from riffle.engine.stage import Records, Unit
 from riffle.engine.workspace import Workspace
-from riffle.formats.batch import Batch
-from riffle.formats.columns.schema import count_leaves
+from riffle.formats.batch import Batch, columns_of
+from riffle.formats.columns.schema import as_published, count_leaves, is_json
 from riffle.formats.files.discovery import describe_file, is_passed_over
 from riffle.formats.files.options import Reading
 from riffle.formats.reader import as_lines
@@ -27,7 +27,7 @@ from riffle.recipe.kept_rows import KeptRows
 from riffle.recipe.output import Output
 from riffle.recipe.pass_unit import require_few_groups
 from riffle.recipe.passes import PassPlanner
-from riffle.recipe.schemas import as_written, in_schema, unified
+from riffle.recipe.schemas import ColumnType, column_types, in_schema, with_names
 from riffle.steps.mix import placement
 from riffle.steps.shuffle import layout
 from riffle.steps.shuffle.gather import Gather, Spills
@@ -84,12 +84,15 @@ class Shards:
             done.result["bytes"] * rows.total() // done.result["kept"]
             for done, rows in zip(parts, self._rows, strict=True)
         ]
-        self.schema = _ordered(
-            unified([done.result["shards"] for done in parts], as_json=output.format == "jsonl"), added
-        )
+        self.columns = _ordered(column_types([done.result["shards"] for done in parts]), added)
+        self._schema = pa.schema(column.stored for column in self.columns.values())
         shape = [output.seed, output.apart, output.format, permutation.VERSION, layout.VERSION]
         self._order = hash_value(
-            [[done.checksums for done in (*planner.done(planner.passes[0], records), *parts)], shape, self.schema.names]
+            [
+                [done.checksums for done in (*planner.done(planner.passes[0], records), *parts)],
+                shape,
+                self._schema.names,
+            ]
         )
         self._lots = list(in_lots(range(len(parts)), self._sizes, unit_bytes(sum(self._sizes))))
         self._total_rows = totals.total()
@@ -102,7 +105,7 @@ class Shards:
         units, firsts = [], {name: rows.start for name, rows in self._sections.items()}
         for number, lot in enumerate(self._lots):
             spill, kept = Spills.name(self._spills.prefix, number), [self._kept[at] for at in lot]
-            work = _Scatter(kept, sections, dict(firsts), self.schema, self._output.apart, self._output.format, spill)
+            work = _Scatter(kept, sections, dict(firsts), self._schema, self._output.apart, self._output.format, spill)
             units.append(
                 Unit(
                     label=f"the shuffle of {kept[0].paths[0]}",
@@ -123,7 +126,7 @@ class Shards:
             lines_per_shard=self._output.lines_per_shard,
             section=range(0),
             total_rows=self._total_rows,
-            parquet=ParquetShards(as_written(self.schema), self._notes) if self._output.format == "parquet" else None,
+            parquet=ParquetShards(_published(self._schema), self._notes) if self._output.format == "parquet" else None,
             compression=self._output.compression,
             spills=self._spills,
             regrouping=regrouping_of(self._spills, self._total_rows),
@@ -134,11 +137,14 @@ class Shards:
         return [unit for gather in gathers for unit in gather_units(gather, order)]
 
 
-def _ordered(schema: pa.Schema, added: list[str]) -> pa.Schema:
+def _published(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(map(as_published, schema))
+
+
+def _ordered(columns: dict[str, ColumnType], added: list[str]) -> dict[str, ColumnType]:
     """`added` come last, in their order, and are there even if they reached no row."""
-    own = {field.name: field for field in schema}
-    last = [own.pop(name, pa.field(name, pa.null())) for name in added]
-    return pa.schema([*own.values(), *last])
+    last = {name: columns.get(name) or ColumnType(empty := pa.field(name, pa.null()), empty) for name in added}
+    return {name: column for name, column in columns.items() if name not in last} | last
 
 
 @dataclass(frozen=True)
@@ -155,17 +161,21 @@ class _Scatter:
     def __call__(self, workspace: Workspace) -> dict[str, Any]:
         file, sections, firsts = workspace.create(self.spill), list(self.sections.values()), dict(self.firsts)
         runs = FrameWriter(file, sections[-1][0].stop, partial(positions_in, sections), run_bytes(workspace.memory))
-        written = as_written(self.schema)
         for kept in self.kept:
             for whole in kept.batches(workspace):
                 for batch in _narrow_enough(whole, self.schema):
-                    batch = replace(batch, rows=in_schema(batch.rows, self.schema, written))
-                    encoded = as_lines(batch, runs.notes) if self.format == "jsonl" else pack_rows(batch.rows)
-                    self._add(runs, batch, *value_bytes(encoded), firsts)
+                    self._add(runs, batch, *value_bytes(self._encoded(batch, runs.notes)), firsts)
                 workspace.advance(kept.size * len(whole) // kept.rows)
         runs.finish()
         workspace.keep(file, runs.rows)
         return {}
+
+    def _encoded(self, batch: Batch, repairs: Counter[str]) -> pa.Array:
+        if self.format == "jsonl":
+            return as_lines(replace(batch, rows=with_names(batch.rows, self.schema.names)), repairs)
+        rows = in_schema(batch.rows, self.schema)
+        columns = [own.cast(pa.json_()) if is_json(field) else own for field, own in columns_of(rows)]
+        return pack_rows(pa.RecordBatch.from_arrays(columns, schema=_published(self.schema)))
 
     def _add(self, runs: FrameWriter, batch: Batch, data: Any, offsets: Any, firsts: dict[str, int]) -> None:
         """A row's copies have neighbouring numbers, so that none depends on where a batch ends."""

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
+from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,7 +18,7 @@ from riffle.formats.batch import Batch, Column, as_rows, columns_of, named
 from riffle.formats.columns import fields
 from riffle.formats.columns.chats import no_text, whole_chat
 from riffle.formats.columns.names import holders, loose_name, spellings
-from riffle.formats.columns.schema import cast_leaves, is_json, is_string
+from riffle.formats.columns.schema import cast_leaves, column_from_values, is_json, is_string
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.files.pieces import Piece
 from riffle.formats.reader import View
@@ -63,7 +65,7 @@ class Bundle:
     def batches(self, loop: Loop) -> Iterator[Batch]:
         names = [as_utf8(piece.file.name.partition("/")[2]) for piece in self.pieces]
         columns = self.fields and holders(self.text_field, *self.fields)
-        view = View(self.text_field, whole_chat if self.takes_chats else no_text, columns)
+        view = View(self.text_field, whole_chat if self.takes_chats else no_text, columns, exact=True)
         return map(partial(self._adopted, pa.array(names, pa.large_string())), loop.read(self.pieces, view))
 
     def _adopted(self, names: pa.Array, batch: Batch) -> Batch:
@@ -112,7 +114,13 @@ def _without_text(columns: list[Column], name: str) -> list[Column]:
     is_exact = name in own and not own[name].null_count
     kept = []
     for field, array in columns:
-        if loose_name(name).startswith(f"{loose_name(field.name)}.") and pa.types.is_struct(field.type):
+        is_holder = loose_name(name).startswith(f"{loose_name(field.name)}.")
+        if is_holder and is_json(field):
+            values = [text and msgspec.json.decode(text) for text in array.to_pylist()]
+            left = [_without_member(value, name[len(field.name) + 1 :]) for value in values]
+            if any(value is not None for value in left):
+                kept.append(column_from_values(field.name, left, exact=True))
+        elif is_holder and pa.types.is_struct(field.type):
             inner = _without_text(list(zip(field.type, array.flatten(), strict=True)), name[len(field.name) + 1 :])
             if inner:
                 array = pa.StructArray.from_arrays(
@@ -122,6 +130,20 @@ def _without_text(columns: list[Column], name: str) -> list[Column]:
         elif field.name not in ([name] if is_exact else spellings(name, own)) or _may_be_chat(field):
             kept.append((field, array))
     return kept
+
+
+def _without_member(value: Any, name: str) -> Any:
+    """As `_without_text`, of one value. None if nothing is left of it."""
+    if not isinstance(value, dict) or not value:
+        return value
+    texts, kept = [name] if value.get(name) is not None else spellings(name, value), {}
+    for key, item in value.items():
+        if loose_name(name).startswith(f"{loose_name(key)}.") and isinstance(item, dict):
+            if (inner := _without_member(item, name[len(key) + 1 :])) is not None:
+                kept[key] = inner
+        elif key not in texts or isinstance(item, list):
+            kept[key] = item
+    return kept or None
 
 
 def _may_be_chat(field: pa.Field) -> bool:

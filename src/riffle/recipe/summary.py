@@ -13,7 +13,6 @@ from riffle.formats.columns.fields import list_names
 from riffle.recipe.card import sql_type
 from riffle.recipe.file import Recipe
 from riffle.recipe.passes import Pass, summed
-from riffle.recipe.schemas import as_written
 from riffle.recipe.shards import DATA, TOKEN_FOLDERS, Shards
 from riffle.steps.annotate import count_unscored
 from riffle.steps.keep import Top
@@ -49,7 +48,9 @@ def summarize(recipe: Recipe, passes: list[Pass], records: Records, shards: Shar
     counts |= {"rows_repeated": repeated, "rows_dropped": dropped, "rows_held_out": held, "steps": steps}
     counts["funnel"] = funnels(recipe, names, read, made)
     counts["groups"] = _groups(recipe, shards, records[passes[-2].name_after][0].result["passes"] if mix else {})
-    counts["columns"] = {field.name: sql_type(field.type) for field in as_written(shards.schema)}
+    counts["columns"] = {name: sql_type(own.seen.type) for name, own in shards.columns.items()}
+    counts["fields_mixed"] = [name for name, own in shards.columns.items() if own.is_mixed]
+    counts["fields_retyped"] = [name for name, own in shards.columns.items() if own.is_retyped(recipe.output.format)]
     counts["repairs"] = count_repairs([*read, *records["gather"]])
     counts |= count_unscored(made)
     if recipe.output.tokenizing:

@@ -6,12 +6,12 @@ from typing import Any
 
 from riffle.cli.text import align, size
 from riffle.escaping import printable
-from riffle.phrases import many
+from riffle.phrases import many, some_of
 
 _Summary = Mapping[str, Any]
 _WIDTH, _BAR = 100, 12
 _LONGEST_LABEL, _LONGEST_NAME = 38, 24
-_MOST_SOURCES = 12
+_MOST_SOURCES = _MOST_FIELDS = 12
 _READ = "(read)"
 
 
@@ -35,9 +35,21 @@ def describe_funnel(summary: _Summary) -> list[str]:
     steps, funnel = summary["steps"], summary["funnel"]
     notes = [f"{name}: {note}" for name, step in steps.items() for note in step.get("notes", ())]
     notes += (f"{'Warning: ' * own['is_warning']}{own['step']} {own['text']}" for own in funnel["remarks"])
+    notes += _type_notes(summary["fields_retyped"], summary["fields_mixed"])
     wrapped = [line for note in notes for line in textwrap.wrap(printable(note), _WIDTH, subsequent_indent="  ")]
     blocks = [_total(steps, funnel["total"]), *_by_source(funnel["sources"]), wrapped]
     return [line for block in blocks if block for line in ("", *block)]
+
+
+def _type_notes(retyped: list[str], mixed: list[str]) -> Iterator[str]:
+    if retyped:
+        yield f"Some values of {_listed(retyped)} changed type in the shards: to text, or from integer to double."
+    if kept := [name for name in mixed if name not in retyped]:
+        yield f"Types differ within {_listed(kept)}. The shards keep each value; `riffle sql` gives a field one type."
+
+
+def _listed(names: list[str]) -> str:
+    return some_of(list(map(repr, names)), _MOST_FIELDS)
 
 
 def _total(steps: _Summary, funnel: _Summary) -> list[str]:

@@ -16,7 +16,7 @@ from riffle.dataset.cache.values import Segment
 from riffle.dataset.rows import Row, Rows
 from riffle.dataset.sources.prepared import PreparedPiece
 from riffle.errors import DataError, RefusedError, import_extra
-from riffle.formats.columns.schema import contains_json
+from riffle.formats.columns.schema import contains_json, from_published
 from riffle.functions.fingerprint import Parts
 
 
@@ -85,7 +85,11 @@ class PreparedSource(StoredRows):
         datasets, found = import_extra("datasets", "datasets", "`features`"), dict[str, Any]()
         for schema in reversed(self._schemas()):
             # A column of nulls says nothing of its type, and one of JSON text only how it is stored.
-            typed = [field for field in schema if not pa.types.is_null(field.type) and not contains_json(field)]
+            typed = [
+                field
+                for field in map(from_published, schema)
+                if not pa.types.is_null(field.type) and not contains_json(field)
+            ]
             found |= datasets.Features.from_arrow_schema(pa.schema(typed, schema.metadata))
         return found
 

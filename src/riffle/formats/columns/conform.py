@@ -2,13 +2,22 @@
 
 from collections.abc import Sequence
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from riffle.formats.batch import Column, as_rows
-from riffle.formats.columns.schema import is_json, json_field, storable, unify
+from riffle.formats.columns.schema import (
+    column_from_values,
+    contains_json,
+    is_json,
+    is_list,
+    json_field,
+    storable,
+    unify,
+)
 
 
 def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -22,12 +31,12 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
 
 
-def in_one_schema(batches: Sequence[pa.RecordBatch], schema: pa.Schema) -> list[pa.RecordBatch]:
+def in_one_schema(batches: Sequence[pa.RecordBatch], schema: pa.Schema, *, exact: bool = False) -> list[pa.RecordBatch]:
     """The narrowest that Parquet can hold, from `schema` on."""
     conformed = list(batches)
     while True:
         for batch in conformed:
-            schema = unify(schema, batch.schema)
+            schema = unify(schema, batch.schema, exact=exact)
         schema = pa.schema([storable(field) for field in schema])
         conformed = [conform(batch, schema) for batch in batches]
         if all(batch.schema.equals(schema, check_metadata=True) for batch in conformed):
@@ -36,8 +45,33 @@ def in_one_schema(batches: Sequence[pa.RecordBatch], schema: pa.Schema) -> list[
 
 def interleave(parts: Sequence[tuple[NDArray[np.int64], Column]]) -> Column:
     """One column from several of one name, each with the rows that it fills."""
-    joined = pa.concat_batches(in_one_schema([as_rows([column]) for _, column in parts], pa.schema([])))
+    joined = pa.concat_batches(in_one_schema([as_rows([column]) for _, column in parts], pa.schema([]), exact=True))
     return joined.schema.field(0), joined.column(0).take(np.argsort(np.concatenate([rows for rows, _ in parts])))
+
+
+def loosened(field: pa.Field, array: pa.Array) -> Column:
+    """JSON text in the loose type of its values."""
+    if not is_json(field):
+        return field, array
+    return column_from_values(field.name, [text and msgspec.json.decode(text) for text in array.to_pylist()])
+
+
+def unquoted(field: pa.Field, array: pa.Array) -> Column:
+    """JSON text, at any depth, as plain text: a string is itself, and any other value stays spelled."""
+    if is_json(field):
+        texts = [msgspec.json.decode(text) if text and text[0] == '"' else text for text in array.to_pylist()]
+        array = pa.array(texts, pa.large_string())
+    elif contains_json(field) and pa.types.is_struct(field.type):
+        fields, arrays = zip(*map(unquoted, field.type, array.flatten()), strict=True)
+        array = pa.StructArray.from_arrays(arrays, fields=fields, mask=array.is_null())
+    elif contains_json(field) and is_list(field.type):
+        array = _with_items(array, unquoted(field.type.value_field, array.flatten())[1])
+    return pa.field(field.name, array.type), array
+
+
+def _with_items(lists: pa.Array, items: pa.Array) -> pa.Array:
+    offsets = np.concatenate(([0], np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy()))).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, items, mask=lists.is_null())
 
 
 def _conform_fields(
@@ -69,9 +103,8 @@ def _convert(array: pa.Array, kind: pa.DataType) -> pa.Array | None:
         fields, arrays = _conform_fields(array.type, array.flatten(), kind, len(array))
         return pa.StructArray.from_arrays(arrays, fields=fields, mask=array.is_null())
     if pa.types.is_list(kind):
-        items, lengths = _convert(array.flatten(), kind.value_type), pc.list_value_length(array).fill_null(0).to_numpy()
-        offsets = np.concatenate(([0], np.cumsum(lengths))).astype(np.int32)
-        return None if items is None else pa.ListArray.from_arrays(offsets, items, mask=array.is_null())
+        items = _convert(array.flatten(), kind.value_type)
+        return None if items is None else _with_items(array, items)
     try:
         return array.cast(kind)
     except pa.ArrowInvalid:

@@ -63,12 +63,12 @@ def _text_problem(name: str, value: Any, schema: pa.Schema) -> str:
     return f"the text field {name!r} is not a string ({type(value).__name__}). Fix or remove that row"
 
 
-def column(batch: Batch, name: str) -> Column:
+def column(batch: Batch, name: str, *, exact: bool = False) -> Column:
     """The field under that very name, in whatever case it is stored. Where its values differ in type, JSON text."""
     if not has_field(batch.rows.schema, name):
         return named(name, pa.nulls(len(batch)))
     typed = _typed_column(batch.rows, name, loosely=True)
-    return column_from_values(name, values(batch, name)) if typed is None else named(name, typed)
+    return column_from_values(name, values(batch, name), exact=exact) if typed is None else named(name, typed)
 
 
 def has_field(fields: Iterable[pa.Field], name: str) -> bool:

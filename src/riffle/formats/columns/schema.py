@@ -2,6 +2,9 @@
 
 A field whose values no Arrow type can hold is stored as JSON text and marked, so that the shards get
 the values back.
+
+Typing is loose unless it is asked to be `exact`. Loosely, objects get each other's keys, as nulls and in one order, and
+integers beside fractions become floats. Exactly, such a field is JSON text as a whole.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -34,6 +37,16 @@ def is_json(field: pa.Field) -> bool:
     return bool(field.metadata) and _JSON_MARK.items() <= field.metadata.items() and is_string(field.type)
 
 
+def as_published(field: pa.Field) -> pa.Field:
+    """JSON text in Arrow's own type for it, by which other programs know it."""
+    return field.with_type(pa.json_()) if is_json(field) else field
+
+
+def from_published(field: pa.Field) -> pa.Field:
+    marked = field.with_type(pa.large_string())
+    return marked if isinstance(field.type, pa.JsonType) and is_json(marked) else field
+
+
 def is_string(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)
 
@@ -55,9 +68,11 @@ def has_exact_floats(array: pa.Array) -> bool:
     return not pa.types.is_floating(array.type) or (pc.max(pc.abs(array)).as_py() or 0) < _EXACT_FLOAT_LIMIT
 
 
-def column_from_values(name: str, values: Sequence[Any], depth: int = 0) -> tuple[pa.Field, pa.Array]:
+def column_from_values(
+    name: str, values: Sequence[Any], depth: int = 0, *, exact: bool = False
+) -> tuple[pa.Field, pa.Array]:
     """A column of Python's JSON values."""
-    array = _typed_array(values, depth)
+    array = _typed_array(values, depth, exact)
     if array is not None and _leaves(array.type) <= _MOST_STRUCT_LEAVES:
         return pa.field(name, array.type), array
     encode = msgspec.json.Encoder().encode
@@ -65,11 +80,11 @@ def column_from_values(name: str, values: Sequence[Any], depth: int = 0) -> tupl
     return json_field(name), texts.view(pa.large_string())
 
 
-def _typed_array(values: Sequence[Any], depth: int) -> pa.Array | None:
+def _typed_array(values: Sequence[Any], depth: int, exact: bool) -> pa.Array | None:
     kinds = set(map(type, values)) - {type(None)}
     if not kinds:
         return pa.nulls(len(values))
-    if kinds == {int, float}:
+    if kinds == {int, float} and not exact:
         if any(type(value) is int and abs(value) > _EXACT_FLOAT_LIMIT for value in values):
             return None
         kinds = {float}
@@ -85,10 +100,12 @@ def _typed_array(values: Sequence[Any], depth: int) -> pa.Array | None:
         return None
     nulls = pa.array([value is None for value in values], pa.bool_())
     if kind is list:
-        items = _typed_array(list(chain.from_iterable(filter(None, values))), depth + 1)
+        items = _typed_array(list(chain.from_iterable(filter(None, values))), depth + 1, exact)
         offsets = np.cumsum([0, *(len(value or ()) for value in values)], dtype=np.int32)
         return None if items is None else pa.ListArray.from_arrays(offsets, items, mask=nulls)
     keys = dict.fromkeys(chain.from_iterable(filter(None, values)))
+    if exact and (not keys or len({tuple(value) for value in values if value is not None}) > 1):
+        return None
     if len(keys) > _MOST_STRUCT_LEAVES or any("\0" in key for key in keys):
         return None
     sizes = list(map(len, filter(None, values)))
@@ -97,38 +114,42 @@ def _typed_array(values: Sequence[Any], depth: int) -> pa.Array | None:
     if not keys:
         return pa.array(values, pa.struct([]))
     objects = [value or {} for value in values]
-    columns = [column_from_values(key, [value.get(key) for value in objects], depth + 1) for key in keys]
+    columns = [column_from_values(key, [value.get(key) for value in objects], depth + 1, exact=exact) for key in keys]
     fields, arrays = zip(*columns, strict=True)
-    return pa.StructArray.from_arrays(arrays, fields=fields, mask=nulls)
+    return (
+        None if exact and any(map(is_json, fields)) else pa.StructArray.from_arrays(arrays, fields=fields, mask=nulls)
+    )
 
 
-def unify(first: pa.Schema, second: pa.Schema) -> pa.Schema:
+def unify(first: pa.Schema, second: pa.Schema, *, exact: bool = False) -> pa.Schema:
     """A schema that can hold the rows of both, with the fields in order of first appearance."""
-    return first if first.equals(second, check_metadata=True) else pa.schema(_unify_fields(first, second))
+    return first if first.equals(second, check_metadata=True) else pa.schema(_unify_fields(first, second, exact))
 
 
-def _unify_fields(first: Sequence[pa.Field], second: Sequence[pa.Field]) -> list[pa.Field]:
+def _unify_fields(first: Sequence[pa.Field], second: Sequence[pa.Field], exact: bool) -> list[pa.Field]:
     fields = {field.name: field for field in first}
     for field in second:
         earlier = fields.get(field.name)
         if earlier is None or pa.types.is_null(earlier.type):
             fields[field.name] = field
         elif not pa.types.is_null(field.type) and not earlier.equals(field, check_metadata=True):
-            kind = None if is_json(earlier) or is_json(field) else _unify_types(earlier.type, field.type)
+            kind = None if is_json(earlier) or is_json(field) else _unify_types(earlier.type, field.type, exact)
             fields[field.name] = json_field(field.name) if kind is None else pa.field(field.name, kind)
     return list(fields.values())
 
 
-def _unify_types(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+def _unify_types(first: pa.DataType, second: pa.DataType, exact: bool) -> pa.DataType | None:
     if pa.types.is_null(first) or pa.types.is_null(second):
         return second if pa.types.is_null(first) else first
     if pa.types.is_struct(first) and pa.types.is_struct(second):
-        struct = pa.struct(_unify_fields(first, second))
+        struct = pa.struct(_unify_fields(first, second, exact))
+        if exact and (first.names != second.names or any(map(is_json, struct))):
+            return None
         return struct if _leaves(struct) <= _MOST_STRUCT_LEAVES else None
     if first == second:
         return first
     if is_list(first) and is_list(second):
-        items = _unify_types(first.value_type, second.value_type)
+        items = _unify_types(first.value_type, second.value_type, exact)
         return None if items is None else pa.list_(items)
     kinds = first, second
     if all(map(is_string, kinds)):
@@ -138,7 +159,7 @@ def _unify_types(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
     if all(map(pa.types.is_integer, kinds)):
         return pa.int64()
     if all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds):
-        return pa.float64()
+        return None if exact and any(map(pa.types.is_integer, kinds)) else pa.float64()
     if all(map(pa.types.is_timestamp, kinds)) and bool(first.tz) == bool(second.tz):
         return pa.timestamp(max(first.unit, second.unit, key=_TIME_UNITS.index), first.tz)
     return None

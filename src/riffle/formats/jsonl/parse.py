@@ -25,6 +25,7 @@ from riffle.formats.columns.schema import (
 )
 from riffle.formats.jsonl.lines import Lines
 from riffle.formats.jsonl.nesting import TOO_DEEP, crowded_lines, is_too_deep
+from riffle.formats.jsonl.shapes import is_read_exactly
 
 REPAIRS_OF_VALUES = ("non_finite_numbers", "lone_surrogates")
 
@@ -112,8 +113,8 @@ class JsonParser:
     that does not meet it is parsed row by row, which widens the schema for the next.
     """
 
-    def __init__(self, repairs: Counter[str]) -> None:
-        self._repairs = repairs
+    def __init__(self, repairs: Counter[str], *, exact: bool = False) -> None:
+        self._repairs, self._exact = repairs, exact
         self._schema: pa.Schema | None = None
 
     def save(self) -> tuple[pa.Schema | None, Counter[str]]:
@@ -130,13 +131,13 @@ class JsonParser:
         while start < len(lines):
             if self._schema is None:
                 rest = lines.part(start, len(lines))
-                self._schema = _to_batch(_decode_rows(rest, Counter(), _SAMPLE_ROWS), rest).schema
+                self._schema = _to_batch(_decode_rows(rest, Counter(), _SAMPLE_ROWS), rest, self._exact).schema
             part = _first_lines(lines.part(start, len(lines)), self._schema)
             batch = _parse_with_arrow(part, self._schema)
-            if batch is None:
+            if batch is None or (self._exact and not is_read_exactly(batch, part)):
                 part = part.part(0, _MOST_CELLS // max(len(line_keys(part)), 1) + 1)
-                batch = _to_batch(_decode_rows(part, self._repairs), part)
-                self._schema = unify(self._schema, batch.schema)
+                batch = _to_batch(_decode_rows(part, self._repairs), part, self._exact)
+                self._schema = unify(self._schema, batch.schema, exact=self._exact)
                 if len(self._schema) > MAX_KEYS:
                     raise part.error(len(part) - 1, _TOO_MANY_KEYS)
             yield batch, part
@@ -173,13 +174,14 @@ def _parse_with_arrow(lines: Lines, schema: pa.Schema) -> pa.RecordBatch | None:
     return batch if all(map(has_exact_floats, batch.columns)) else None
 
 
-def _to_batch(rows: list[dict[str, Any]], lines: Lines) -> pa.RecordBatch:
+def _to_batch(rows: list[dict[str, Any]], lines: Lines, exact: bool) -> pa.RecordBatch:
     keys = dict.fromkeys(chain.from_iterable(rows))
     if len(keys) > MAX_KEYS:
         raise lines.error(len(rows) - 1, _TOO_MANY_KEYS)
     if not keys:
         return pa.RecordBatch.from_struct_array(pa.array(rows, pa.struct([])))
-    fields, arrays = zip(*(column_from_values(key, [row.get(key) for row in rows]) for key in keys), strict=True)
+    columns = (column_from_values(key, [row.get(key) for row in rows], exact=exact) for key in keys)
+    fields, arrays = zip(*columns, strict=True)
     return pa.RecordBatch.from_arrays(list(arrays), schema=pa.schema(fields))
 
 

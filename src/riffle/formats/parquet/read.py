@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from riffle.errors import DataError
 from riffle.formats.bad_input import BadInputError, Reject, bad_input, fail
 from riffle.formats.batch import Batch
-from riffle.formats.columns.schema import cast_leaves, with_leaves
+from riffle.formats.columns.schema import cast_leaves, from_published, with_leaves
 from riffle.formats.files.pieces import Piece
 from riffle.formats.jsonl.lines import BATCH_BYTES, places_of
 from riffle.formats.parquet.int96 import with_int96_decoded
@@ -50,7 +50,7 @@ class ColumnarPiece(ABC):
             raise bad_input(piece.file.path, "", problem, is_cut=True) from error
         self._taken = self._sample() if piece.share < 1 and self.rows else None
         self.covered = piece.size * sum(self._taken.values()) // self.rows if self._taken else piece.size
-        own = [field.with_type(with_leaves(field.type, _workable)) for field in stored]
+        own = [from_published(field.with_type(with_leaves(field.type, _workable))) for field in stored]
         self._needs_cast = [field.type for field in own] != stored.types
         self._folders = {key: pa.scalar(value) for key, value in piece.file.partition if key not in stored.names}
         self.schema = pa.schema([*own, *((key, value.type) for key, value in self._folders.items())])
@@ -149,7 +149,7 @@ class ColumnarPiece(ABC):
         for row in (*sorted(bad), batch.num_rows):
             if row > start:
                 part = batch.take(np.arange(start, row)) if bad else batch
-                yield first + start, cast_leaves(part, _workable) if self._needs_cast else part
+                yield first + start, _as_workable(part) if self._needs_cast else part
             if row in bad:
                 problem = f"column {bad[row]!r} holds invalid UTF-8 or a value outside its type. Fix or remove that row"
                 self._reject(self._error(first + row, batch.slice(row, 1), problem))
@@ -338,6 +338,13 @@ def _is_valid(array: pa.Array) -> bool:
     except pa.ArrowInvalid:
         return False
     return True
+
+
+def _as_workable(batch: pa.RecordBatch) -> pa.RecordBatch:
+    for index, field in enumerate(batch.schema):
+        if (own := from_published(field)) is not field:
+            batch = batch.set_column(index, own, batch.column(index).cast(own.type))
+    return cast_leaves(batch, _workable)
 
 
 def _workable(kind: pa.DataType) -> pa.DataType:

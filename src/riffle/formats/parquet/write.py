@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from riffle.errors import RiffleError
 from riffle.formats.columns.conform import in_one_schema
-from riffle.formats.columns.schema import is_string
+from riffle.formats.columns.schema import from_published, is_string
 from riffle.storage.atomic import PendingFile
 
 NOTES_VERSION = 1
@@ -91,7 +91,7 @@ class PartWriter:
         short = [
             field.name
             for field, column in zip(sample.schema, sample.columns, strict=True)
-            if not is_string(field.type) or column.nbytes < _LONG_TEXT_BYTES * sample.num_rows
+            if not is_string(from_published(field).type) or column.nbytes < _LONG_TEXT_BYTES * sample.num_rows
         ]
         return pq.ParquetWriter(
             pa.PythonFile(file, mode="w"),
