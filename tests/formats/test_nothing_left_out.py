@@ -234,3 +234,11 @@ def test_a_tables_scores_are_numbers(tmp_path):
     write_bytes(tmp_path / "a.csv", b"text,lite_edu_score\na,4.5\nb,\n")
     categories = riffle.bucket(tmp_path / "a.csv", tmp_path / "out").categories
     assert (categories["High"], categories["Unscored"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("table", "rows"), [("id,text\n1,a\nid,text\n2,text\n", 2), ("text\na\ntext\nb\n", 2), ("word\na\nword\n", 2)]
+)
+def test_the_header_of_a_table_that_was_appended_is_no_row(tmp_path, table, rows):
+    (tmp_path / "a.csv").write_text(table)
+    assert len(riffle.load(tmp_path / "a.csv", header="first")) == rows

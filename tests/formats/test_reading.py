@@ -41,7 +41,7 @@ def test_every_form_passes_through_run(tmp_path, out):
     for name in FORMS:
         assert multiset(read_rows(out / "annotated" / name)) == multiset(ROWS), name
     assert multiset(read_rows(out / "shuffled")) == multiset(ROWS * len(FORMS))
-    assert summary.repairs == {"title_lines": 4, "tables_read_as_cp1252": 1}
+    assert summary.repairs == {"title_lines": 4, "repeated_headers": 1, "tables_read_as_cp1252": 1}
 
 
 def test_jsonl_that_is_only_shuffled_keeps_its_bytes(tmp_path, out):

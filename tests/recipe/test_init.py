@@ -194,3 +194,10 @@ def test_sources_in_hive_folders_keep_that_column():
     init("in")
     built()
     assert riffle.sql("out", "select distinct kind from data order by 1")["kind"].to_pylist() == ["code", "talk"]
+
+
+def test_code_that_differs_in_an_operator_is_kept():
+    programs = [f"{own}\nreturn a {sign} b" for own in code() for sign in "+-"]
+    write("in/a.jsonl", programs, "content")
+    init("in")
+    assert {row["text"] for row in built()} == set(programs)

@@ -254,3 +254,9 @@ def test_what_stands_around_an_address_decides(text, expected, tmp_path):
 def test_an_address_is_found_wherever_it_lies_among_the_vectors(address, placeholder):
     texts = pa.array(["passed over", *(" " * spaces + address for spaces in range(70))], pa.large_string())
     assert Mask().redacted(texts[1:]).to_pylist() == [" " * spaces + placeholder for spaces in range(70)]
+
+
+@pytest.mark.parametrize("sign", ["&#64;", "&#064;", "&#x40;", "&commat;", "&amp;#64;"])
+def test_an_address_with_entities_is_masked(sign):
+    texts = [f"{' ' * lead}ann{sign}x{dot}org" for lead in range(70) for dot in (".", "&#46;")]
+    assert {text.strip() for text in masked(texts)} == {EMAIL}

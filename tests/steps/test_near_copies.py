@@ -252,3 +252,23 @@ def test_a_folder_of_months_gives_each_output_with_its_holdout_but_not_the_new_o
         "built",
         None,
     }
+
+
+def test_raw_texts_are_never_compared_with_masked_ones_alone():
+    texts, mask = [f"{page(n)} ann@post.org" for n in range(3)], {"kind": "mask"}
+    build(texts, mask, to="masked", near=False)
+    build(texts, to="raw", near=False)
+
+    def left(to, *before, **keys):
+        steps = [*before, {"kind": "dedup", **keys}]
+        return riffle.build({"source": {"s": {"path": "raw.jsonl"}}, "step": steps}, to, workers=1).rows_out
+
+    assert left("a", against="masked/data") == 0
+    for keys in ({"against": "masked", "normalize": True}, {"against": "masked/data/*.jsonl"}):
+        with pytest.raises(riffle.RefusedError, match="rewritten by `mask`"):
+            left("b", **keys)
+    assert left("c", mask, against="masked", normalize=True) == 0
+    assert left("d", against="masked", normalize=True, as_stored=True) == 3
+    assert left("e", mask, against="raw") == left("f", mask, against="raw.jsonl") == 0
+    with pytest.raises(riffle.RefusedError, match="rewritten by `mask`"):
+        left("g", against="c")

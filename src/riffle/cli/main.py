@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import json
 import os
 import signal
@@ -58,6 +59,8 @@ def guarded(command: Callable[[], int], words: list[str], *, resumes: bool = Tru
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {printable(str(message))}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.encoding.lower().startswith("utf"):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return command()
     except BrokenPipeError:  # As in `riffle count . | head -1`.

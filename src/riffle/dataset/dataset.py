@@ -303,6 +303,11 @@ class Dataset:
     ) -> "Splits":
         """Each size is a count or a fraction, as in `datasets`. No row is read. The seed is 0 by default."""
         refuse_options("train_test_split", others)
+        if any(rows.repeats_rows() for rows in self._rows.tree()):
+            raise RefusedError(
+                "These rows were repeated, so train_test_split would put copies on both sides. Split before repeating, "
+                "or use holdout(0.1), which keeps equal texts together. A recipe's [output] takes `holdout` too."
+            )
         size, seed = len(self), operator.index(seed or 0)
         train, test = _split_sizes(size, train_size, 0.25 if test_size is None and train_size is None else test_size)
         whole = self._without_split()

@@ -33,7 +33,7 @@ from riffle.formats.tokens.read import is_token_file, token_file_for
 from riffle.phrases import some_of
 from riffle.storage.fetching import each
 from riffle.storage.folders import is_folder, status_of
-from riffle.storage.places import Named, Place, below, is_named, name_of, place
+from riffle.storage.places import Named, Place, absolute, below, is_named, name_of, place
 from riffle.storage.remote.stores import at_commits
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -51,6 +51,7 @@ class _Offer:
     """What it gives without `split`, where that is not its only split."""
     may_give_all: bool = False
     """Whether several splits come as a dict, and are not refused."""
+    in_whole: str = "every file"
 
 
 def load(
@@ -116,7 +117,7 @@ def _chosen(offer: _Offer, split: str) -> Rows:
         if not found or (found["start"] and found["end"] and found["of"] != found["to"]):
             raise RefusedError(f"Cannot read the split {split!r}. Write it as train, train[:100] or train[:10%]+test.")
         if found["name"] not in offer.splits:
-            remedy = "Choose one of those" + ", or leave split out to read every file" * bool(offer.whole)
+            remedy = "Choose one of those" + f", or leave split out to read {offer.in_whole}" * bool(offer.whole)
             raise RefusedError(
                 f"{offer.title} has no split {found['name']!r}, only {', '.join(offer.splits)}. {remedy}."
             )
@@ -211,7 +212,7 @@ class _Finder:
         """Without `split`, the rows to train on, whatever its card lists beside them."""
         folders = {TRAIN: path, **({"validation": path / "_holdout"} if is_folder(path / "_holdout") else {})}
         splits = {split: partial(self._source, title, self._files(folder)) for split, folder in folders.items()}
-        return _Offer(title, splits, splits[TRAIN])
+        return _Offer(title, splits, splits[TRAIN], in_whole="the rows to train on")
 
     def _folder(self, title: str, folder: Place, subset: Mapping[str, Any]) -> _Offer:
         folder = below(folder, self.data_dir or subset.get("data_dir") or "")
@@ -283,7 +284,9 @@ class _Finder:
         tokens = [file.path for file in files if is_of_tokens(file)]
         if tokens and len(tokens) < len(files):
             raise RefusedError(f"{tokens[0]} is a token file, but others in the list are not. Load each kind alone.")
-        return TokenSource(title, self.root, tokens) if tokens else file_source(title, self.root, files)
+        rows = TokenSource(title, self.root, tokens) if tokens else file_source(title, self.root, files)
+        rows.folders = frozenset(absolute(file.path).parent for file in files)
+        return rows
 
 
 def _files_of(inputs: list[Input]) -> list[InputFile]:

@@ -59,6 +59,10 @@ class Mixture(Joined):
             )
         return "\n".join(lines + [f"The shares of tokens are judged by {_ROWS_LOOKED_AT} rows a source."] * is_packed)
 
+    def repeats_rows(self) -> bool:
+        taken = ((source, so_far) for _, counts in self._tables() for source, (_, so_far) in counts.items())
+        return any(so_far > self._distinct_rows(source) for source, so_far in taken)
+
     def _distinct_rows(self, source: int) -> int:
         return len(self._parents[source])
 

@@ -127,6 +127,10 @@ class Rows(ABC):
         """The types, as `datasets` has them, that the sources store with their columns."""
         return {name: kind for rows in self.parents()[::-1] for name, kind in rows.stored_features().items()}
 
+    def repeats_rows(self) -> bool:
+        """Whether a blend has made copies of rows, here and not only in a parent."""
+        return False
+
     def distinct_rows(self) -> int:
         """The length before a last `repeat`."""
         return len(self)

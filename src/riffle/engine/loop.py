@@ -41,9 +41,10 @@ class Loop:
         rows: range = range(0),
         dropped: Dropped | None = None,
         weighs: bool = False,
+        check: Callable[[RowStep, Batch, Batch], None] = lambda step, met, left: None,
     ) -> None:
         """With `weighs` it counts the bytes of text that each step drops, and by which it makes the rest grow."""
-        self._workspace, self._steps, self._on_drop = workspace, steps, dropped
+        self._workspace, self._steps, self._on_drop, self._check = workspace, steps, dropped, check
         self._context = Context(workspace, values or Values(workspace.output), rows)
         self._rejects = Rejects(workspace)
         self._left_columns_unread = False
@@ -152,6 +153,7 @@ class Loop:
             if self._sizes is not None:
                 _weigh(self._sizes, step, batch, left, rows, names)
             if len(left):
+                self._check(step, batch, left)
                 yield left
 
     def _drop(

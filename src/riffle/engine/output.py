@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,9 @@ from riffle.storage.folders import files_below, in_the_way_of, read_ahead
 from riffle.storage.identity import hash_value
 from riffle.storage.places import Place, absolute, lies_in, list_again, local_side, name_from, unfinished_uploads
 from riffle.storage.sealed import seal, unseal
+
+SHARD_FOLDERS = ("data", "_holdout")
+"""Of a build."""
 
 _DENIED = (errno.EACCES, errno.EPERM)
 _OF_RECORDS = (".json", ".intent")
@@ -85,6 +88,10 @@ def require_finished(source: Input, *, within: Place | None = None) -> dict[str,
                 f"{folder} is an unfinished output of `riffle {plan.stage}`, so rows may be missing. "
                 "Run that command again first."
             )
+        if source.pattern and (strays := strays_among(sizes, folder, plan, manifest)):
+            raise RefusedError(
+                f"{strays[0]} lies among the shards of a build, but riffle did not write it. Move it elsewhere."
+            )
         for file in files_in(manifest):
             path = absolute(folder / file.name)
             if sizes.get(path) == file.size:
@@ -95,6 +102,15 @@ def require_finished(source: Input, *, within: Place | None = None) -> dict[str,
                     "again to restore it, or choose the files to read with a glob."
                 )
     return checksums
+
+
+def strays_among(paths: Iterable[Place], output: Place, plan: Plan, manifest: dict[str, Any]) -> list[Place]:
+    """Those that would pass for a build's shards, though none of its steps has seen them."""
+    if plan.stage != "build":
+        return []
+    written = {file.name for file in files_in(manifest)}
+    names = {path: name_from(output, path) for path in paths if lies_in(path, output)}
+    return [path for path, name in names.items() if name.partition("/")[0] in SHARD_FOLDERS and name not in written]
 
 
 def _plan_if_open(folder: Place) -> Plan | None:
@@ -148,6 +164,12 @@ def plan_and_manifest(output: Place) -> tuple[Plan | None, dict[str, Any] | None
 
 def files_in(manifest: dict[str, Any] | None) -> list[Written]:
     return [Written(**file) for file in (manifest or {}).get("files", ())]
+
+
+def has_repeated_rows(folder: Place) -> bool:
+    """Whether it is an output that holds some rows several times."""
+    manifest = load_manifest(folder, plan) if (plan := _plan_if_open(folder)) else None
+    return bool(manifest and manifest["summary"].get("rows_repeated"))
 
 
 def contents_of(output: Place) -> str | None:

@@ -21,7 +21,8 @@ _MOST_FILES_IN_BUNDLE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source(TextField):
+class Source:
+    text_field: Names = TextField.text_field
     path: tuple[str, ...]
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -35,6 +36,10 @@ class Source(TextField):
     lines: bool | None = None
     extract: bool | None = None
     rare_fields: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.text_field == ():
+            raise RefusedError("`text_field` is an empty list. Name one or more fields.")
 
     def describe(self) -> dict[str, Any]:
         switches = {key: value for key in ("lines", "extract") if (value := getattr(self, key)) is not None}

@@ -106,6 +106,8 @@ class Step:
     """The columns that it adds are the only ones afterwards."""
     rewrites_any: ClassVar[bool] = False
     """It may change columns that it does not name in `adds`."""
+    reads_any: ClassVar[bool] = False
+    """Its verdicts may depend on columns that it does not name in `needs`."""
     drops: ClassVar[bool] = True
     """It can drop rows, so the summary remarks on it if it drops none."""
     redacts: ClassVar[bool] = False

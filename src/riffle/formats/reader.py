@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from riffle.errors import DataError
 from riffle.formats.bad_input import BadInputError, ReadFailedError, Reject, bad_input, fail, unreadable
 from riffle.formats.batch import Batch, no_columns
-from riffle.formats.columns.chats import ChatToText, whole_chat
+from riffle.formats.columns.chats import BESIDE_MESSAGES, ChatToText, whole_chat
 from riffle.formats.columns.fields import find_texts, with_texts
 from riffle.formats.columns.names import loose_name
 from riffle.formats.crawl.read import crawl_records, pages_as_batch, pages_as_lines
@@ -33,6 +33,7 @@ from riffle.formats.streams.compression import find_damage
 from riffle.formats.streams.text import Content, EncodingError, from_code_page, unicode_chunks
 from riffle.formats.table import FORMATS
 from riffle.kernels.buffers import value_bytes
+from riffle.keys import Names
 from riffle.storage.fetching import Span, expect, fetch_spans, prefetch
 from riffle.storage.identity import HashingReader, hash_spans
 
@@ -62,8 +63,8 @@ class Peek:
 class View:
     """What is wanted of each row."""
 
-    text_field: str | None = None
-    """A row without a text there is bad."""
+    text_field: Names | None = None
+    """A row without a text there is bad. Several fields are joined."""
     of_chat: ChatToText = whole_chat
     columns: Sequence[str] | None = None
     """A hint: others may be read too, and those that the file lacks are absent."""
@@ -139,6 +140,7 @@ class PieceReader:
             return
         # Damage to any column decides which rows are skipped.
         columns = None if self._reading.skip else view.columns
+        columns = columns and [*columns, *BESIDE_MESSAGES * bool(view.text_field)]
         for batch in _within(self._columnar_batches(columns) if self.is_columnar else self._page_batches(rows), rows):
             if len(batch := with_texts(batch, view.text_field, reject, view.of_chat) if view.text_field else batch):
                 yield batch
@@ -370,7 +372,9 @@ def parse_lines(batches: Iterable[Lines], view: View, repairs: Counter[str], rej
     for lines in batches:
         if view.as_stored:
             yield from _as_stored(parser, lines, view, reject)
-        elif view.text_field and len(lines.data) >= max(_SMALLEST_SPLIT_BYTES, _LONG_LINE_BYTES * len(lines)):
+        elif isinstance(view.text_field, str) and len(lines.data) >= max(
+            _SMALLEST_SPLIT_BYTES, _LONG_LINE_BYTES * len(lines)
+        ):
             yield from _with_long_texts(parser, lines, view, reject)
         else:
             yield from _parsed(parser, lines, view, reject)
@@ -379,7 +383,7 @@ def parse_lines(batches: Iterable[Lines], view: View, repairs: Counter[str], rej
 def _as_stored(parser: JsonParser, lines: Lines, view: View, reject: Reject) -> Iterator[Batch]:
     from riffle.formats.jsonl.texts import texts_under  # Loads numba.
 
-    texts = texts_under(view.text_field, lines) if view.text_field else None
+    texts = texts_under(view.text_field, lines) if view.text_field and isinstance(view.text_field, str) else None
     if texts is None and view.text_field:
         yield from _parsed(parser, lines, view, reject)
     else:
@@ -390,7 +394,7 @@ def _with_long_texts(parser: JsonParser, lines: Lines, view: View, reject: Rejec
     """The kernel takes them several times as fast as Arrow, which then parses the rest."""
     from riffle.formats.jsonl.texts import split_off_texts  # Loads numba.
 
-    if not (found := split_off_texts(name := view.text_field or "", lines)):
+    if not (found := split_off_texts(name := str(view.text_field), lines)):
         yield from _parsed(parser, lines, view, reject)
         return
     texts, rest = found

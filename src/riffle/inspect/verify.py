@@ -5,15 +5,17 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 from riffle.engine.executors.base import Advance, Task, Work, in_lots
 from riffle.engine.executors.local import LocalExecutor
 from riffle.engine.options import Options
-from riffle.engine.output import files_in, mark_unfinished, part_files
+from riffle.engine.output import SHARD_FOLDERS, files_in, mark_unfinished, part_files, strays_among
 from riffle.engine.receipts import DAMAGED, mark
 from riffle.engine.records import SPILLS, Written
 from riffle.engine.summary import Summary
 from riffle.errors import StoreError, explaining_os_errors
+from riffle.formats.files.discovery import is_passed_over
 from riffle.formats.tokens.write import listed_prefixes
 from riffle.inspect.annotated import AnnotatedFolder, find_annotated
 from riffle.inspect.outputs import (
@@ -25,6 +27,7 @@ from riffle.inspect.outputs import (
     with_records,
 )
 from riffle.storage.fetching import each
+from riffle.storage.folders import files_below
 from riffle.storage.identity import hash_file
 from riffle.storage.places import Named, Place, absolute, lies_in, normalized
 
@@ -58,7 +61,8 @@ def verify(output: Named, *, workers: int | None = None, progress: bool = False)
     problems += [{"file": str(one), "problem": CHANGED_SINCE_RUN} for part in parts for one in part.changed_parts()]
     known = {normalized(part.folder / file.name) for part, file in files}
     finished = all(part.manifest for part in parts) and not lacks_categories(root)
-    strays = sorted(set(map(normalized, part_files(root))) - known, key=str) if finished and not problems else []
+    others = chain(part_files(root), *map(_among_shards, parts))
+    strays = sorted(set(map(normalized, others)) - known, key=str) if finished and not problems else []
     # A file of `annotate_v2` is named after its input, which may be a part.
     strays = [path for path in strays if not any(lies_in(absolute(path), absolute(own.folder)) for own in annotated)]
     flagged = False
@@ -86,6 +90,13 @@ def verify(output: Named, *, workers: int | None = None, progress: bool = False)
         problems=problems,
         seconds=round(time.monotonic() - started, 3),
     )
+
+
+def _among_shards(part: StageOutput) -> Iterator[Place]:
+    for folder in (part.folder / name for name in SHARD_FOLDERS):
+        files = files_below(folder, lambda own: not is_passed_over(own.name)) if folder.is_dir() else ()
+        read = (path for path in files if not is_passed_over(path.name))
+        yield from strays_among(read, part.folder, part.plan, part.manifest or {})
 
 
 def _flag_receipt(own: AnnotatedFolder, file: Written, why: str | None) -> None:

@@ -17,6 +17,7 @@ from riffle.formats.files.discovery import Input, InputFile
 from riffle.formats.files.estimate import estimate_volume
 from riffle.formats.files.pieces import Piece
 from riffle.formats.reader import PieceReader, peek_all
+from riffle.keys import as_names
 from riffle.phrases import suggestion
 from riffle.recipe.file import Recipe, blaming
 from riffle.recipe.sources import adopted, source_of
@@ -91,9 +92,10 @@ def _check_fields(recipe: Recipe, seen: list[tuple[InputFile, pa.Schema]]) -> No
     shapes: dict[str, _Shape] = {}
     for name, source in recipe.sources.items():
         own = [(file, schema) for file, schema in seen if source_of(file) == name and len(schema)]
-        if own and not any(fields.has_field(schema, source.text_field) for _, schema in own):
+        absent = [n for n in as_names(source.text_field) if not any(fields.has_field(schema, n) for _, schema in own)]
+        if own and absent:
             raise _UnknownFieldError(
-                f"{recipe.title}, [source.{name}]: {own[0][0].path} has no field {source.text_field!r}. The fields are "
+                f"{recipe.title}, [source.{name}]: {own[0][0].path} has no field {absent[0]!r}. The fields are "
                 f"{fields.list_names(fields.names_within(own[0][1]))}. Name the text's with `text_field`."
             )
         rare = [pa.field(field, pa.null()) for field in source.rare_fields]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from riffle.annotators.tokens.annotator import TokensAnnotator
-from riffle.annotators.tokens.reference import special_ids
+from riffle.annotators.tokens.reference import special_ids, special_tokens
 from riffle.engine.sql import Sql
 from riffle.engine.steps import Step
 from riffle.errors import RefusedError
@@ -59,7 +59,8 @@ class Output(DocumentEnds, Sharding):
             counter = TokensAnnotator(column=TOKENS, model=str(self.tokenizer)).prepared(folder)
             if tokenizing:  # As the token files will hold them.
                 counted = sum(map(len, special_ids(counter.tokenizer)))
-                counter = replace(counter, extra=len(tokenizing.bos_ids) + 1 - counted)
+                plain = tuple(sorted({tokenizing.eos, *special_tokens(counter.tokenizer)}))
+                counter = replace(counter, extra=len(tokenizing.bos_ids) + 1 - counted, plain=plain)
             steps.insert(0, Annotate.of(counter, name=OUTPUT))
         shown: Any = {name: float(share) for name, share in shares.items()} if self.shares else None
         return replace(self, shares=shown, tokens=tokens, tokenizing=tokenizing, steps=tuple(steps))

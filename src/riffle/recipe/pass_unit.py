@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,10 @@ from riffle.engine.values import Shelf, Values
 from riffle.engine.workspace import Workspace
 from riffle.errors import RefusedError
 from riffle.formats.batch import Batch
+from riffle.keys import Names
 from riffle.recipe.fates import FateWriter
 from riffle.recipe.kept_rows import KeptRows, write_kept
+from riffle.recipe.rewriting import require_whole_rewrite
 from riffle.recipe.schemas import SchemaTally
 from riffle.recipe.sources import Bundle
 from riffle.steps.mix import TOKENS, placement
@@ -31,6 +34,7 @@ class PassUnit:
     rows: Bundle | KeptRows
     bundle: int
     source: str
+    text_field: Names
     indices: range = range(0)
     steps: list[RowStep]
     after: CorpusStep | None
@@ -54,7 +58,10 @@ class PassUnit:
             return batch
 
         with Values(workspace.output, self.shelf) as values:
-            loop = Loop(workspace, self.steps, values=values, rows=self.indices, dropped=fates.drop, weighs=True)
+            check = partial(require_whole_rewrite, self.source, self.text_field)
+            loop = Loop(
+                workspace, self.steps, values=values, rows=self.indices, dropped=fates.drop, weighs=True, check=check
+            )
             for batch in loop.through(map(weighed, self._batches(loop, workspace))):
                 write_kept(kept, batch, self.columns)
                 size += batch.rows.nbytes

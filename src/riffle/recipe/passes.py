@@ -229,6 +229,10 @@ class PassPlanner:
             return own.after.units(noted, self._executor)
         return own.after.units_around(phase.removeprefix(f"{own.name_after}-"), noted)
 
+    def _pass_unit(self, number: int, **keys: Any) -> PassUnit:
+        bundle = self.bundles[number]
+        return PassUnit(bundle=number, source=bundle.source, text_field=bundle.text_field, **keys)
+
     def _units(self, own: Pass, records: Records) -> list[Unit]:
         identities = (name for step in own.steps for name in step.identities)
         values, is_last = ValueIndex(self._output, identities, self._reused), own is self.passes[-1]
@@ -238,7 +242,7 @@ class PassPlanner:
         keeping = [step for one in self.passes for step in one.steps if step.keeps and is_last]
         common = [_VERSION, own.number, is_last, steps, [step.describe() for step in (*redacting, *keeping)]]
         run = partial(
-            PassUnit,
+            self._pass_unit,
             after=own.after and own.after.for_workers(),
             redacting=redacting,
             keeping=keeping,
@@ -250,7 +254,7 @@ class PassPlanner:
                 _unit(
                     bundle.label,
                     [common, number, bundle.identity],
-                    run(rows=bundle, bundle=number, source=bundle.source, steps=own.steps, shelf=shelves[number]),
+                    run(number, rows=bundle, steps=own.steps, shelf=shelves[number]),
                 )
                 for number, bundle in enumerate(self.bundles)
             ]
@@ -260,9 +264,7 @@ class PassPlanner:
         for number, kept, checksums in self._cut(earlier, records, own.unit_bytes or _UNIT_BYTES):
             first = origins[number].first_row
             indices = range(first, first + records[self.passes[0].name][number].result["rows"])
-            work = run(
-                rows=kept, bundle=number, source=self.bundles[number].source, shelf=shelves[number], indices=indices
-            )
+            work = run(number, rows=kept, shelf=shelves[number], indices=indices)
             units.append(_unit(f"rows of {self.bundles[number].label}", [common, number, first, checksums], work))
         return units
 

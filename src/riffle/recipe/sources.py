@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 import msgspec
@@ -22,6 +22,7 @@ from riffle.formats.columns.schema import cast_leaves, column_from_values, is_js
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.files.pieces import Piece
 from riffle.formats.reader import View
+from riffle.keys import Names, as_names
 from riffle.phrases import some_of
 from riffle.storage.identity import hash_value
 
@@ -35,7 +36,7 @@ class Bundle:
     """What one unit of the first pass reads: a piece of a file, or small files of one source."""
 
     pieces: list[Piece]
-    text_field: str
+    text_field: Names
     added: list[str]
     takes_chats: bool
     fields: list[str] | None = None
@@ -64,7 +65,7 @@ class Bundle:
 
     def batches(self, loop: Loop) -> Iterator[Batch]:
         names = [as_utf8(piece.file.name.partition("/")[2]) for piece in self.pieces]
-        columns = self.fields and holders(self.text_field, *self.fields)
+        columns = self.fields and holders(*as_names(self.text_field), *self.fields)
         view = View(self.text_field, whole_chat if self.takes_chats else no_text, columns, exact=True)
         return map(partial(self._adopted, pa.array(names, pa.large_string())), loop.read(self.pieces, view))
 
@@ -86,7 +87,7 @@ def bundles(
 def fields_read(steps: Sequence[Step]) -> list[str] | None:
     """Where a step chooses the columns, Parquet is spared the reading of those that nothing up to it uses."""
     names = set(fields.URL_FIELDS)
-    for step in steps:
+    for step in takewhile(lambda step: not step.reads_any, steps):
         names.update(step.needs, *(sql.fields for _, sql in step.expressions()))
         if step.replaces_all and not step.only:
             before_renaming = {name.lower().split("input_", n)[-1] for name in names for n in range(1, 4)}
@@ -94,9 +95,9 @@ def fields_read(steps: Sequence[Step]) -> list[str] | None:
     return None
 
 
-def adopted(columns: list[Column], texts: pa.Array, text_field: str, added: list[str]) -> list[Column]:
-    """The text becomes `text`, and a field that riffle adds is kept as `input_NAME`."""
-    others = _without_text(columns, text_field)
+def adopted(columns: list[Column], texts: pa.Array, text_field: Names, added: list[str]) -> list[Column]:
+    """The text becomes `text`, and a field that riffle adds is kept as `input_NAME`. Joined fields stay."""
+    others = _without_text(columns, text_field) if isinstance(text_field, str) else columns
     left, taken = {field.name for field, _ in others}, set(map(loose_name, ["text", *added]))
     renamed = []
     for field, array in others:

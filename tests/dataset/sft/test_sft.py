@@ -293,7 +293,7 @@ def test_there_is_one_bos_and_one_eos(roberta):
     assert trained(row, roberta) == ["A</s>"]
 
 
-@pytest.mark.parametrize("answers", [{"text": []}, {"text": [None]}, None])
+@pytest.mark.parametrize("answers", [{"text": []}, {"text": [None]}, {"text": [float("nan")]}, None])
 def test_a_missing_value_is_never_trained_on_as_none(smol, answers):
     with pytest.raises(riffle.RiffleError, match=r"no value for \{answers\[text\]\[0\]\}"):
         sft.completion(smol, "Q", "{answers[text][0]}")({"answers": answers})

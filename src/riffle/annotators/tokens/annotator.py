@@ -12,6 +12,7 @@ from riffle.annotators.models.source import ModelSource, find_model
 from riffle.annotators.tokens.reference import load_reference
 from riffle.formats.batch import Column, named
 from riffle.keys import found
+from riffle.storage.identity import hash_value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +21,8 @@ class TokensAnnotator(ModelAnnotator):
 
     extra: int = 0
     tokenizer: ModelFile = found()
+    plain: tuple[str, ...] = found(())
+    """The tokens that count as plain text where a text spells them."""
 
     def fetch(self, source: ModelSource) -> object:
         return source.single_file("tokenizer.json")
@@ -29,11 +32,15 @@ class TokensAnnotator(ModelAnnotator):
         return replace(self, tokenizer=tokenizer)
 
     def describe(self) -> dict[str, Any]:
-        return {"kind": "tokens", "model": self.tokenizer.describe(), "extra": self.extra}
+        return {"kind": "tokens", "model": self.tokenizer.describe(), "extra": self.extra} | self._rare
+
+    @property
+    def _rare(self) -> dict[str, str]:
+        return {"plain": hash_value(self.plain)} if self.plain else {}
 
     @property
     def identity(self) -> str:
-        return f"tokens {self.tokenizer.checksum}"
+        return " ".join(["tokens", self.tokenizer.checksum, *self._rare.values()])
 
     @property
     def types(self) -> dict[str, pa.DataType]:
@@ -50,5 +57,5 @@ class TokensAnnotator(ModelAnnotator):
     def load(cls, annotators: Sequence["TokensAnnotator"]) -> Scorer:
         from riffle.annotators.tokens.encoder import TokenCounter
 
-        counters = [TokenCounter(annotator.tokenizer) for annotator in annotators]
+        counters = [TokenCounter(annotator.tokenizer, annotator.plain) for annotator in annotators]
         return lambda texts: [pa.array(counter.count(texts)) for counter in counters]

@@ -109,8 +109,8 @@ class TokenEncoder:
 class TokenCounter(TokenEncoder):
     """The length of each text's default encoding."""
 
-    def __init__(self, model: ModelFile) -> None:
-        super().__init__(model)
+    def __init__(self, model: ModelFile, plain: Collection[str] = ()) -> None:
+        super().__init__(model, plain=plain)
         self._special_tokens = len(load_reference(model)("", True))
 
     def count(self, texts: pa.Array) -> NDArray[np.int64]:

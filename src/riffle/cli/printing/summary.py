@@ -23,6 +23,7 @@ _MOST_NAMES = 5
 _REPAIRS = {
     "non_finite_numbers": "NaN or Infinity, which JSON lacks, became null",
     "lone_surrogates": "half a surrogate pair became U+FFFD",
+    "repeated_headers": "a row that repeats its table's header was passed over",
     "title_lines": "a line above a table's header was passed over",
     "pages_with_stray_bytes": "a page had bytes that its encoding lacks, which became U+FFFD",
 }

@@ -26,13 +26,18 @@ def require_text(option: str, text: object) -> None:
         raise RefusedError(f"Each field of {option}={text!r} must name a column, as in {{question}}.")
 
 
+def _is_missing(value: Any) -> bool:
+    """A table that came through pandas has NaN for an empty cell."""
+    return value is None or (isinstance(value, float | np.floating) and bool(np.isnan(value)))
+
+
 class _TextOnly(Formatter):
     def get_field(self, field_name: str, args: Any, kwargs: Mapping[str, Any]) -> tuple[Any, str]:
         try:
             value, column = super().get_field(field_name, args, kwargs)
         except (LookupError, TypeError, AttributeError):
             value = None
-        if value is None:  # It would be written, and learned, as "None".
+        if _is_missing(value):  # It would be written, and learned, as "None" or "nan".
             raise RiffleError(
                 f"The row has no value for {{{field_name}}}; its columns are {list(kwargs)}. "
                 "Mend the field's name, or filter such rows out."

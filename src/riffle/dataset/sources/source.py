@@ -15,12 +15,17 @@ from riffle.dataset.cache.entry import share
 from riffle.dataset.cache.values import Segment
 from riffle.dataset.rows import Row, Rows
 from riffle.dataset.sources.prepared import PreparedPiece
+from riffle.engine.output import has_repeated_rows
 from riffle.errors import DataError, RefusedError, import_extra
 from riffle.formats.columns.schema import contains_json, from_published
 from riffle.functions.fingerprint import Parts
+from riffle.storage.places import Place
 
 
 class StoredRows(Rows):
+    folders: frozenset[Place] = frozenset()
+    """Those of its files."""
+
     def __init__(self, title: str, root: Path, columns: list[str], segments: list[Segment]) -> None:
         self._title, self.cache_root, self._columns, self._segments = title, root, columns, segments
         self._starts = list(accumulate((segment.rows for segment in segments), initial=0))
@@ -46,6 +51,10 @@ class StoredRows(Rows):
         number, own = self._in_file(index)
         within = f", which is row {own} of {self._segments[number].title}"
         return f"row {index} of {self._title}" + within * (len({segment.title for segment in self._segments}) > 1)
+
+    def repeats_rows(self) -> bool:
+        trained = (own for own in self.folders if not {"_holdout", "holdout_tokens"} & set(own.parts))
+        return any(map(has_repeated_rows, {above for own in trained for above in (own, *own.parents)}))
 
     def known_columns(self) -> list[str]:
         return list(self._columns)

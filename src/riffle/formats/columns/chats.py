@@ -1,11 +1,15 @@
 """A chat where a text is expected."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
 ChatToText = Callable[[list[dict[str, Any]]], Any]
+
+USUAL_COLUMNS = ("messages", "conversations")
+BESIDE_MESSAGES = ("system", "tools", "functions", "chat_template_kwargs")
+"""The columns that `sft.chat` renders too."""
 
 _SPEAKERS, _CONTENTS = ("role", "from"), ("content", "value")
 
@@ -21,6 +25,15 @@ def is_chat(value: Any) -> bool:
 def whole_chat(messages: list[dict[str, Any]]) -> str:
     """Each message as `speaker: content`, with whatever else it has, such as calls, as JSON."""
     return "\n\n".join(map(_spelled, map(as_alone, messages)))
+
+
+def with_setting(messages: list[dict[str, Any]], beside: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """After a message for each of the columns `BESIDE_MESSAGES` that has a value."""
+    return [*({"role": name, "content": as_text(value)} for name, value in beside.items() if value), *messages]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(as_alone(value), order="sorted").decode()
 
 
 def describe_chats(text_field: str) -> dict[str, str]:

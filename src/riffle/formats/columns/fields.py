@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from riffle.formats.bad_input import Reject, fail
 from riffle.formats.batch import Batch, Column, named
-from riffle.formats.columns.chats import ChatToText, is_chat, whole_chat
+from riffle.formats.columns.chats import BESIDE_MESSAGES, ChatToText, as_text, is_chat, whole_chat, with_setting
 from riffle.formats.columns.names import holders, loose_name, spellings
 from riffle.formats.columns.schema import column_from_values, is_json, is_number, is_string
+from riffle.keys import Names
 from riffle.phrases import some_of
 
 URL_FIELDS = ("url", "meta.url", "metadata.url")
@@ -31,23 +32,46 @@ def texts(batch: Batch, name: str) -> pa.Array:
     return find_texts(batch, name, fail)[0]
 
 
-def with_texts(batch: Batch, name: str, reject: Reject, of_chat: ChatToText = whole_chat) -> Batch:
+def with_texts(batch: Batch, name: Names, reject: Reject, of_chat: ChatToText = whole_chat) -> Batch:
     """The rows that have a text."""
     found, bad = find_texts(batch, name, reject, of_chat)
     return replace(batch.without(bad) if bad else batch, found_texts=found)
 
 
-def find_texts(batch: Batch, name: str, reject: Reject, of_chat: ChatToText = whole_chat) -> tuple[pa.Array, list[int]]:
+def find_texts(
+    batch: Batch, name: Names, reject: Reject, of_chat: ChatToText = whole_chat
+) -> tuple[pa.Array, list[int]]:
     """The texts, and the rows without one. `Text` serves as `text` in a row that has no other."""
+    if not isinstance(name, str):
+        return _joined_texts(batch, name, reject, of_chat)
     column = _typed_column(batch.rows, name, loosely=True)
     if column is not None and is_string(column.type) and not column.null_count:
         return column.cast(pa.large_string()), []
     values = _python_values(batch.rows, name, loosely=True)
-    values = [of_chat(value) if is_chat(value) else value for value in values]
+    if chats := [row for row, value in enumerate(values) if is_chat(value)]:
+        present = batch.rows.schema.names if of_chat is whole_chat else ()
+        beside = {own: _python_values(batch.rows, own) for own in BESIDE_MESSAGES if own in present}
+        for row in chats:
+            values[row] = of_chat(with_setting(values[row], {own: cells[row] for own, cells in beside.items()}))
     bad = [row for row, value in enumerate(values) if not isinstance(value, str)]
     for row in bad:
         reject(batch.error(row, _text_problem(name, values[row], batch.rows.schema)))
     return pa.array([value for value in values if isinstance(value, str)], pa.large_string()), bad
+
+
+def _joined_texts(
+    batch: Batch, names: tuple[str, ...], reject: Reject, of_chat: ChatToText
+) -> tuple[pa.Array, list[int]]:
+    """The fields that have a value, with a blank line between them."""
+    found, bad = [], []
+    for row, cells in enumerate(zip(*(values(batch, name) for name in names), strict=True)):
+        parts = {n: of_chat(c) if is_chat(c) else c for n, c in zip(names, cells, strict=True) if c is not None}
+        if wrong := next((name for name, part in parts.items() if is_chat(part)), None if parts else names[0]):
+            reject(batch.error(row, _text_problem(wrong, parts.get(wrong), batch.rows.schema)))
+            bad.append(row)
+        else:
+            found.append("\n\n".join(as_text(part) for part in parts.values() if part not in ("", [])))
+    return pa.array(found, pa.large_string()), bad
 
 
 def _text_problem(name: str, value: Any, schema: pa.Schema) -> str:

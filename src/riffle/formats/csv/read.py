@@ -44,7 +44,7 @@ def csv_records(file: Conversion) -> Iterator[ConvertedRow]:
         try:
             if reading.header is None and is_like_a_row(heads[header.line :], header.delimiter):
                 raise RefusedRecordError(source.line, _NO_HEADER)
-            yield from _rows(source, chain(ahead[header.line :], lines), header.delimiter, is_spaced, reading)
+            yield from _rows(source, chain(ahead[header.line :], lines), header.delimiter, is_spaced, file)
         except _HeaderError as error:
             yield source.bad_row(error.args[0], is_cut=True)
             return
@@ -115,8 +115,9 @@ class _Source:
 
 
 def _rows(
-    source: _Source, lines: Iterator[str], delimiter: str, is_spaced: bool, reading: Reading
+    source: _Source, lines: Iterator[str], delimiter: str, is_spaced: bool, file: Conversion
 ) -> Iterator[ConvertedRow]:
+    reading = file.reading
     is_bare = {"text": True, "csv": False}.get(str(reading.quotes)) if delimiter == "\t" else False
     noted = source.noting(with_quoting(lines, is_bare))
     reader = read_cells(noted, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
@@ -143,14 +144,22 @@ def _rows(
             yield source.bad_row(problem)
         elif (width > 1 and not cells[0].strip()) if len(cells) == 1 else not any(cells):
             pass  # A blank line, or an empty row of a spreadsheet.
-        elif cells[0].startswith("\ufeff") and [cells[0][1:].strip('"'), *cells[1 : len(header)]] == header:
-            pass  # Files that were joined keep their byte order marks, and their headers.
+        elif _is_header_again(cells, header):
+            file.repairs["repeated_headers"] += 1
         elif len(cells) not in (width, len(header)) or any(cells[len(header) :]):
             shape = f"cells: {len(cells)}, in the header: {len(header)}"
             yield source.bad_row(f"a ragged row ({shape}). Check its quotes, and that the header comes first")
         else:
             yield ConvertedRow(source.line, msgspec.json.encode(dict(zip(header, cells, strict=False))))
         source.next_row()
+
+
+def _is_header_again(cells: list[str], header: list[str]) -> bool:
+    """Files that were joined keep their headers, and their byte order marks."""
+    if cells[0].startswith("\ufeff"):
+        return [cells[0][1:].strip('"'), *cells[1 : len(header)]] == header
+    # A list of words may well have the one that heads it.
+    return cells[0] == header[0] and cells[: len(header)] == header and (len(header) > 1 or header == ["text"])
 
 
 def _problem(cells: list[str], delimiter: str) -> str | None:

@@ -30,6 +30,7 @@ _LARGE_INPUT_BYTES = 1 << 30
 _NAMES = {PAGES: "web", CODE: "code", CHATS: "chats", SHORT: "short", LONG: "long", RECORDS: "records"}
 _WHY_NOT_CLEANED = {
     CODE: "Rules for web pages would drop it, and `mask` would alter it.",
+    RECORDS: "A row may differ from another in a field that is not in its text, so none is dropped as a copy.",
     SHORT: "Rules for web pages would drop them.",
     LONG: "Rules for web pages would drop them.",
 }
@@ -168,7 +169,7 @@ def _reading_of(group: Group, keys: Mapping[str, Any]) -> tuple[dict[str, Any], 
     if others := list(dict.fromkeys(name for sample in group.samples for name in sample.other_texts)):
         warnings.append(
             f"{group.text_field!r} is taken for the text, but there is more in {list_names(others)}, so no step judges "
-            "these rows. The step `select` can join fields."
+            "these rows. A list in `text_field` joins fields."
         )
     if "lines" not in keys and any(map(is_plain_text, group.files)):
         warnings.append("Each file of plain text is one row. For a row from each line, add `lines = true`.")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from riffle.formats.files.discovery import InputFile
+from riffle.keys import Names
 from riffle.recipe.init.sample import FileSample
 
 PAGES, CODE, CHATS, SHORT, LONG, RECORDS = "pages", "code", "chats", "short texts", "long texts", "records"
@@ -31,7 +32,7 @@ class Group:
     """Files that become one source."""
 
     kind: str
-    text_field: str
+    text_field: Names
     samples: list[FileSample] = field(default_factory=list)
     files: list[InputFile] = field(default_factory=list)
 
@@ -51,7 +52,7 @@ class Group:
 
 def groups_of(files: Sequence[InputFile], samples: Sequence[FileSample]) -> list[Group]:
     """The largest first. A file that was not sampled goes with its neighbours, and none holds those without texts."""
-    groups: dict[tuple[str, str], Group] = {}
+    groups: dict[tuple[str, Names], Group] = {}
     homes: dict[str, Group | None] = {sample.file.name: None for sample in samples}
     for kind, sample in _judged([sample for sample in samples if not sample.problem]):
         group = homes[sample.file.name] = groups.setdefault((kind, sample.text_field), Group(kind, sample.text_field))
@@ -85,10 +86,12 @@ def _commonest(homes: list[Group | None]) -> Group | None:
 
 def _judged(samples: Sequence[FileSample]) -> Iterator[tuple[str, FileSample]]:
     """A few rows say little, so they are judged with their folder, and a folder differs only if it plainly does."""
-    pools = defaultdict[str, dict[str, list[FileSample]]](lambda: defaultdict(list))
+    pools = defaultdict[Names, dict[str, list[FileSample]]](lambda: defaultdict(list))
     for sample in samples:
-        if sample.is_chat or sample.other_texts:
-            yield RECORDS if sample.other_texts else CHATS, sample
+        if sample.other_texts or not isinstance(sample.text_field, str):
+            yield RECORDS, sample
+        elif sample.is_chat:
+            yield CHATS, sample
         else:
             name = sample.file.name
             pools[sample.text_field][name if len(sample.texts) >= ENOUGH_ROWS else posixpath.dirname(name)].append(

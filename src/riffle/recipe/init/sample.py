@@ -12,12 +12,13 @@ from typing import Any
 from riffle.errors import DataError
 from riffle.escaping import as_utf8
 from riffle.formats.bad_input import BadInputError, ReadFailedError
-from riffle.formats.columns.chats import is_chat, whole_chat
+from riffle.formats.columns.chats import BESIDE_MESSAGES, USUAL_COLUMNS, is_chat, whole_chat
 from riffle.formats.columns.fields import URL_FIELDS, no_text_field
 from riffle.formats.columns.names import loose_name
 from riffle.formats.files.discovery import InputFile
 from riffle.formats.files.pieces import Piece, split
 from riffle.formats.reader import PieceReader, as_lines
+from riffle.keys import Names
 
 _MOST_FILES, _MOST_ROWS, _SAMPLE_BYTES = 256, 8000, 16 << 20
 _FILES_BY_SIZE, _PLACES_IN_FILE = 64, 8
@@ -26,6 +27,10 @@ _MOST_BYTES_READ = 1 << 30
 _LONGEST_START = 1 << 17
 _USUAL_NAMES = ("text", "messages", "conversations", "content", "raw_content", "body", "code", "document", "article")
 _LEAST_WORDS = 3
+# The fields of Alpaca's layout, of prompts and completions, of preferences, and of questions and answers.
+_ASKING = ("instruction", "prompt", "question", "query", "problem", "input", "chosen")
+_ANSWERING = ("output", "completion", "response", "answer", "answers", "solution", "rejected")
+_OF_EXAMPLES = (*BESIDE_MESSAGES, *USUAL_COLUMNS, *_ASKING, *_ANSWERING, "history", "context", "choices", "options")
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,13 @@ class FileSample:
     file: InputFile
     problem: str | None = None
     """Why it gives no text."""
-    text_field: str = ""
+    text_field: Names = ""
     texts: list[str] = field(default_factory=list)
     """Only the start of a very long one."""
     is_chat: bool = False
     has_urls: bool = False
     other_texts: tuple[str, ...] = ()
-    """Fields of prose beside a text that has none of the usual names, as an answer is beside a question."""
+    """The fields of an example that are not in its text, as an answer is beside a question."""
     bad_record: str | None = None
 
 
@@ -130,6 +135,9 @@ def _with_texts(file: InputFile, rows: list[dict[str, Any]], wanted: str | None,
     common = {name: own for name, own in texts.items() if 2 * len(own) >= len(rows)}
     prose = sorted(filter(lambda name: _is_prose(common[name]), common), key=lambda name: -sum(map(len, common[name])))
     usual = spelled.get(loose_name(wanted)) if wanted else _usual_field(list(common), prose)
+    parts = _parts_of_example(rows, prose, chats, is_alone=bool(usual))
+    if parts and not wanted and not (usual and loose_name(usual) == "text"):
+        return FileSample(file, text_field=parts, texts=texts[prose[0]], bad_record=bad_record)
     found = usual or (prose[0] if prose and not wanted else None)
     if found is None or found not in texts:
         return FileSample(file, f"{file.path}: {no_text_field(wanted or 'text', list(spelled.values()))}.")
@@ -141,9 +149,25 @@ def _with_texts(file: InputFile, rows: list[dict[str, Any]], wanted: str | None,
         texts=texts[found],
         is_chat=found in chats,
         has_urls=any(name in spelled for name in URL_FIELDS),
-        other_texts=() if usual else tuple(prose[1:]),
+        other_texts=tuple(name for name in parts if name != found),
         bad_record=bad_record,
     )
+
+
+def _parts_of_example(
+    rows: list[dict[str, Any]], prose: list[str], chats: set[str], *, is_alone: bool
+) -> tuple[str, ...]:
+    """The fields that are trained on together, if there are several. Only a known layout overrides `is_alone`."""
+    given = dict.fromkeys(key for row in rows for key, value in row.items() if value is not None)
+    kinds = {key: loose_name(key).partition(".")[0] for key in given}
+    asks = any(loose_name(name) in _ASKING for name in prose)
+    is_known = asks and any(kind in _ANSWERING for kind in kinds.values())
+    # A chat that is stored as JSON text is a string like any other, so its text lacks the system prompt.
+    is_known |= any(n in USUAL_COLUMNS and n not in chats for n in prose) and not given.keys().isdisjoint(
+        BESIDE_MESSAGES
+    )
+    parts = tuple(key for key, kind in kinds.items() if key in prose or key in chats or kind in _OF_EXAMPLES)
+    return parts if is_known or (len(prose) > 1 and not is_alone) else ()
 
 
 def _usual_field(names: list[str], prose: list[str]) -> str | None:

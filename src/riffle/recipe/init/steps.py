@@ -81,11 +81,11 @@ class StepChooser:
             yield from self._keep(languages, kept)
             yield from self._clean(languages, kept)
         kinds = {group.kind for group in self._sources.values()}
-        if kinds & {PAGES, CODE, LONG}:
-            yield self._step([PAGES, CODE, LONG], {"kind": "dedup", "near": True}, "Drops copies and near copies.")
-        if kinds & {CHATS, SHORT}:
-            why = "Exact copies only: texts that share a system prompt or a template would pass for near copies."
-            yield self._step([CHATS, SHORT], {"name": "exact_dedup", "kind": "dedup"}, why)
+        if kinds & {PAGES, LONG}:
+            yield self._step([PAGES, LONG], {"kind": "dedup", "near": True}, "Drops copies and near copies.")
+        if kinds & {CHATS, SHORT, CODE}:
+            why = "Exact copies only: texts that share a template, or differ only in signs, would pass for near copies."
+            yield self._step([CHATS, SHORT, CODE], {"name": "exact_dedup", "kind": "dedup"}, why)
         if PAGES in kinds:
             yield self._step([PAGES], {"kind": "mask"}, "Replaces e-mail and IP addresses.")
         if "en" in kept:

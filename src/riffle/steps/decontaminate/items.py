@@ -20,6 +20,7 @@ from riffle.formats.files.discovery import InputFile
 from riffle.formats.files.estimate import estimate_volume
 from riffle.formats.files.pieces import Piece
 from riffle.formats.reader import PieceReader
+from riffle.steps.decontaminate.row_text import strings_within
 from riffle.storage.array_file import made_once
 from riffle.storage.cache_folder import cache_folder
 from riffle.storage.identity import hash_value
@@ -113,7 +114,9 @@ def _passages(file: InputFile, wanted: tuple[str, ...], facts: dict[str, Any]) -
         present |= dict.fromkeys(batch.rows.schema.names)
         for name in wanted or batch.rows.schema.names:
             found = [
-                (row, *own) for row, value in enumerate(fields.values(batch, name)) for own in _strings(name, value)
+                (row, *own)
+                for row, value in enumerate(fields.values(batch, name))
+                for own in strings_within(name, value)
             ]
             if not found:
                 continue
@@ -142,13 +145,3 @@ def _is_task(field: str, text: str, *, is_chosen: bool) -> bool:
     if _ANSWER_FIELD.search(field):
         return False
     return is_chosen or bool(_TASK_FIELD.search(field)) or text.rstrip().endswith(("?", "？", "؟"))
-
-
-def _strings(path: str, value: Any) -> Iterator[tuple[str, str]]:
-    """Each after the names that lead to it."""
-    if isinstance(value, str):
-        yield path, value
-    elif isinstance(value, dict):
-        yield from (found for key, own in value.items() for found in _strings(f"{path}.{key}", own))
-    elif isinstance(value, list | tuple):
-        yield from (found for own in value for found in _strings(path, own))

@@ -3,7 +3,7 @@
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
@@ -13,12 +13,15 @@ from riffle.errors import RefusedError
 from riffle.formats.batch import Batch
 from riffle.keys import found
 from riffle.steps.decontaminate.items import VERSION, Benchmarks
+from riffle.steps.decontaminate.row_text import whole_rows
 
 _COUNTS = "pages with an item: {hits:,}; items: {items:,}; too short to look for: {too_short:,}."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decontaminate(RowStep):
+    reads_any: ClassVar[bool] = True
+
     against: tuple[Any, ...]
     fields: tuple[str, ...] = ()
     benchmarks: Benchmarks = found()
@@ -68,7 +71,7 @@ class Decontaminate(RowStep):
         return self._judge
 
     def _judge(self, batch: Batch) -> Change:
-        items, hits = self._search(batch.texts)
+        items, hits = self._search(whole_rows(batch))
         details = [None if item < 0 else self.benchmarks.name_of(item) for item in items.tolist()]
         counts = {file.name: pages for file, pages in zip(self.benchmarks.files, hits.tolist(), strict=True)}
         return replace(Change.dropping({"benchmark item": items >= 0}, details), counts=counts)

@@ -1,28 +1,32 @@
 """The corpora that `against` lists. An output gives its stored signatures, and anything else is read and signed."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from riffle.engine.loop import Loop
-from riffle.engine.output import files_in, outputs_within, plan_and_manifest
-from riffle.engine.plan import is_of_run, stage_of
+from riffle.engine.output import SHARD_FOLDERS, files_in, outputs_within, plan_and_manifest
+from riffle.engine.plan import is_of_run, load_plan, stage_of
 from riffle.engine.records import SPILLS, Record, Written
 from riffle.engine.source import Source, bundled
 from riffle.engine.stage import Unit
+from riffle.engine.steps import Step, Upstream
 from riffle.engine.workspace import Workspace
 from riffle.errors import DataError, RefusedError
 from riffle.formats.columns.names import holders
 from riffle.formats.files.discovery import Input, is_passed_over
 from riffle.formats.files.pieces import Piece, split
 from riffle.formats.reader import View
+from riffle.keys import Names, as_names
 from riffle.steps.dedup.likeness import EARLIER, NUMBER_BITS, Likeness
 from riffle.steps.dedup.matching import Hashed
+from riffle.steps.dedup.rewritten import Rewrites, rewrites_of
 from riffle.steps.dedup.signatures import EntryWriter, Sign, folder_of, read_stored
 from riffle.storage.fetching import fetch_spans
 from riffle.storage.folders import expanded
@@ -42,6 +46,8 @@ class Earlier:
     may_be_empty: bool = False
     left_out: tuple[str, ...] = ()
     """The outputs within it."""
+    rewritten: frozenset[str] = frozenset()
+    """The kinds of step that had rewritten all that is compared."""
 
     def describe(self) -> Any:
         """The files that are read are inputs of the plan."""
@@ -60,24 +66,33 @@ class Earlier:
         return [("" if is_named_by_its_file else f"{self.title}: {name}", own) for name, own in opened if own.files]
 
 
-def find_earlier(path: Place, source: Source, likeness: Likeness, output: Place | None) -> Iterator[Earlier]:
+def find_earlier(path: Place, source: Source, likeness: Likeness, upstream: Upstream) -> Iterator[Earlier]:
     """A folder or a glob may reach several outputs, and this build's own. Their titles are left empty."""
-    if output and path.resolve() == output.resolve():
+    output, is_masked = upstream.output, "mask" in rewrites_of(step.describe() for step in upstream.steps)
+    if output and path.resolve() in (output.resolve(), output.resolve() / "data"):
         raise RefusedError(f"`against` lists the output {output} itself. Choose a new output folder.")
     matches = [listed(path)] if path.exists() else expanded(path)
+    matches = [own.parent if own.name == "data" and stage_of(own.parent) == "build" else own for own in matches]
     if not any(map(outputs_within, matches)):
-        yield Earlier("", path, source)
+        yield Earlier("", path, source, rewritten=_rewritten_shards(matches, likeness))
         return
     for match in matches:
         outputs = [own for own in outputs_within(match) if own == match or not is_of_run(own)]
         others = (own for own in outputs if not output or own.resolve() != output.resolve())
-        yield from (_of_output(own, source, likeness) for own in others)
+        yield from (_of_output(own, source, likeness, is_masked) for own in others)
         if match not in outputs and not is_passed_over(match.name):
             left_out = tuple(f"{name_from(match, own)}/" for own in outputs)
             yield Earlier("", match, source, may_be_empty=True, left_out=left_out)
 
 
-def _of_output(path: Place, source: Source, likeness: Likeness) -> Earlier:
+def _rewritten_shards(paths: list[Place], likeness: Likeness) -> frozenset[str]:
+    """Of the builds among whose shards they lie."""
+    roots = {own.parent for path in paths for own in (path, *path.parents) if own.name in SHARD_FOLDERS}
+    plans = filter(None, map(load_plan, roots))
+    return frozenset(kind for plan in plans for kind in Rewrites.of(plan, likeness).of_texts)
+
+
+def _of_output(path: Place, source: Source, likeness: Likeness, is_masked: bool) -> Earlier:
     if stage_of(path) == "run":  # Its other folders hold the same rows again.
         path /= "deduped" if (path / "deduped").is_dir() else "annotated"
     plan, manifest = plan_and_manifest(path)
@@ -88,13 +103,23 @@ def _of_output(path: Place, source: Source, likeness: Likeness) -> Earlier:
     folders = folder_of(likeness), folder_of(replace(likeness, threshold=1))
     stored = [file for file in files_in(manifest) if file.name.startswith(folders)]
     is_asked_for = source.text_field == own_field and not (source.include or source.exclude)
-    serve = stored and is_asked_for and all(file.path_in(path).is_file() for file in stored)
-    return Earlier("", path, source, stored if serve else None, may_be_empty=not manifest["summary"].get("rows_out"))
+    rewrites = Rewrites.of(plan, likeness)
+    # A text can still be masked, but not its signature.
+    is_comparable = not is_masked or "mask" in rewrites.of_texts
+    serve = stored and is_asked_for and is_comparable and all(file.path_in(path).is_file() for file in stored)
+    return Earlier(
+        "",
+        path,
+        source,
+        stored if serve else None,
+        may_be_empty=not manifest["summary"].get("rows_out"),
+        rewritten=frozenset(rewrites.of_signatures if serve else rewrites.of_texts),
+    )
 
 
-def earlier_units(corpora: list[Earlier], read: list[Input], signing: Sign) -> Iterator[Unit]:
-    """`read` has the files of each."""
-    common = [signing.describe(), signing.likeness.bands]
+def earlier_units(corpora: list[Earlier], read: list[Input], signing: Sign, masks: Sequence[Step]) -> Iterator[Unit]:
+    """`read` has the files of each. `masks` are those that this build's rows have passed."""
+    common = [signing.describe(), signing.likeness.bands, *(mask.describe() for mask in masks)]
     for corpus, files in zip(corpora, read, strict=True):
         for file in corpus.stored or ():
             name = f"{SPILLS}/{hash_value([common, corpus.title, file.name, file.checksum])}.keys"
@@ -102,7 +127,7 @@ def earlier_units(corpora: list[Earlier], read: list[Input], signing: Sign) -> I
             yield Unit(label=f"the signatures of {corpus.title}", identity=name, work=work, size=file.size)
         for pieces in bundled(split(files.files)):
             name = f"{SPILLS}/{hash_value([common, corpus.source.text_field, [own.identity for own in pieces]])}.keys"
-            work = partial(_of_pieces, pieces, corpus.source.text_field, signing, name)
+            work = partial(_of_pieces, pieces, corpus.source.text_field, signing, masks, name)
             size, inputs = sum(piece.size for piece in pieces), tuple(piece.file for piece in pieces)
             yield Unit(label=pieces[0].label, identity=name, work=work, size=size, inputs=inputs)
 
@@ -123,10 +148,16 @@ def _of_stored(
     return {"keys": name, "noted": entries, "names": [f"{title}: {own}" for own in names], "records": 0}
 
 
-def _of_pieces(pieces: list[Piece], text_field: str, signing: Sign, name: str, workspace: Workspace) -> dict[str, Any]:
+def _of_pieces(
+    pieces: list[Piece], text_field: Names, signing: Sign, masks: Sequence[Step], name: str, workspace: Workspace
+) -> dict[str, Any]:
     loop, writer = Loop(workspace), EntryWriter(file := workspace.create(name), signing, "record")
-    for batch in loop.read(pieces, View(text_field, columns=holders(text_field), as_stored=True)):
+    for batch in loop.read(pieces, View(text_field, columns=holders(*as_names(text_field)), as_stored=True)):
         writer.add(batch)
+        masked = reduce(lambda texts, mask: mask.redacted(texts), masks, batch.texts)
+        if masked is not batch.texts:
+            changed = np.flatnonzero(pc.not_equal(masked, batch.texts).to_numpy(zero_copy_only=False))
+            writer.add(replace(batch, found_texts=masked).take(changed))
     workspace.keep(file, entries := writer.finish())
     own = {"keys": name, "noted": entries, "names": [piece.file.name for piece in pieces]}
     return loop.result() | own | {"records": loop.reader.records_read, "goes_on": bool(pieces[0].index)}

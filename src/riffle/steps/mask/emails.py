@@ -23,8 +23,9 @@ _NAME_BACKWARDS = re.compile(
 # What looks like the start of a name, but belongs to the text before it: an ellipsis, or an escape as in code and URLs.
 _LEAD = re.compile(rf"(?:.*\.\.\.|.*%(?:20|22|2[CF]|3[ACDF])|(?<=\\)(?:[nrt]|u00[0-9a-f]{{2}}))(?=[{_WORD}])")
 _LABEL = rf"(?:[{_WORD}][{_WORD}_-]{{0,62}}|[{_UNSPACED}][{_UNSPACED}0-9-]{{0,20}})"
+_DOT = r"(?:[.\uff0e]|&#0*46;|&#[xX]0*2[eE];)"
 _DOMAIN = re.compile(
-    rf"(?:{_LABEL}[.\uff0e]){{1,20}}?(?:(?:[{_WORD}][{_WORD}_-]{{0,62}}[.\uff0e]){{0,20}}"
+    rf"(?:{_LABEL}{_DOT}){{1,20}}?(?:(?:[{_WORD}][{_WORD}_-]{{0,62}}{_DOT}){{0,20}}"
     rf"(?:(?i:xn--)[A-Za-z0-9-]+|(?i:mp[34])\b|[{_LETTER}]{{2,}})|(?:{_UNSPACED_ENDINGS})[{_LETTER}]*)"
     r"|\[(?:[0-9]{1,3}(?:\.[0-9]{1,3}){3}|IPv6:[0-9A-Fa-f:.]{2,45})\]"
 )
@@ -41,7 +42,7 @@ _USUAL_ENDING = re.compile(
 _VERSION_OR_SCALE = re.compile(r"v?[0-9]+\.[0-9x]+[.-]|[0-9](?:\.[0-9]+)?x\b")
 _NEXT_SENTENCE = re.compile(r"(?<=\.(?:com|org|net|edu|gov))\.[A-Z][a-z]{2,}$")
 _IN_WORD = re.compile(f"[{_WORD}]")
-_SIGN = re.compile("@|\uff20|%40")
+_SIGN = re.compile("@|\uff20|%40|&(?:amp;)?(?:#0*64|#[xX]0*40|commat);")
 
 
 def find_emails(text: str) -> Iterator[tuple[int, int, str]]:
@@ -61,7 +62,7 @@ def find_emails(text: str) -> Iterator[tuple[int, int, str]]:
 
 def _signs(text: str) -> Iterator[tuple[int, int]]:
     """A search for one character is many times as fast as one for a pattern."""
-    if "\uff20" in text or "%40" in text:
+    if "\uff20" in text or "%40" in text or "&" in text:
         yield from (sign.span() for sign in _SIGN.finditer(text))
         return
     at = -1

@@ -7,6 +7,7 @@ from riffle.kernels.jit import helper, kernel
 from riffle.kernels.operations import LANES, as_int, lanes_below, lanes_equal
 
 _ZERO, _NINE, _DOT, _COLON = b"09.:"
+_FOUR, _SIX, _A, _T, _SEMICOLON = b"46at;"
 
 
 @kernel
@@ -27,9 +28,22 @@ def find_signs(data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> tuple[NDA
 
 @helper
 def _at_signs(at: int) -> int:
-    """Plain, at full width, or as in a URL."""
+    """Plain, at full width, as in a URL, or as `&#64;`, `&#x40;` and `&commat;` end."""
     wide = lanes_equal(at, 0xEF) & lanes_equal(at + 1, 0xBC) & lanes_equal(at + 2, 0xA0)
-    return lanes_equal(at, 0x40) | wide | lanes_equal(at, 0x25) & lanes_equal(at + 1, 0x34) & lanes_equal(at + 2, 0x30)
+    entity = lanes_equal(at + 2, _SEMICOLON)
+    if entity:
+        entity &= _pairs(at, _SIX, _FOUR) | _pairs(at, _FOUR, _ZERO) | _pairs(at, _A, _T)
+    return (
+        lanes_equal(at, 0x40)
+        | wide
+        | entity
+        | lanes_equal(at, 0x25) & lanes_equal(at + 1, 0x34) & lanes_equal(at + 2, 0x30)
+    )
+
+
+@helper
+def _pairs(at: int, first: int, second: int) -> int:
+    return lanes_equal(at, first) & lanes_equal(at + 1, second)
 
 
 @helper
