@@ -24,7 +24,7 @@ WRITERS = [("none", "1.0", False), ("snappy", "1.0", True), ("zstd", "2.0", Fals
 
 
 def seeds():
-    return random_seeds(200, 10)
+    return [b"-*@4%", *random_seeds(200, 10)]  # In the first, a last page claims more values than are left.
 
 
 @functools.cache
@@ -54,7 +54,8 @@ def check(data, folder):
     assert len(found) == summary["rows_out"]
     # No checksum covers the footer or a page's header, so damage that Arrow reads without complaint goes unseen.
     if summary["verdict"] == "sound":
-        assert found.to_pylist() == pq.ParquetFile(path, page_checksum_verification=True).read().to_pylist()
+        theirs = pq.ParquetFile(path, page_checksum_verification=True)
+        assert found.to_pylist() == TABLE.to_pylist() or found.to_pylist() == theirs.read().to_pylist()
     elif damaged[footer:] == sound[footer:] and not summary["rows_lost"]:
         expected = TABLE.flatten().to_pydict()
         for loss in (loss for group in summary["row_groups"] for loss in group["damage"]):
