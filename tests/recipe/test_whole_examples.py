@@ -34,9 +34,12 @@ def test_chats_that_differ_only_beside_their_messages_are_no_copies():
     assert len(build(rows * 2, {"kind": "dedup"}, text_field="messages")) == 5
 
 
-def test_mask_reaches_every_string_but_those_that_it_is_to_leave():
+def test_mask_reaches_all_that_is_trained_on_and_the_fields_that_it_is_given():
+    row = {"id": "1@list.org", "q": "ann@corp.com?", "a": "No", "meta": {"by": "bo@corp.com"}}
+    (written,) = build([row], {"kind": "mask", "fields": "meta"}, to="joined", text_field=["q", "a"])
+    assert (written["id"], written["q"]) == ("1@list.org", "email@example.com?") and "corp.com" not in str(written)
     row = {"id": "1@list.org", "system": "To ann@corp.com", "tools": [{"url": "8.8.8.8"}], "messages": CHAT}
-    (written,) = build([row], {"kind": "mask", "leave": "id"}, text_field="messages")
+    (written,) = build([row], {"kind": "mask"}, text_field="messages")
     assert (written["id"], written["system"]) == ("1@list.org", "To email@example.com")
     assert written["tools"] == [{"url": "192.0.2.1"}] and "corp.com" not in str(written)
 

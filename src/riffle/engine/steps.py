@@ -77,6 +77,8 @@ class Upstream:
     """Where the recipe's paths start."""
     steps: Sequence["Step"] = ()
     output: Place | None = None
+    joined_fields: Sequence[str] = ()
+    """Those that a source makes its texts of. They stay in the rows."""
 
     def notes(self, key: str) -> dict[str, Any]:
         return {column: note for step in self.steps for column, note in step.notes().get(key, {}).items()}

@@ -123,8 +123,10 @@ def read_recipe(document: Document, target: Place | None = None) -> Recipe:
         sources[name] = from_table(Source, table, f"{title}, [source.{name}]")
         shown["source"][name] = plain_keys(table, title)
     steps: list[Step] = []
+    joined = [name for own in sources.values() if not isinstance(own.text_field, str) for name in own.text_field]
+    upstream = Upstream(folder, steps, target, joined)
     for number, (table, name) in enumerate(zip(tables, _names(tables, title), strict=True), 1):
-        steps.append(_step(table, name, Upstream(folder, steps, target), f"{title}, step {number} ({name})"))
+        steps.append(_step(table, name, upstream, f"{title}, step {number} ({name})"))
         shown["step"].append(plain_keys(table, title))
     keys = plain_keys(parts.get("output", {}), f"{title}: [output]")
     # Parquet is of little use without compression.

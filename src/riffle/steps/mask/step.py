@@ -10,18 +10,17 @@ import pyarrow.compute as pc
 from riffle.engine.steps import Change, Context, RowFunction, RowStep, Step, Upstream
 from riffle.errors import RefusedError
 from riffle.formats.batch import Batch, columns_of, named
-from riffle.formats.columns.fields import list_names
+from riffle.formats.columns.chats import BESIDE_MESSAGES
 from riffle.formats.columns.names import loose_name
 from riffle.kernels.buffers import as_texts, joined, padded, views
+from riffle.keys import found
 from riffle.steps.mask import emails, ips
-from riffle.steps.mask.strings import with_strings_rewritten
+from riffle.steps.mask.chats import with_chats_rewritten
 
 _Find = Callable[[str], Iterator[tuple[int, int, str]]]
 # E-mail addresses come first, since one may hold an IP address.
 _KINDS: dict[str, _Find] = {"email": emails.find_emails, "ip": ips.find_ips}
 _MOST_ROUNDS = 8
-_IN_FIELD = "in "
-"""Before the name of a column in the counts."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,17 +30,18 @@ class Mask(RowStep):
     redacts: ClassVar[bool] = True
 
     what: tuple[str, ...] = tuple(_KINDS)
-    leave: tuple[str, ...] = ()
+    fields: tuple[str, ...] = ()
+    of_texts: tuple[str, ...] = found(())
+    """The columns that the sources' texts are made of."""
 
     def prepared(self, upstream: Upstream) -> Step:
         given = {kind.strip().lower() for kind in self.what}
         if not given or not given <= _KINDS.keys():
             raise RefusedError(f'`what` must be "email", "ip" or a list of both, not {list(self.what)}.')
-        if inner := [name for name in self.leave if "." in name]:
-            raise RefusedError(f"`leave` takes whole columns, not {inner[0]!r}. Make it one with an earlier `select`.")
-        if "text" in self.leave:
-            raise RefusedError("`leave` names the text, which is always masked. Let rows pass the step with `only`.")
-        return replace(self, what=tuple(kind for kind in _KINDS if kind in given))
+        if inner := [name for name in self.fields if "." in name]:
+            raise RefusedError(f"`fields` takes whole columns, not {inner[0]!r}. Name {inner[0].partition('.')[0]!r}.")
+        tops = (prefix + name.partition(".")[0] for name in upstream.joined_fields for prefix in ("", "input_"))
+        return replace(self, what=tuple(kind for kind in _KINDS if kind in given), of_texts=tuple(sorted({*tops})))
 
     @property
     def adds(self) -> dict[str, pa.DataType]:
@@ -49,14 +49,14 @@ class Mask(RowStep):
 
     @property
     def needs(self) -> list[str]:
-        return ["text", *self.leave]
+        return ["text", *self.fields]
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"fields": [*self.fields, *self.of_texts]}
 
     def reported(self, counts: Counter[str]) -> dict[str, Any]:
         masked = {kind: counts[kind] for kind in self.what}
-        others = sorted(key.removeprefix(_IN_FIELD) for key in counts if key.startswith(_IN_FIELD))
-        note = f"masked {', '.join(f'{kind}: {n:,}' for kind, n in masked.items())}."
-        note += f" It also changed {list_names(others)}; `leave` spares a field." * bool(others)
-        return {"masked": masked, "notes": [note]}
+        return {"masked": masked, "notes": [f"masked {', '.join(f'{kind}: {n:,}' for kind, n in masked.items())}."]}
 
     def redacted(self, texts: pa.Array) -> pa.Array:
         return self.masked(texts, Counter())
@@ -70,11 +70,10 @@ class Mask(RowStep):
     def _mask(self, batch: Batch) -> Change:
         counts, old = Counter[str](), batch.texts
         columns = [] if (new := self.masked(old, counts)) is old else [named("text", new)]
-        spared = {"text", "source", *map(loose_name, self.leave)}
-        for field, old in (own for own in columns_of(batch.rows) if loose_name(own[0].name) not in spared):
-            if (new := with_strings_rewritten(field, old, self.redacted)) is not old:
+        whole = {*map(loose_name, (*self.fields, *self.of_texts, *BESIDE_MESSAGES))}
+        for field, old in (own for own in columns_of(batch.rows) if own[0].name != "text"):
+            if (new := with_chats_rewritten(field, old, self.redacted, loose_name(field.name) in whole)) is not old:
                 columns.append((field, new))
-                counts[_IN_FIELD + field.name] = 1
         return Change(columns, passed_on=[field.name for field, _ in columns], counts=counts)
 
     def masked(self, texts: pa.Array, counts: Counter[str]) -> pa.Array:
