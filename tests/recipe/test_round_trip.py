@@ -170,7 +170,7 @@ def test_a_string_stays_that_string_beside_other_types_and_the_summary_names_the
     typed = {"id": [1], "day": [datetime.datetime.fromisoformat(day)], "meta": [{"title": "T"}]}
     write_parquet(Path("in/b.parquet"), {"text": ["t"], "n": [1], **typed})
     summary = build(format=format)
-    assert (summary.fields_mixed, summary.fields_retyped) == (["id"], ["day"])
+    assert (summary.fields_mixed, summary.fields_retyped) == (["id", "meta"], ["day"])
     build(source="out", to="again", format=format)
     wanted = [json.dumps(own) for own in (["x", day, {"lang": "en"}], [1, day, {"title": "T"}])]
     for output in ("out", "again"):
@@ -186,7 +186,22 @@ def test_the_command_names_the_fields_whose_types_differ_or_change():
     write([{"id": "x", "score": 1}, {"id": 1, "score": 0.5}])
     Path("r.toml").write_text('[source.s]\npath = "in"\n[output]\nformat = "parquet"\n')
     shown = cli("build", "r.toml", "out").stdout
-    assert "values of 'score' changed type" in shown and "Types differ within 'id'." in shown
+    assert "values of 'score' changed type" in shown and "Types or keys vary in 'id'." in shown
+
+
+def test_what_a_function_returns_is_kept_as_it_is():
+    values = [{"id": "ab", "amount": 5}, {"amount": 2.5}]
+    Path("returning.py").write_text(f"def f(texts, n):\n    return [{values}[at] for at in n]\n")
+    write([{}, {}])
+    build({"kind": "python", "function": "returning:f", "reads": "n", "column": "v"})
+    assert spelled(riffle.load("out"), ["v"]) == [json.dumps([own]) for own in values]
+
+
+def test_a_nan_that_becomes_json_in_parquet_is_counted_and_sql_finds_a_field_beside_its_capitals():
+    write_parquet(Path("in/a.parquet"), {"text": ["t"], "n": [1], "ID": [0], "id": [float("nan")]})
+    write([{"id": "x"}])
+    assert build(format="parquet").repairs == {"non_finite_numbers": 1}
+    assert "x" in answer("from data where n = 0")[0]
 
 
 def test_a_text_leaves_an_object_whose_keys_vary():

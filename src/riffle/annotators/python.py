@@ -84,7 +84,7 @@ class PythonAnnotator(Annotator):
         )
         if wrong := [type(text).__name__ for text in by_name.get("text", ()) if not isinstance(text, str)]:
             raise RiffleError(f"{self.function} returned a {wrong[0]} as a text. Return a string; `keep` drops rows.")
-        return [column_from_values(name, own) for name, own in by_name.items()]
+        return [column_from_values(name, own, exact=True) for name, own in by_name.items()]
 
     def _member(self, rows: list[Any], name: str) -> list[Any]:
         if not all(row is None or (isinstance(row, dict) and name in row) for row in rows):

@@ -41,11 +41,12 @@ class Loop:
         rows: range = range(0),
         dropped: Dropped | None = None,
         weighs: bool = False,
+        exact: bool = False,
         check: Callable[[RowStep, Batch, Batch], None] = lambda step, met, left: None,
     ) -> None:
         """With `weighs` it counts the bytes of text that each step drops, and by which it makes the rest grow."""
         self._workspace, self._steps, self._on_drop, self._check = workspace, steps, dropped, check
-        self._context = Context(workspace, values or Values(workspace.output), rows)
+        self._context = Context(workspace, values or Values(workspace.output), rows, exact)
         self._rejects = Rejects(workspace)
         self._left_columns_unread = False
         self._dropped: defaultdict[str, Counter[str]] = defaultdict(Counter)

@@ -67,6 +67,8 @@ class Context:
     values: Values
     rows: range
     """The indices in the whole input of the rows that were read together. A place's `index` counts from its start."""
+    exact: bool = False
+    """Whether the values that steps make are typed exactly, as `View.exact` has it for those that are read."""
 
 
 @dataclass(frozen=True)

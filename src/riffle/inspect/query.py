@@ -152,10 +152,12 @@ def relation(db: Any, files: DuckDBFiles, paths: list[Place], columns: dict[str,
     patterns = files.patterns(paths)
     if paths[0].suffix == ".parquet":
         stored = db.read_parquet(patterns, hive_partitioning=False)
+        # DuckDB renames a column whose name differs from another only in case, so they go by position.
+        wanted = dict(zip(stored.columns, columns.values(), strict=False))
         typed = [
-            f"json_transform({quoted_name(name)}, {_literal(json.dumps(columns[name]))}) AS {quoted_name(name)}"
+            f"json_transform({quoted_name(name)}, {_literal(json.dumps(wanted[name]))}) AS {quoted_name(name)}"
             for name, kind in zip(stored.columns, stored.types, strict=True)
-            if str(kind) == "JSON" and name in columns
+            if str(kind) == "JSON" and name in wanted
         ]
         return stored.select(f"* REPLACE ({', '.join(typed)})") if typed else stored
     # To DuckDB, names that differ in case are one. That in lower case wins.

@@ -60,7 +60,14 @@ class PassUnit:
         with Values(workspace.output, self.shelf) as values:
             check = partial(require_whole_rewrite, self.source, self.text_field)
             loop = Loop(
-                workspace, self.steps, values=values, rows=self.indices, dropped=fates.drop, weighs=True, check=check
+                workspace,
+                self.steps,
+                values=values,
+                rows=self.indices,
+                dropped=fates.drop,
+                weighs=True,
+                exact=True,
+                check=check,
             )
             for batch in loop.through(map(weighed, self._batches(loop, workspace))):
                 write_kept(kept, batch, self.columns)

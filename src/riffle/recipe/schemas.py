@@ -69,8 +69,8 @@ class ColumnType:
 
     @property
     def is_mixed(self) -> bool:
-        """Whether SQL's one type for it is not that of every value."""
-        return self.has_widened_numbers or contains_json(self.seen)
+        """Whether SQL's one type for it gives some value another type, or keys that it lacks."""
+        return self.has_widened_numbers or is_json(self.stored)
 
     def is_retyped(self, format: str) -> bool:
         """Whether shards give a value back in another type than it had."""

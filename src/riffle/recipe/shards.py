@@ -173,6 +173,11 @@ class _Scatter:
     def _encoded(self, batch: Batch, repairs: Counter[str]) -> pa.Array:
         if self.format == "jsonl":
             return as_lines(replace(batch, rows=with_names(batch.rows, self.schema.names)), repairs)
+        from riffle.formats.jsonl.encode import count_non_finite  # Loads numba.
+
+        as_json = {field.name for field in self.schema if is_json(field)}
+        spelled = (array for own, array in columns_of(batch.rows) if own.name in as_json)
+        repairs += Counter(non_finite_numbers=sum(map(count_non_finite, spelled)))
         rows = in_schema(batch.rows, self.schema)
         columns = [own.cast(pa.json_()) if is_json(field) else own for field, own in columns_of(rows)]
         return pack_rows(pa.RecordBatch.from_arrays(columns, schema=_published(self.schema)))

@@ -23,9 +23,9 @@ from riffle.engine.machine import Needs, granted_gpus
 from riffle.engine.options import Options
 from riffle.engine.records import Record
 from riffle.engine.steps import Change, Context, RowFunction, RowStep, Step, Upstream, described
-from riffle.engine.values import Values
 from riffle.errors import RefusedError, RiffleError
 from riffle.formats.batch import Batch
+from riffle.formats.columns.conform import loosened
 from riffle.formats.columns.hashes import wide_hashes
 from riffle.formats.files.pieces import largest_piece
 from riffle.keys import found
@@ -125,7 +125,7 @@ class Annotate(RowStep):
 
     def load(self, context: Context) -> RowFunction:
         identities = dict(zip(self.annotators, self.identities, strict=True))
-        return partial(_start, identities, self._distinct, context.values)
+        return partial(_start, identities, self._distinct, context)
 
 
 def count_unscored(records: Iterable[Record]) -> dict[str, Any]:
@@ -158,9 +158,9 @@ class _Lookup:
 
 
 def _start(
-    identities: dict[Annotator, str], distinct: list[Annotator], values: Values, batch: Batch
+    identities: dict[Annotator, str], distinct: list[Annotator], context: Context, batch: Batch
 ) -> Callable[[], Change]:
-    of_texts, lookups = wide_hashes(batch.texts), {}
+    of_texts, values, lookups = wide_hashes(batch.texts), context.values, {}
     for annotator in distinct:
         read, identity = annotator.read(batch), identities[annotator]
         keys = _keys(of_texts, read) if read else of_texts
@@ -182,6 +182,7 @@ def _start(
             own.found.append((own.missing, computed[own.identity]))
         made = (partial(a.columns, lookups[identity].values(), batch.texts) for a, identity in identities.items())
         columns = [column for own in made for column in _placing_errors(batch, own)]
+        columns = columns if context.exact else [loosened(*column) for column in columns]
         english = {name for annotator in identities for name in annotator.english_columns}
         nulls = {_FOREIGN + field.name: array.null_count for field, array in columns if field.name in english}
         return Change(columns, counts=nulls)

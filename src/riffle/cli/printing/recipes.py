@@ -45,7 +45,7 @@ def _type_notes(retyped: list[str], mixed: list[str]) -> Iterator[str]:
     if retyped:
         yield f"Some values of {_listed(retyped)} changed type in the shards: to text, or from integer to double."
     if kept := [name for name in mixed if name not in retyped]:
-        yield f"Types differ within {_listed(kept)}. The shards keep each value; `riffle sql` gives a field one type."
+        yield f"Types or keys vary in {_listed(kept)}. The shards keep them; `riffle sql` sees one type."
 
 
 def _listed(names: list[str]) -> str:
