@@ -24,7 +24,8 @@ WRITERS = [("none", "1.0", False), ("snappy", "1.0", True), ("zstd", "2.0", Fals
 
 
 def seeds():
-    return [b"-*@4%", *random_seeds(200, 10)]  # In the first, a last page claims more values than are left.
+    # A last page that claims too many values, and a footer that claims too few.
+    return [b"-*@4%", b"``A\x06\x00", *random_seeds(200, 10)]
 
 
 @functools.cache
@@ -55,7 +56,8 @@ def check(data, folder):
     # No checksum covers the footer or a page's header, so damage that Arrow reads without complaint goes unseen.
     if summary["verdict"] == "sound":
         theirs = pq.ParquetFile(path, page_checksum_verification=True)
-        assert found.to_pylist() == TABLE.to_pylist() or found.to_pylist() == theirs.read().to_pylist()
+        batches = (batch for group in range(2) for batch in theirs.iter_batches(row_groups=[group]))
+        assert found.to_pylist() == [row for batch in batches for row in batch.to_pylist()]
     elif damaged[footer:] == sound[footer:] and not summary["rows_lost"]:
         expected = TABLE.flatten().to_pydict()
         for loss in (loss for group in summary["row_groups"] for loss in group["damage"]):

@@ -80,6 +80,8 @@ def _salvage_lines(summary: _Summary, verbose: bool) -> Iterator[str]:
 def _salvage_outcome(summary: _Summary) -> Iterator[str]:
     if summary["verdict"] == "sound":
         yield "Every value can be read."
+    elif not summary["rows_lost"] and not summary["values_lost"]:
+        yield "No value is lost, but a count in the file is wrong, which stops other readers."
     else:
         counts = {"whole row": summary["rows_lost"], "single value": summary["values_lost"]}
         yield f"Lost: {' and '.join(many(count, noun) for noun, count in counts.items() if count)}."

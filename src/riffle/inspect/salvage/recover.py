@@ -53,7 +53,8 @@ def _salvage(path: Path, target: Place | None, summary: Summary, drop_bad_column
             RowGroup(source, index, first_row, columns, keep_parts=drop_bad_columns)
             for index, first_row in enumerate(accumulate(sizes[:-1], initial=0) if sizes else ())
         ]
-        lost, is_damaged = sum(group.rows_lost for group in groups), any(group.damaged for group in groups)
+        lost = sum(group.rows_lost for group in groups)
+        is_damaged = any(group.damaged for group in groups) or not all(group.reads_whole(source) for group in groups)
         if target and (lost < sum(sizes) or not is_damaged):
             _write(source, groups, target)
             summary["output"] = str(target)
@@ -132,6 +133,19 @@ class RowGroup:
         lost = [[rows for rows, _ in chunk.losses] for chunk in self.damaged]
         return sum(sum(map(len, ranges)) - sum(map(len, _common(ranges, self._dropped))) for ranges in lost)
 
+    @property
+    def _rows_at_once(self) -> int:
+        size = sum(chunk.decoded_bytes for chunk in self._chunks)
+        return max(1, _TABLE_BYTES * self.rows // max(size, _TABLE_BYTES))
+
+    def reads_whole(self, source: ParquetBytes) -> bool:
+        """A wrong count of values may cost none of them, and still stop an ordinary reader."""
+        try:
+            batches = source.whole.iter_batches(self._rows_at_once, [self._index], use_threads=False)
+            return sum(map(len, batches)) == self.rows
+        except READ_ERRORS:
+            return False
+
     def describe(self) -> dict[str, Any]:
         return {
             "index": self._index,
@@ -150,9 +164,8 @@ class RowGroup:
     def tables(self, schema: pa.Schema) -> Iterator[pa.Table]:
         if self.rows_lost == self.rows:
             return
-        step = max(1, _TABLE_BYTES * self.rows // (sum(chunk.decoded_bytes for chunk in self._chunks) + 1))
         start = 0
-        for columns in zip(*(_in_steps(chunk, step) for chunk in self._chunks), strict=True):
+        for columns in zip(*(_in_steps(chunk, self._rows_at_once) for chunk in self._chunks), strict=True):
             table = pa.Table.from_arrays(assemble(schema, columns), schema=schema)
             kept = np.ones(table.num_rows, bool)
             for rows in _common(self._dropped, [range(start, start + table.num_rows)]):
