@@ -209,7 +209,7 @@ def test_fields_that_riffle_adds_are_kept_under_other_names():
     assert data() == [{"text": "a", "input_input_source": "x", "input_source": "y", "source": "s"}]
 
 
-def test_parquet_keeps_its_types_and_fields_that_disagree_become_json():
+def test_parquet_keeps_its_types_and_fields_that_disagree_become_text():
     when = datetime.datetime(2020, 1, 2, 3, 4, 5, 6000)
     typed = {"when": pa.array([when], pa.timestamp("ms")), "raw": [b"\xff"], "small": pa.array([1], pa.int8())}
     typed |= {"kind": pa.array(["x"]).dictionary_encode(), "big": [2**60 + 1], "id": [7], "tags": [["a"]]}
@@ -229,12 +229,12 @@ def test_parquet_keeps_its_types_and_fields_that_disagree_become_json():
         "y",
         ["b", None],
     )
-    assert [[json.loads(row[key]) for key in ("big", "id")] for row in (first, second)] == [
-        [2**60 + 1, 7],
+    assert [[json.loads(row["big"]), row["id"]] for row in (first, second)] == [
+        [2**60 + 1, "7"],
         [0.5, "seven"],
     ]
     build()
-    assert [row["id"] for row in data()] == [7, "seven"] and not list(Path("out").rglob("part-*.parquet"))[1:]
+    assert [row["id"] for row in data()] == ["7", "seven"] and not list(Path("out").rglob("part-*.parquet"))[1:]
     assert rows_of("select small, tags from data order by text") == [(1, ["a"]), (None, ["b", None])]
 
 

@@ -97,9 +97,15 @@ def test_any_json_comes_back_from_a_build_and_from_a_build_of_that(seed, format)
     for output in ("out", "again"):
         loaded = sorted(riffle.load(output), key=lambda row: row["n"])
         assert spelled(loaded, exact) == spelled(rows, exact)
-        assert [[row[name] for name in retyped] for row in loaded] == [[row[name] for name in retyped] for row in rows]
-    assert all(type(row[name]) in (int, float, type(None)) for row in rows for name in retyped)
-    assert format == "parquet" or not retyped
+        for name in retyped:
+            given, found = ([row[name] for row in own] for own in (rows, loaded))
+            assert not any(isinstance(value, list | dict) for value in given)
+            if any(isinstance(value, str) for value in given):
+                found = [
+                    new if isinstance(old, str | None) else json.loads(new)
+                    for old, new in zip(given, found, strict=True)
+                ]
+            assert found == given
     assert riffle.sql("out", "select * from data").num_rows == len(rows)
 
 
@@ -170,20 +176,20 @@ def test_a_string_stays_that_string_beside_other_types_and_the_summary_names_the
     typed = {"id": [1], "day": [datetime.datetime.fromisoformat(day)], "meta": [{"title": "T"}]}
     write_parquet(Path("in/b.parquet"), {"text": ["t"], "n": [1], **typed})
     summary = build(format=format)
-    assert (summary.fields_mixed, summary.fields_retyped) == (["id", "meta"], ["day"])
+    assert (summary.fields_mixed, summary.fields_retyped) == (["meta"], ["id", "day"])
     build(source="out", to="again", format=format)
-    wanted = [json.dumps(own) for own in (["x", day, {"lang": "en"}], [1, day, {"title": "T"}])]
+    wanted = [json.dumps(own) for own in (["x", day, {"lang": "en"}], ["1", day, {"title": "T"}])]
     for output in ("out", "again"):
         assert spelled(riffle.load(output), ["id", "day", "meta"]) == wanted
         assert answer(f"select n from data where id = 'x' and day = '{day}' and meta.lang = 'en'", output) == [(0,)]
     datasets = pytest.importorskip("datasets")
     if hasattr(datasets, "Json"):
         theirs = datasets.load_dataset(os.path.abspath("out"), split="train", cache_dir="hf").sort("n")
-        assert list(theirs["id"]) == ["x", 1] and theirs[0]["meta"]["lang"] == "en"
+        assert list(theirs["id"]) == ["x", "1"] and theirs[0]["meta"]["lang"] == "en"
 
 
 def test_the_command_names_the_fields_whose_types_differ_or_change():
-    write([{"id": "x", "score": 1}, {"id": 1, "score": 0.5}])
+    write([{"id": "x", "score": 1}, {"id": [1], "score": 0.5}])
     Path("r.toml").write_text('[source.s]\npath = "in"\n[output]\nformat = "parquet"\n')
     shown = cli("build", "r.toml", "out").stdout
     assert "values of 'score' changed type" in shown and "Types or keys vary in 'id'." in shown
@@ -197,10 +203,11 @@ def test_what_a_function_returns_is_kept_as_it_is():
     assert spelled(riffle.load("out"), ["v"]) == [json.dumps([own]) for own in values]
 
 
-def test_a_nan_that_becomes_json_in_parquet_is_counted_and_sql_finds_a_field_beside_its_capitals():
+@both_formats
+def test_a_nan_that_is_spelled_is_counted_and_sql_finds_a_field_beside_its_capitals(format):
     write_parquet(Path("in/a.parquet"), {"text": ["t"], "n": [1], "ID": [0], "id": [float("nan")]})
     write([{"id": "x"}])
-    assert build(format="parquet").repairs == {"non_finite_numbers": 1}
+    assert build(format=format).repairs == {"non_finite_numbers": 1}
     assert "x" in answer("from data where n = 0")[0]
 
 

@@ -24,7 +24,7 @@ from riffle.storage.places import Place, local_side
 
 _UNIT_BYTES = 64 << 20
 # Raised when the same steps may leave other spills or results.
-_VERSION = 3
+_VERSION = 4
 
 
 @dataclass

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from riffle.errors import RiffleError
 from riffle.formats.batch import Column, as_rows, columns_of
@@ -23,6 +24,8 @@ from riffle.formats.columns.schema import (
 
 _Leaf = tuple[tuple[str, ...], Any]
 _types = pa.types
+_TEXT, _SCALAR, _NESTED = "text", "scalar", "nested"
+_KIND_BY_INITIAL = {'"': _TEXT, "[": _NESTED, "{": _NESTED}
 
 
 class SchemaTally:
@@ -32,14 +35,14 @@ class SchemaTally:
         """Leaves with values that a wider type would not hold."""
         self._spelled: set[str] = set()
         """Columns with a type that JSON lacks."""
-        self._not_text: set[str] = set()
-        """Columns with a value that JSON does not spell as a string."""
+        self._kinds: set[tuple[str, str]] = set()
+        """Each column, with each kind of value that it has in JSON."""
 
     def add(self, rows: pa.RecordBatch) -> None:
         self._exact = unify(self._exact, rows.schema, exact=True)
         loose = as_rows(loosened(*column) for column in columns_of(rows))
         self._loose = unify(self._loose, loose.schema)
-        self._not_text.update(field.name for field in loose.schema if not _is_text(field))
+        self._kinds.update((field.name, kind) for field, array in columns_of(loose) for kind in _kinds(field, array))
         for path, array in _leaves((), loose.to_struct_array()):
             if _is_spelled(array.type) or _types.is_map(array.type):
                 self._spelled.add(path[0])
@@ -52,7 +55,7 @@ class SchemaTally:
 
     def result(self) -> dict[str, Any]:
         schemas = {"exact": self._exact, "loose": self._loose}
-        sets: dict[str, set[Any]] = {"delicate": self._delicate, "spelled": self._spelled, "not_text": self._not_text}
+        sets: dict[str, set[Any]] = {"delicate": self._delicate, "spelled": self._spelled, "kinds": self._kinds}
         result: dict[str, Any] = {key: base64.b64encode(own.serialize()).decode() for key, own in schemas.items()}
         return result | {key: sorted(own) for key, own in sets.items()}
 
@@ -60,12 +63,14 @@ class SchemaTally:
 @dataclass(frozen=True)
 class ColumnType:
     stored: pa.Field
-    """In Parquet. It is JSON unless one type holds all values as they are, or they are all numbers or all text."""
+    """In Parquet. It is JSON unless one type holds all values as they are, or they are all numbers or all scalars."""
     seen: pa.Field
     """By SQL: objects have each other's keys, numbers are of one type, and only where kinds differ is it JSON."""
     is_spelled: bool = False
     """Whether it holds a type that JSON lacks, such as a timestamp."""
     has_widened_numbers: bool = False
+    has_quoted_numbers: bool = False
+    """Or truth values, which become text since other rows have strings."""
 
     @property
     def is_mixed(self) -> bool:
@@ -74,8 +79,8 @@ class ColumnType:
 
     def is_retyped(self, format: str) -> bool:
         """Whether shards give a value back in another type than it had."""
-        if format == "jsonl":
-            return self.is_spelled
+        if self.has_quoted_numbers or format == "jsonl":
+            return self.has_quoted_numbers or self.is_spelled
         is_text = is_string(self.stored.type)
         return self.has_widened_numbers or (self.is_spelled and is_text)
 
@@ -86,7 +91,8 @@ def column_types(tallies: Sequence[dict[str, Any]]) -> dict[str, ColumnType]:
         raise RiffleError(
             f"The rows have over {MAX_KEYS:,} distinct fields. Choose some with a step of the kind `select`."
         )
-    spelled, not_text = ({name for tally in tallies for name in tally[key]} for key in ("spelled", "not_text"))
+    spelled = {name for tally in tallies for name in tally["spelled"]}
+    kinds = {(name, kind) for tally in tallies for name, kind in tally["kinds"]}
     leaves = {path: str(array.type) for path, array in _leaves((), pa.nulls(0, pa.struct(loose)))}
     delicate = ((tuple(path), kind) for tally in tallies for path, kind in tally["delicate"])
     too_wide = {path[0] for path, kind in delicate if leaves.get(path, kind) != kind}
@@ -96,12 +102,16 @@ def column_types(tallies: Sequence[dict[str, Any]]) -> dict[str, ColumnType]:
         is_irregular = contains_json(stored) or name in too_wide
         if name in too_wide:
             seen = json_field(name)
-        if is_irregular and name not in not_text:
+        # Most tools cannot read a column of several kinds. A chat or an object would be spoilt as text, though.
+        has_quoted_numbers = (name, _TEXT) in kinds and (name, _SCALAR) in kinds and (name, _NESTED) not in kinds
+        if has_quoted_numbers or (is_irregular and kinds.isdisjoint([(name, _SCALAR), (name, _NESTED)])):
             stored = seen = pa.field(name, pa.large_string())
         elif is_irregular:
             stored = seen if _types.is_floating(seen.type) else json_field(name)
         has_widened_numbers = is_irregular and _types.is_floating(stored.type)
-        types[name] = ColumnType(_nullable(stored), _nullable(seen), name in spelled, has_widened_numbers)
+        types[name] = ColumnType(
+            _nullable(stored), _nullable(seen), name in spelled, has_widened_numbers, has_quoted_numbers
+        )
     return types
 
 
@@ -112,8 +122,13 @@ def _unified(serialized: Iterable[str], exact: bool) -> pa.Schema:
     return schema
 
 
-def with_names(rows: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
-    """For JSONL, which needs no common types."""
+def for_jsonl(rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Only the columns of text need one type."""
+    columns = zip(columns_of(_with_names(rows, schema.names)), schema, strict=True)
+    return as_rows(_towards(*own, to) if is_string(to.type) and not is_json(to) else own for own, to in columns)
+
+
+def _with_names(rows: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
     own = {field.name: (field, array) for field, array in columns_of(rows)}
     absent = pa.nulls(len(rows))
     return as_rows(own.get(name) or (pa.field(name, absent.type), absent) for name in names)
@@ -121,7 +136,7 @@ def with_names(rows: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
 
 def in_schema(rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     """`schema` has each column's `stored` or `seen` field, or a string."""
-    columns = zip(columns_of(with_names(rows, schema.names)), schema, strict=True)
+    columns = zip(columns_of(_with_names(rows, schema.names)), schema, strict=True)
     return conform(as_rows(_towards(*column, wanted) for column, wanted in columns), schema)
 
 
@@ -140,8 +155,15 @@ def _is_spelled(kind: pa.DataType) -> bool:
     return not (is_native or is_string(kind) or _types.is_nested(kind) or is_other_extension)
 
 
-def _is_text(field: pa.Field) -> bool:
-    return not is_json(field) and (is_string(field.type) or _types.is_null(field.type) or _is_spelled(field.type))
+def _kinds(field: pa.Field, array: pa.Array) -> set[str]:
+    if is_json(field):
+        initials = pc.unique(pc.utf8_slice_codeunits(array.drop_null(), 0, 1)).to_pylist()
+        return {_KIND_BY_INITIAL.get(initial, _SCALAR) for initial in initials if initial != "n"}
+    if _types.is_null(field.type):
+        return set()
+    if is_string(field.type) or _is_spelled(field.type):
+        return {_TEXT}
+    return {_SCALAR if _types.is_primitive(field.type) else _NESTED}
 
 
 def _nullable(field: pa.Field) -> pa.Field:

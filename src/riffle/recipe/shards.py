@@ -18,7 +18,7 @@ from riffle.engine.records import SPILLS, Record
 from riffle.engine.stage import Records, Unit
 from riffle.engine.workspace import Workspace
 from riffle.formats.batch import Batch, columns_of
-from riffle.formats.columns.schema import as_published, count_leaves, is_json
+from riffle.formats.columns.schema import as_published, count_leaves, is_json, is_string
 from riffle.formats.files.discovery import describe_file, is_passed_over
 from riffle.formats.files.options import Reading
 from riffle.formats.reader import as_lines
@@ -27,7 +27,7 @@ from riffle.recipe.kept_rows import KeptRows
 from riffle.recipe.output import Output
 from riffle.recipe.pass_unit import require_few_groups
 from riffle.recipe.passes import PassPlanner
-from riffle.recipe.schemas import ColumnType, column_types, in_schema, with_names
+from riffle.recipe.schemas import ColumnType, column_types, for_jsonl, in_schema
 from riffle.steps.mix import placement
 from riffle.steps.shuffle import layout
 from riffle.steps.shuffle.gather import Gather, Spills
@@ -171,13 +171,14 @@ class _Scatter:
         return {}
 
     def _encoded(self, batch: Batch, repairs: Counter[str]) -> pa.Array:
-        if self.format == "jsonl":
-            return as_lines(replace(batch, rows=with_names(batch.rows, self.schema.names)), repairs)
         from riffle.formats.jsonl.encode import count_non_finite  # Loads numba.
 
-        as_json = {field.name for field in self.schema if is_json(field)}
-        spelled = (array for own, array in columns_of(batch.rows) if own.name in as_json)
+        is_jsonl = self.format == "jsonl"  # Then `as_lines` counts those that are not yet text.
+        as_text = {own.name for own in self.schema if is_string(own.type) and not (is_jsonl and is_json(own))}
+        spelled = (array for own, array in columns_of(batch.rows) if own.name in as_text)
         repairs += Counter(non_finite_numbers=sum(map(count_non_finite, spelled)))
+        if is_jsonl:
+            return as_lines(replace(batch, rows=for_jsonl(batch.rows, self.schema)), repairs)
         rows = in_schema(batch.rows, self.schema)
         columns = [own.cast(pa.json_()) if is_json(field) else own for field, own in columns_of(rows)]
         return pack_rows(pa.RecordBatch.from_arrays(columns, schema=_published(self.schema)))
