@@ -47,6 +47,8 @@ def check(data, folder):
     chunks = (data[at : at + step] for at in range(0, len(data), step))
     records = list(RecordWalker(chunks, 1 << 20))
     assert records == list(RecordWalker(iter([data]), 1 << 20))
+    if not records:
+        return "empty"
     if not all(isinstance(record, CrawlRecord) for record in records):
         return "damaged"
     try:

@@ -16,6 +16,7 @@ OPTIONS = [{}, {}, {"skip": True}, {"header": "first"}, {"header": "none"}, {"he
 
 
 def seeds():
+    yield b"\x041\0\0a\rb"  # A cell of a TSV that is quoted only for its carriage return.
     for number, (name, data) in enumerate(forms.OTHER_FORMS.items()):
         if name.endswith((".csv", ".tsv")):
             yield bytes([0, number, 0, number]) + data[:200].rpartition(b"\n")[0]

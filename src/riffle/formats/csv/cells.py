@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-# Decoded text never holds it: bad bytes become other surrogates.
-_FOR_NUL = "\ud800"
+# Decoded text never holds these: bad bytes become other surrogates.
+_FOR_NUL, FOR_CR = "\ud800", "\ud801"
+"""The second stands for a carriage return within a line."""
 _LINES_JUDGED = 1000
 _QUOTED = re.compile(r'"[^"]*(?:""[^"]*)*"')
-# Excel quotes a cell for a comma too, and DuckDB one that is empty or has a #.
-_NEEDS_NO_QUOTES = re.compile(r'"[^",;#]+"')
+# Excel quotes a cell for a comma too, DuckDB one that is empty or has a #, and Python one with a carriage return.
+_NEEDS_NO_QUOTES = re.compile(f'"[^",;#{FOR_CR}]+"')
 
 
 def read_cells(lines: Iterable[str], **options: Any) -> Iterator[list[str]]:

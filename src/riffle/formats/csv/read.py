@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 import msgspec
 
-from riffle.formats.csv.cells import read_cells, with_quoting
+from riffle.formats.csv.cells import FOR_CR, read_cells, with_quoting
 from riffle.formats.csv.header import LINES_AHEAD, find_header, has_spaced_cells, is_like_a_row
 from riffle.formats.files.options import Reading
 from riffle.formats.jsonl.converted import Conversion, ConvertedRow, RefusedRecordError
@@ -21,8 +21,6 @@ _NO_HEADER = (
     "the table seems to have no header, as its first row is like the others. Name its columns, as in "
     "--header label,text, or pass --header none. If that row is the header, pass --header first"
 )
-# Decoded text never holds it. It stands for a carriage return within a line.
-_FOR_CR = "\ud801"
 _ZEROS = "the table ends in zero bytes (as after a crash or an unfinished download). Copy or download the file again"
 
 
@@ -79,7 +77,7 @@ class _Source:
                 size += len(more)
             if len(parts) > 1:
                 body = (line := "".join(parts)).rstrip("\r\n")
-                line = body.replace("\r", _FOR_CR) + line[len(body) :]
+                line = body.replace("\r", FOR_CR) + line[len(body) :]
             if len(line) > limit + 1:
                 raise RefusedRecordError(number, self._reading.too_long())
             self._ends_in_zeros = line[-1] == "\0"
@@ -110,7 +108,7 @@ class _Source:
         self.line, self._row, self._size = self.line + len(self._row), [], 0
 
     def bad_row(self, problem: str, *, is_cut: bool = False) -> ConvertedRow:
-        original = ("".join(self._row) + self._torn * is_cut).replace(_FOR_CR, "\r")
+        original = ("".join(self._row) + self._torn * is_cut).replace(FOR_CR, "\r")
         return ConvertedRow(self.line, original.rstrip("\r\n").encode(errors="surrogateescape"), problem, is_cut)
 
 
@@ -125,7 +123,7 @@ def _rows(
     width = 0
     while True:
         try:
-            cells = [cell.replace(_FOR_CR, "\r") for cell in next(reader)]
+            cells = [cell.replace(FOR_CR, "\r") for cell in next(reader)]
             problem = _problem(cells, delimiter if is_bare is None else "")
         except StopIteration:
             return
