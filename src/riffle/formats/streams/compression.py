@@ -36,7 +36,7 @@ _MAGIC: dict[bytes, Container] = {
 # Tapes pad a file with zeros, and some scripts end it with a line break.
 _PADDING = b"\0\r\n"
 _COMPRESSOR_BLOCK = 1 << 20
-_READ_BYTES = 1 << 16
+_FIRST_READ_BYTES, _READ_BYTES = 1 << 13, 1 << 16
 _CHUNK_BYTES = 1 << 18
 _RECORD_ENDS = (b"\n", b"\r", b"}")
 # Fewer may be part of a member's own checksum or length.
@@ -59,10 +59,11 @@ def decompressed(
         return
 
     offset = file.tell()  # Asking for it is a system call, and a crawl has a member for each record.
+    size = _READ_BYTES  # It is small after a member's end, as all that follows one is copied.
 
     def read() -> bytes:
-        nonlocal offset
-        block = file.read(_READ_BYTES if end is None else min(_READ_BYTES, end - offset))
+        nonlocal offset, size
+        block, size = file.read(size if end is None else min(size, end - offset)), min(2 * size, _READ_BYTES)
         offset += len(block)
         return block
 
@@ -78,7 +79,7 @@ def decompressed(
             if not chunk and not data and not (data := read()):
                 raise EOFError
         member_ends(offset - len(member.unused_data))
-        data = member.unused_data.lstrip(_PADDING)
+        data, size = member.unused_data.lstrip(_PADDING), _FIRST_READ_BYTES
         while not data and (more := read()):
             data = more.lstrip(_PADDING)
 

@@ -23,7 +23,9 @@ _MEMORY, _MOST_THREADS = "512MB", 4
 _REPEATS = ("repeat", "near repeat")
 _ADDRESS = re.compile(r"([^/]*)/(.*), row (\d+)", re.DOTALL)
 _PAGE = "((source, file, row), dropped_by, reason, detail, bytes, excerpt, url)"
-_DOMAIN = r"regexp_extract(lower(url), '^\s*(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#]*@)?(?:www\.)?([^/?#:\s]*)', 1)"
+_BEFORE_DOMAIN = r"^\s*(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#]*@)?(?:www\.)?"
+# One pattern with a group takes three times as long.
+_DOMAIN = rf"regexp_extract(regexp_replace(lower(url), '{_BEFORE_DOMAIN}', ''), '^[^/?#:\s]*')"
 
 Address = tuple[str, str, int]
 """A row's source, file and number."""
@@ -123,6 +125,7 @@ def _spreads(db: Any) -> dict[Reason, Sketch]:
 def _commonest(db: Any, value: str) -> Commonest | None:
     counted = f"SELECT {value} AS name, count(*) AS met, count(*) - count(dropped_by) AS kept FROM rows GROUP BY 1"
     ranked = ", ".join(f"min_by((name, met, kept), (-{key}, name), {_MOST_RANKED})" for key in ("met", "kept"))
-    query = f"SELECT {ranked}, sum(met), sum(kept) FROM ({counted}) WHERE name <> ''"
+    # A condition on the name alone would be moved before the grouping, and compute each name twice.
+    query = f"SELECT {ranked}, sum(met), sum(kept) FROM ({counted} HAVING met * length(name) > 0)"
     ((read, kept, *totals),) = db.sql(query).fetchall()
     return Commonest(read, [own for own in kept if own[2]], tuple(totals)) if read else None
