@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from riffle.kernels.buffers import as_texts, value_bytes
 from riffle.kernels.jit import kernel
-from riffle.kernels.operations import LANES, as_int, copy_bytes, count_bits, lanes_below, load_byte
+from riffle.kernels.operations import LANES, as_int, copy_bytes, count_bits, lanes_between, load_byte
 
 
 def beginnings(texts: pa.Array, characters: int) -> pa.Array:
@@ -22,7 +22,7 @@ def _cut(
     for row in range(len(offsets) - 1):
         at, end, left = base + offsets[row], base + offsets[row + 1], characters
         while left >= LANES and at + LANES <= end:
-            at, left = at + LANES, left - LANES + count_bits(lanes_below(at, 0xC0) & ~lanes_below(at, 0x80))
+            at, left = at + LANES, left - LANES + count_bits(lanes_between(at, 0x80, 0xBF))
         while at < end and (left or load_byte(at) & 0xC0 == 0x80):
             at, left = at + 1, left - (load_byte(at) & 0xC0 != 0x80)
         ends[row + 1] = ends[row] + at - base - offsets[row]

@@ -13,11 +13,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from riffle.kernels.buffers import padded
+from riffle.kernels.buffers import SLACK, padded
 from riffle.kernels.characters import TABLED, among, of_category, read_character, within, without_spaces
 from riffle.kernels.jit import kernel
 from riffle.kernels.operations import (
-    LANES,
     as_int,
     copy_lowered,
     lanes_below,
@@ -31,7 +30,6 @@ from riffle.kernels.operations import (
 # What a character is. The last two are words by themselves.
 _BETWEEN, _INVISIBLE, NUMERAL, LETTER, SYLLABLE, IDEOGRAPH = range(6)
 _MOST_BYTES = 6
-_SLACK_BYTES = 2 * LANES
 
 
 class PlainWords(NamedTuple):
@@ -73,7 +71,7 @@ def _split(
     data: NDArray[np.uint8], offsets: NDArray[np.int64], table: NDArray[np.uint64]
 ) -> tuple[NDArray[np.uint8], NDArray[np.int64], NDArray[np.uint8], NDArray[np.int64]]:
     size = offsets[-1] - offsets[0]
-    letters, firsts = np.empty(_MOST_BYTES // 2 * size + _SLACK_BYTES, np.uint8), np.zeros(len(offsets), np.int64)
+    letters, firsts = np.empty(_MOST_BYTES // 2 * size + SLACK, np.uint8), np.zeros(len(offsets), np.int64)
     most = size // 2 + len(offsets)
     starts, kinds = np.empty(most, np.int64), np.empty(most, np.uint8)
     base, target, written, words = as_int(data.ctypes.data), as_int(letters.ctypes.data), 0, 0

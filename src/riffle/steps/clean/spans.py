@@ -12,6 +12,7 @@ from riffle.kernels.operations import (
     as_int,
     count_bits,
     lanes_below,
+    lanes_between,
     lanes_equal,
     load_byte,
     load_word,
@@ -58,7 +59,7 @@ def three_bytes(at: int) -> int:
 def length(start: int, end: int) -> int:
     total = end - start
     for at in range(start, end, LANES):
-        total -= count_bits(lanes_below(at, 0xC0) & ~lanes_below(at, 0x80) & in_span(at, end))
+        total -= count_bits(lanes_between(at, 0x80, 0xBF) & in_span(at, end))
     return total
 
 

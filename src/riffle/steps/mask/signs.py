@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from riffle.kernels.jit import helper, kernel
-from riffle.kernels.operations import LANES, as_int, lanes_below, lanes_equal
+from riffle.kernels.operations import LANES, as_int, lanes_between, lanes_equal
 
 _ZERO, _NINE, _DOT, _COLON = b"09.:"
 _FOUR, _SIX, _A, _T, _SEMICOLON = b"46at;"
@@ -49,8 +49,7 @@ def _pairs(at: int, first: int, second: int) -> int:
 @helper
 def _between(at: int, first: int, last: int) -> int:
     """A bit for each byte of two vectors."""
-    near, far = (lanes_below(at, last + 1) & ~lanes_below(at, first)), at + LANES
-    return near | (lanes_below(far, last + 1) & ~lanes_below(far, first)) << LANES
+    return lanes_between(at, first, last) | lanes_between(at + LANES, first, last) << LANES
 
 
 @helper
